@@ -1,0 +1,93 @@
+"""Every setting of the runner. Each field is a keyword, a YAML key and a command-line flag."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.validation import Int, Settings
+
+PathText = Annotated[
+    str,
+    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
+]
+
+
+class RunnerConfig(Settings):
+    """What to run and within which limits. `ModelRunner.config` has the unset values filled in."""
+
+    _error = ConfigError
+
+    model: PathText = Field(min_length=1, description="A Hugging Face name or a local folder.")
+    backend: Literal["auto", "cpu", "hpu", "sim", "reference"] = Field(
+        default="auto", description="auto takes a Gaudi if there is one, else cpu."
+    )
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        default="auto",
+        description="Width of the weights and the KV cache; auto is the checkpoint's.",
+    )
+    quantization: Literal["int8"] | None = Field(
+        default=None, description="Quantize the weights while loading (cpu only)."
+    )
+    max_model_len: Int | None = Field(
+        default=None,
+        ge=2,
+        le=2**24,
+        description="Most tokens in a request, prompt included. Default: the model's, up to 8192.",
+    )
+    max_num_seqs: Int = Field(
+        default=16, ge=1, le=2**14, description="Most requests running at once."
+    )
+    max_num_batched_tokens: Int = Field(
+        default=512,
+        ge=1,
+        le=2**20,
+        description="A step's token budget; longer prompts run in chunks.",
+    )
+    block_size: Int | None = Field(
+        default=None,
+        ge=1,
+        le=2**14,
+        description="Tokens in a KV block. Default: 128 on hpu and sim, else 16.",
+    )
+    num_blocks: Int | None = Field(
+        default=None,
+        ge=1,
+        description="KV blocks that requests can use. Default: sized from memory.",
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="Reuse the KV blocks of prompts that start alike."
+    )
+    enable_overlap: bool = Field(
+        default=False, description="Submit each step before reading the last one's tokens."
+    )
+    tensor_parallel_size: Int = Field(
+        default=1, ge=1, le=1024, description="Ranks that share each request."
+    )
+    data_parallel_size: Int = Field(
+        default=1, ge=1, le=1024, description="Groups of ranks with requests of their own."
+    )
+    enable_expert_parallel: bool = Field(
+        default=False, description="Give each rank whole experts, not a slice of every one."
+    )
+    threads: Int | None = Field(
+        default=None, ge=1, le=1024, description="Default: the cores that this process may use."
+    )
+    bucket_plan: PathText | None = Field(
+        default=None, description="A saved bucket plan. Default: derived from the limits."
+    )
+    strict_shapes: bool = Field(
+        default=False, description="Make a shape that warmup missed an error, not a warning."
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> RunnerConfig:
+        if self.data_parallel_size > 1 and not self.enable_expert_parallel:
+            raise ValueError(
+                "data_parallel_size needs enable_expert_parallel; "
+                "for independent replicas, start several runners"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""What one step tells the device, built with NumPy alone."""

@@ -1,0 +1,156 @@
+"""Lay a pass's rows out on the token axis, and pad them to a bucket."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import ForwardMeta, Ints, Part
+from hpu_runner.forward_meta.shapes import StepShape
+
+_NONE: Ints = np.empty(0, np.int32)
+_ABSENT = Part(_NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, 0, 0, 0)
+
+
+@dataclass(slots=True)
+class Tables:
+    """What the builder reads of the requests, by slot. S: slots."""
+
+    token_ids: Ints  # [S, max_model_len]
+    block_tables: Ints  # [S, max_blocks_per_seq]
+    source_lens: Ints  # [S]
+    block_size: int
+    pad_block: int
+    token_types: Ints | None = None  # [S, max_model_len]
+
+
+class Rows(NamedTuple):
+    """Row r runs `counts[r]` tokens of the request in `slots[r]`, from position `starts[r]`."""
+
+    slots: Ints = _NONE
+    starts: Ints = _NONE
+    counts: Ints = _NONE
+
+    def where(self, chosen: np.typing.NDArray[np.bool_]) -> Rows:
+        return Rows(self.slots[chosen], self.starts[chosen], self.counts[chosen])
+
+    def block_counts(self, block_size: int) -> Ints:
+        return (self.starts + self.counts + (block_size - 1)) // block_size
+
+
+def needed_shape(encoder: Rows, decoder: Rows, block_size: int) -> StepShape:
+    def blocks(rows: Rows) -> int:
+        return int(rows.block_counts(block_size).sum()) if len(rows.slots) else 0
+
+    tokens = int(encoder.counts.sum()) if len(encoder.slots) else 0
+    return StepShape(tokens, blocks(encoder), len(decoder.slots), blocks(decoder))
+
+
+def build_forward_meta(
+    tables: Tables, encoder: Rows, decoder: Rows, shape: StepShape
+) -> ForwardMeta:
+    """`shape` is the bucket: `needed_shape` itself, or anything that `Buckets.fit` makes of it."""
+    size = tables.block_size
+    meta = ForwardMeta(
+        encoder=_ABSENT,
+        decoder=_ABSENT,
+        token_ids=np.zeros(shape.tokens, np.int32),
+        positions=np.zeros(shape.tokens, np.int32),
+        cache_slots=np.full(shape.tokens, tables.pad_block * size, np.int32),
+        seq_lens_encoder=np.zeros(len(tables.source_lens), np.int32),
+        token_types=None if tables.token_types is None else np.zeros(shape.tokens, np.int32),
+    )
+    if shape.encoder_tokens:
+        starts = _starts_of(encoder.counts)
+        slots = np.repeat(encoder.slots, encoder.counts)
+        positions = np.repeat(encoder.starts - starts, encoder.counts)
+        positions += np.arange(len(slots), dtype=np.int32)
+        blocks = _place_tokens(meta, tables, 0, slots, positions)
+        opens_block = positions % size == 0
+        opens_block[starts] = True
+        meta.seq_lens_encoder[encoder.slots] = encoder.counts
+        meta.encoder = _part(
+            tables, encoder, starts, blocks[opens_block], shape.encoder_blocks,
+            num_tokens=shape.encoder_tokens, total_batch=len(encoder.slots),
+        )  # fmt: skip
+    if shape.decoder_rows:
+        _place_tokens(meta, tables, shape.encoder_tokens, decoder.slots, decoder.starts)
+        starts = np.arange(len(decoder.slots), dtype=np.int32)
+        meta.decoder = _part(
+            tables, decoder, starts, meta.cache_slots[shape.encoder_tokens :] // size,
+            shape.decoder_blocks, num_tokens=shape.decoder_rows, total_batch=shape.decoder_rows,
+        )  # fmt: skip
+    return meta
+
+
+def _starts_of(counts: Ints) -> Ints:
+    return counts.cumsum(dtype=np.int32) - counts
+
+
+def _place_tokens(meta: ForwardMeta, tables: Tables, at: int, slots: Ints, positions: Ints) -> Ints:
+    """Fill the per-token arrays from `at` on. Returns the block that each token writes."""
+    real = slice(at, at + len(slots))
+    columns, offsets = np.divmod(positions, tables.block_size)
+    blocks: Ints = tables.block_tables[slots, columns]
+    meta.token_ids[real] = tables.token_ids[slots, positions]
+    meta.positions[real] = positions
+    meta.cache_slots[real] = blocks * tables.block_size + offsets
+    if meta.token_types is not None and tables.token_types is not None:
+        meta.token_types[real] = tables.token_types[slots, positions]
+    return blocks
+
+
+def _part(
+    tables: Tables,
+    rows: Rows,
+    token_starts: Ints,
+    block_indices: Ints,
+    window: int,
+    *,
+    num_tokens: int,
+    total_batch: int,
+) -> Part:
+    block_counts = rows.block_counts(tables.block_size)
+    block_list, block_starts = _block_list(tables, rows.slots, block_counts, window)
+    return Part(
+        batch_ids=rows.slots,
+        token_starts=token_starts,
+        token_counts=rows.counts,
+        context_lens=rows.starts,
+        source_lens=tables.source_lens[rows.slots],
+        block_starts=block_starts,
+        block_counts=block_counts,
+        block_list=block_list,
+        block_indices=block_indices,
+        window=window,
+        num_tokens=num_tokens,
+        total_batch=total_batch,
+    )
+
+
+def _block_list(tables: Tables, slots: Ints, counts: Ints, window: int) -> tuple[Ints, Ints]:
+    """The rows' blocks end to end in whole windows, and where each row's begin."""
+    width = int(counts.max(initial=0))
+    blocks: Ints = tables.block_tables[slots, :width][
+        np.arange(width, dtype=np.int32) < counts[:, None]
+    ]
+    starts = _starts_of(counts)
+    if len(blocks) == window:
+        return blocks, starts
+
+    # Each window takes as many whole rows as fit.
+    ends = starts + counts
+    windows, first = [], 0
+    while first < len(slots) or not windows:
+        padded = np.full(window, tables.pad_block, np.int32)
+        if len(slots):
+            begin = int(ends[first] - counts[first])
+            stop = int(np.searchsorted(ends, begin + window, side="right"))
+            assert stop > first, "a bucket's window must hold the longest request"
+            padded[: ends[stop - 1] - begin] = blocks[begin : ends[stop - 1]]
+            starts[first:stop] += len(windows) * window - begin
+            first = stop
+        windows.append(padded)
+    return windows[0] if len(windows) == 1 else np.concatenate(windows), starts

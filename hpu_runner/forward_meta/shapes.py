@@ -1,0 +1,77 @@
+"""The sizes of a step, and the limits that bound them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+# Prompt log-probabilities pass through the head this many rows at a time, or `max_num_seqs`.
+_SCORED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+
+    @property
+    def max_blocks_per_seq(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
+    @property
+    def max_output_rows(self) -> int:
+        """Most rows of logits that exist at once."""
+        return max(self.max_num_seqs, min(_SCORED_ROWS, self.max_num_batched_tokens))
+
+
+class StepShape(NamedTuple):
+    """Sizes of the two parts of one pass through the model. An absent part has zeros.
+
+    A shape that a step *needs* counts all the entries of each block list. In a *bucket* that
+    number is a window: a longer list is read in several windows of that size, so no bucket has to
+    be as large as every request's whole context together.
+    """
+
+    encoder_tokens: int = 0
+    encoder_blocks: int = 0
+    decoder_rows: int = 0
+    decoder_blocks: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.encoder_tokens + self.decoder_rows
+
+
+class Buckets(Protocol):
+    """Which sizes may reach the device."""
+
+    def fit(self, need: StepShape) -> StepShape:
+        """The bucket for `need`. Each window holds at least the longest request's blocks."""
+
+    def fit_outputs(self, rows: int) -> int:
+        """The padded count for this many rows of logits, or of pooled states."""
+
+    def warmup_shapes(self) -> Sequence[StepShape]:
+        """Buckets that together hold every encoder size, decoder size and pair of token counts."""
+
+    def output_sizes(self) -> Sequence[int]:
+        """Every value of `fit_outputs` that needs warming up."""
+
+
+class ExactSizes:
+    """The buckets of a back end that compiles nothing: no padding, and nothing to warm up."""
+
+    def fit(self, need: StepShape) -> StepShape:
+        return need
+
+    def fit_outputs(self, rows: int) -> int:
+        return rows
+
+    def warmup_shapes(self) -> Sequence[StepShape]:
+        return ()
+
+    def output_sizes(self) -> Sequence[int]:
+        return ()

@@ -1,0 +1,1 @@
+"""The runner: from a scheduler's decision to tokens."""

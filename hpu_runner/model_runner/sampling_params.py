@@ -1,0 +1,105 @@
+"""One request's sampling and stopping options. They mean what they do in vLLM."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from hpu_runner.errors import RequestError
+from hpu_runner.forward_meta.step import MAX_LOGPROBS
+from hpu_runner.validation import Float, Int, Settings
+
+MAX_BEAMS = 16
+_MAX_PHRASES = 4096
+_MAX_TOKENS_LISTED = 2**20
+
+TokenId = Annotated[Int, Field(ge=0, lt=2**31)]
+TokenSequence = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=4096)]
+Phrases = Annotated[
+    tuple[Annotated[str, Field(min_length=1, max_length=4096)], ...],
+    Field(max_length=_MAX_PHRASES),
+    BeforeValidator(lambda value: (value,) if isinstance(value, str) else value),
+]
+
+
+class SamplingParams(Settings):
+    """`stop`, `bad_words` and `num_beams` need an `Engine`; the runner applies all the rest."""
+
+    _error = RequestError
+
+    max_tokens: Int = Field(default=256, ge=1, description="Most new tokens.")
+    min_tokens: Int = Field(default=0, ge=0, description="New tokens before any stop counts.")
+    temperature: Float = Field(default=0.0, ge=0, le=1e6, description="0 is greedy.")
+    top_p: Float = Field(
+        default=1.0, gt=0, le=1, description="Keep the likeliest tokens up to this mass."
+    )
+    top_k: Int = Field(default=0, ge=-1, description="Keep this many tokens; 0 and -1 keep all.")
+    min_p: Float = Field(
+        default=0.0, ge=0, le=1, description="Drop tokens below this share of the likeliest."
+    )
+    seed: Int | None = Field(
+        default=None, ge=-(2**63), lt=2**64, description="Makes sampling repeatable."
+    )
+    repetition_penalty: Float = Field(
+        default=1.0,
+        ge=1e-6,
+        le=1e6,
+        description="Above 1, discourages tokens of the prompt and the output.",
+    )
+    presence_penalty: Float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from tokens that the output has."
+    )
+    frequency_penalty: Float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from a token for each time the output has it."
+    )
+    stop: Phrases = Field(default=(), description="End before this text.")
+    stop_token_ids: tuple[TokenId, ...] = Field(
+        default=(), max_length=_MAX_PHRASES, description="End on this token."
+    )
+    stop_token_sequences: tuple[TokenSequence, ...] = Field(
+        default=(), max_length=_MAX_PHRASES, description="End on this run of tokens."
+    )
+    bad_words: Phrases = Field(default=(), description="Never produce this text.")
+    bad_words_token_ids: tuple[TokenSequence, ...] = Field(
+        default=(), max_length=4 * _MAX_PHRASES, description="Never complete this run of tokens."
+    )
+    logit_bias: dict[TokenId, Annotated[Float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict,
+        max_length=_MAX_TOKENS_LISTED,
+        description="Added to these tokens' logits.",
+    )
+    allowed_token_ids: tuple[TokenId, ...] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=_MAX_TOKENS_LISTED,
+        description="Produce only these tokens.",
+    )
+    ignore_eos: bool = Field(default=False, description="Carry on past the model's end tokens.")
+    logprobs: Int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="Report each new token's log-probability, and this many alternatives.",
+    )
+    prompt_logprobs: Int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_LOGPROBS,
+        description="The same for each prompt token after the first.",
+    )
+    num_beams: Int = Field(default=1, ge=1, le=MAX_BEAMS, description="Above 1, beam search.")
+    length_penalty: Float = Field(
+        default=1.0,
+        ge=-10,
+        le=10,
+        description="A beam's score is divided by its length to this power.",
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> SamplingParams:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        return self

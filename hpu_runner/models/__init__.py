@@ -1,0 +1,1 @@
+"""Checkpoint loading, and a short file per architecture."""

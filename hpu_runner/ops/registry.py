@@ -1,0 +1,42 @@
+"""Back ends by name. Each one's package has `create(options) -> Backend`, imported on demand."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import warnings
+
+from hpu_runner.ops.contract import Backend, BackendOptions, Dtype
+
+_ON_A_CARD = ("hpu", "sim")
+
+# Paddle says this on import, about a compiler cache that nothing here uses.
+warnings.filterwarnings("ignore", message="No ccache found")
+
+
+def resolve_backend(name: str) -> str:
+    if name != "auto":
+        return name
+    if not (
+        os.environ.get("CUSTOM_DEVICE_ROOT") or importlib.util.find_spec("paddle_custom_device")
+    ):
+        return "cpu"
+    import paddle
+
+    has_plugin = "intel_hpu" in (paddle.device.get_all_custom_device_type() or ())
+    return "hpu" if has_plugin and paddle.base.core.get_custom_device_count("intel_hpu") else "cpu"
+
+
+def default_block_size(name: str) -> int:
+    return 128 if name in _ON_A_CARD else 16
+
+
+def default_dtype(name: str, stored: str) -> Dtype:
+    """float16 weights widen to float32, which loses nothing. A card computes in bfloat16 alone."""
+    return "bfloat16" if stored == "bfloat16" or name in _ON_A_CARD else "float32"
+
+
+def create_backend(name: str, options: BackendOptions) -> Backend:
+    backend: Backend = importlib.import_module(f"hpu_runner.ops.{name}").create(options)
+    return backend

@@ -1,0 +1,136 @@
+"""What a model hands a back end to make each op: weights and the few facts that go with them.
+
+Weights are host arrays in the checkpoint's own dtype (float32, float16 or bfloat16), already cut
+to this rank's shard, and not always contiguous. A back end converts and packs them at once, and
+keeps no reference, so that a checkpoint is never in memory twice.
+
+H: hidden size. Nq, Nk: query and KV heads on this rank. D: head size. V: vocabulary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weights = NDArray[Any]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """x @ weight.T + bias"""
+
+    weight: Weights  # [out, in]
+    bias: Weights | None = None  # [out]
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    """tokens[id] + positions[position] + token_types[type]"""
+
+    tokens: Weights  # [V on this rank, H]; an id on another rank gives zeros
+    first_token: int = 0  # the id of row 0
+    positions: Weights | None = None  # [at least max_model_len, H]
+    token_types: Weights | None = None  # [types, H]
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """RMS norm, or with `centered`, LayerNorm."""
+
+    weight: Weights  # [H]
+    eps: float
+    centered: bool = False
+    bias: Weights | None = None  # [H]
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Layers share one object, so a back end can pack it once. Any scaling is folded in."""
+
+    cos: NDArray[np.float32]  # [max_model_len, D / 2]
+    sin: NDArray[np.float32]  # [max_model_len, D / 2]
+    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + D / 2)
+
+
+class Span(Enum):
+    """The keys that a query at position p sees, in a row whose `source_lens` entry is S.
+
+    A source text (all of a BERT input, the encoder's input in T5) takes the first S positions of
+    its request, so one block table serves self-attention and cross-attention alike.
+    """
+
+    CAUSAL = "causal"  # S to p, inclusive; S is 0 in a decoder-only model
+    SOURCE = "source"  # 0 up to S, wherever p is
+
+
+@dataclass(frozen=True)
+class KeyValueSpec:
+    """Project keys and values, norm and rotate the keys, and write both to the cache."""
+
+    key: Projection  # [Nk * D, H]
+    value: Projection  # [Nk * D, H]
+    key_norm: NormSpec | None = None  # RMS over D; comes with a query norm of the same eps
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """output(softmax(scale * q . k + bias) . v). Query head h reads KV head h // (Nq / Nk).
+
+    The keys and values of every row are in the cache before any row reads them.
+    """
+
+    query: Projection  # [Nq * D, H]
+    key_value: KeyValueSpec | None  # None reads what `Backend.cache_writer` wrote
+    output: Projection  # [H, Nq * D]
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    cache_layer: int  # layers that keep nothing between steps (SOURCE self-attention) share one
+    span: Span = Span.CAUSAL
+    rotary: Rotary | None = None
+    query_norm: NormSpec | None = None  # RMS over D, before the rotation
+    # [Nq, 2 * M + 1], read at M + clip(key position - query position, -M, M).
+    # Layers that share a table pass the same object.
+    position_bias: Weights | None = None
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """down(activation(gate(x)) * up(x)), or without a gate, down(activation(up(x)))"""
+
+    up: Projection  # [I, H]
+    down: Projection  # [out, I]
+    gate: Projection | None = None  # [I, H]
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """The weighted sum of a token's chosen experts, over those that this rank holds.
+
+    p = softmax(router(x)) in float32. The `top_k` largest of p + `routing_bias` are chosen, and
+    weighted by p alone, which `normalize` scales to sum to 1.
+    """
+
+    router: Weights  # [E, H], all experts
+    experts: Sequence[MlpSpec]  # gated with silu, no biases, of one size
+    top_k: int
+    normalize: bool
+    first_expert: int = 0  # the router's index of experts[0]
+    routing_bias: Weights | None = None  # [E]
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What the KV cache holds for each position, on this rank."""
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
