@@ -1,0 +1,4 @@
+from hpu_runner.cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="hpu-runner")

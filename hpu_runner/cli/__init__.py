@@ -1,0 +1,1 @@
+"""The `hpu-runner` command: a module for each subcommand, and what they share."""

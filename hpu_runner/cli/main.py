@@ -1,0 +1,76 @@
+"""The command group: finds a subcommand, and turns its failures into exit statuses."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from hpu_runner.cli.output import EXIT_FAILED, EXIT_USAGE, reserve_stdout, warn
+from hpu_runner.errors import DeviceError, RunnerError
+
+# Each is a click command of that name in cli/<name>.py, imported when it is needed.
+COMMANDS = ("generate", "bench", "perplexity", "embed", "rerank", "profile", "buckets", "verify")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in COMMANDS if importlib.util.find_spec(f"hpu_runner.cli.{name}")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"hpu_runner.cli.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        reserve_stdout()
+        try:
+            super().invoke(ctx)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            _fail("interrupted", 128 + signal.SIGINT)
+        except BrokenPipeError:
+            _discard_stdout()
+            sys.exit(128 + signal.SIGPIPE)
+        except DeviceError as error:
+            _fail(str(error), EXIT_FAILED)
+        except RunnerError as error:
+            _fail(str(error), EXIT_USAGE)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            _fail(f"{where}{error.strerror or error}", EXIT_USAGE)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    warn(f"Error: {message}")
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard_stdout()
+    sys.exit(status)
+
+
+def _discard_stdout() -> None:
+    """Python flushes once more as it exits, and would complain again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@click.group(
+    cls=_Commands,
+    name="hpu-runner",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="hpu-runner", message="hpu-runner %(version)s")
+def main() -> None:
+    """Run language models with PaddlePaddle, on Intel Gaudi or a CPU.
+
+    Results go to standard output, progress and logs to standard error. Exit status: 0 done,
+    1 some request failed, 2 bad usage, configuration or model.
+    """
