@@ -1,0 +1,105 @@
+"""One timed step, and its two stored forms: a JSON Lines record, and FastDeploy's messages."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from pydantic_core import to_json
+
+from hpu_runner.profiling.facts import STAGES, StepFacts
+
+VERSION: Final = 1
+# Stands where FastDeploy's prefix names a source line, so that both logs have the same columns.
+TEXT_MARK: Final = " hpu_runner[step:"
+
+
+class OpTime(NamedTuple):
+    op: str
+    layer: int | None
+    ms: float
+    bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """What all the steps of one runner share."""
+
+    pid: int
+    rank: int
+    world_size: int
+    sync: bool
+    limits: Mapping[str, int]
+
+
+@dataclass(slots=True)
+class TimedStep:
+    number: int  # warmup and serving each count from 0
+    warmup: bool
+    began: float  # seconds since the epoch
+    wall_ns: int
+    overlapped: bool  # another step ran within `wall_ns`
+    stage_ns: dict[str, int]
+    facts: StepFacts
+    device: Mapping[str, Mapping[str, int]] | None  # stage -> counter -> increase, if above 0
+    ops: list[OpTime] | None
+
+
+def to_ms(ns: int) -> float:
+    return ns // 100 / 10_000
+
+
+def json_line(step: TimedStep, run: Run) -> bytes:
+    """Each line stands alone, so a file may be cut, filtered or joined to another."""
+    facts = step.facts
+    record = {
+        "version": VERSION,
+        "step": step.number,
+        "time": int(step.began * 1e6) / 1e6,
+        "kind": facts.kind,
+        "wall_ms": to_ms(step.wall_ns),
+        "stages_ms": {stage: to_ms(ns) for stage, ns in step.stage_ns.items()},
+        "real": facts.real,
+        "padded": facts.padded,
+        "output_rows": (facts.output_rows, facts.padded_output_rows),
+        "running": facts.running,
+        "kv_blocks": (facts.kv_blocks_held, facts.kv_blocks_total),
+        "new_shape": facts.new_shape,
+        "warmup": step.warmup,
+        "sync": run.sync,
+        "overlapped": step.overlapped,
+        "pid": run.pid,
+        "rank": run.rank,
+        "world_size": run.world_size,
+        "limits": run.limits,
+    }
+    if step.device is not None:
+        record["device"] = step.device
+    if step.ops is not None:
+        record["ops"] = step.ops
+    return to_json(record, fallback=lambda number: number.item()) + b"\n"  # NumPy's scalars
+
+
+def text_lines(step: TimedStep, run: Run) -> str:
+    clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(step.began))
+    millis = int(step.began % 1 * 1000)
+    head = f"INFO     {clock},{millis:03} {run.pid:<5}{TEXT_MARK}{step.number}]"
+    prepare, model, rebuild, logits, sampler, post = (
+        f"time(ms): {step.stage_ns[stage] / 1e6:.4f}" for stage in STAGES
+    )
+    tokens = f"BT={step.facts.padded[0] + step.facts.padded[2]}"
+    encoder_list, encoder_indices, decoder_list, decoder_indices = step.facts.block_list_lengths
+    return (
+        f"{head} _prepare_inputs {prepare}, {tokens}\n"
+        f"{head} Model execution {model}, {tokens}, block_list_encoder_shape=[{encoder_list}], "
+        f"block_indices_encoder_shape=[{encoder_indices}]\n"
+        f"{head} Model execution {model}, {tokens}, block_list_decoder_shape=[{decoder_list}], "
+        f"block_indices_decoder_shape=[{decoder_indices}]\n"
+        f"{head} RebuildPadding execution {rebuild}, {tokens}\n"
+        f"{head} ComputeLogits execution {logits}, {tokens}\n"
+        f"{head} Sampler execution {sampler}, {tokens}\n"
+        f"{head} PostProcessing execution {post}, {tokens}\n"
+    )
