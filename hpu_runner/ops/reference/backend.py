@@ -1,0 +1,121 @@
+"""The op contract, assembled from the reference ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+import psutil
+from paddle import Tensor
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.ops import specs
+from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.groups import Group
+from hpu_runner.ops.reference import layers, sampler
+from hpu_runner.ops.reference.attention import Attention, Cache, CacheWriter
+from hpu_runner.ops.reference.layers import floats, ints, take
+
+
+class ReferenceBackend(Backend):
+    def __init__(self, options: BackendOptions) -> None:
+        if options.quantization:
+            raise ConfigError("the reference back end does not quantize; use --backend cpu")
+        super().__init__(options)
+        self._cache = Cache(options.limits.block_size)
+        self._first_output: OutputRows | None = None
+        self._last_tokens = np.zeros(0, np.int32)
+
+    def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
+        return layers.Embedding(spec, self.options.dtype)
+
+    def add_norm(self, spec: specs.NormSpec) -> AddNorm:
+        return layers.Norm(spec)
+
+    def attention(self, spec: specs.AttentionSpec) -> PassOp:
+        return Attention(spec, self._cache, self.options.dtype)
+
+    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
+        return CacheWriter(spec, cache_layer, None, self._cache, self.options.dtype)
+
+    def mlp(self, spec: specs.MlpSpec) -> RowOp:
+        return layers.Mlp(spec, self.options.dtype)
+
+    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        return layers.Experts(spec, self.options.dtype)
+
+    def head(self, spec: specs.Projection) -> RowOp:
+        return layers.Linear(spec, self.options.dtype)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def all_reduce(self, group: Group) -> RowOp:
+        def summed(x: Tensor) -> Tensor:
+            group.all_reduce(x)
+            return x
+
+        return summed
+
+    def across_ranks(self, op: RowOp, data: Group, world: Group) -> RowOp:
+        def shared(x: Tensor) -> Tensor:
+            everyone = op(data.all_gather(x))
+            world.all_reduce(everyone)
+            return take(everyone, data.rank * x.shape[0] + np.arange(x.shape[0]))
+
+        return shared
+
+    def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
+        def joined(logits: Tensor) -> Tensor:
+            shards = np.split(group.all_gather(logits).numpy(), group.size)
+            return floats(np.hstack(shards)[:, :vocab_size])
+
+        return joined
+
+    def block_bytes(self, shape: specs.CacheShape) -> int:
+        values = shape.num_layers * shape.num_kv_heads * shape.head_dim
+        return 2 * 4 * values * self.options.limits.block_size
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available) // (2 * self.options.local_ranks)
+
+    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
+        self._cache.allocate(shape, num_blocks + 1)
+
+    def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
+        self._cache.fill(blocks, value)
+
+    def upload(self, step: Step, *, overlapped: bool = False) -> None:
+        self._cache.copy(step.block_copies)
+        for meta in filter(None, (step.source, step.meta)):
+            ids = meta.token_ids.copy()
+            if meta.feed_rows is not None:
+                fed = np.flatnonzero(meta.feed_rows >= 0)
+                ids[meta.encoder.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
+            meta.ids_remove_padding = ints(ids)
+        self._first_output = step.outputs[0] if step.outputs else None
+
+    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
+        return take(hidden, output.rows)
+
+    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
+        runs = zip(pooled.starts, pooled.lengths, strict=True)
+        return paddle.stack([take(hidden, at + np.arange(n)).mean(axis=0) for at, n in runs])
+
+    def sample(self, logits: Tensor, output: OutputRows) -> Samples:
+        samples = sampler.sample(logits.numpy(), output.sampling)
+        if output is self._first_output:
+            self._last_tokens = samples.tokens.copy()
+        return samples
+
+    def read_samples(self, handle: Samples) -> Samples:
+        return handle
+
+    def to_host(self, x: Tensor) -> Floats:
+        return x.numpy()
+
+    def from_host(self, x: Floats) -> Tensor:
+        return floats(x)

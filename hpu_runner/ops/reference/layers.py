@@ -1,0 +1,126 @@
+"""The ops that treat each row on its own. T: rows. H: hidden size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from numpy.typing import ArrayLike
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.contract import Dtype, RowOp
+from hpu_runner.ops.specs import (
+    EmbeddingSpec,
+    ExpertsSpec,
+    MlpSpec,
+    NormSpec,
+    Projection,
+    Weights,
+)
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate=True),
+    "relu": F.relu,
+    "tanh": paddle.tanh,
+}
+
+
+def floats(values: ArrayLike) -> Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(values, np.float32), place=paddle.CPUPlace())
+
+
+def ints(values: ArrayLike) -> Tensor:
+    return paddle.to_tensor(np.ascontiguousarray(values, np.int32), place=paddle.CPUPlace())
+
+
+def take(x: Tensor, rows: ArrayLike) -> Tensor:
+    return paddle.index_select(x, ints(rows), axis=0)
+
+
+def _matrix(weights: Weights, dtype: Dtype) -> Tensor:
+    """Rounded to `dtype`, so that it holds the values that the other back ends compute with."""
+    return floats(weights.astype(ml_dtypes.bfloat16) if dtype == "bfloat16" else weights)
+
+
+class Linear:
+    def __init__(self, spec: Projection, dtype: Dtype) -> None:
+        self.weight = _matrix(spec.weight, dtype)
+        self.bias = None if spec.bias is None else floats(spec.bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y: Tensor = paddle.matmul(x, self.weight, transpose_y=True)
+        return y if self.bias is None else y + self.bias
+
+
+class Embedding:
+    def __init__(self, spec: EmbeddingSpec, dtype: Dtype) -> None:
+        self.tokens = Linear(Projection(spec.tokens), dtype)
+        self.first_token = spec.first_token
+        self.positions = None if spec.positions is None else _matrix(spec.positions, dtype)
+        self.token_types = None if spec.token_types is None else _matrix(spec.token_types, dtype)
+
+    def __call__(self, ids: Tensor, meta: ForwardMeta) -> Tensor:
+        rows = ids.numpy() - self.first_token
+        here = (rows >= 0) & (rows < self.tokens.weight.shape[0])
+        x = take(self.tokens.weight, rows * here) * floats(here[:, None])
+        if self.positions is not None:
+            x = x + take(self.positions, meta.positions)
+        if self.token_types is not None:
+            types = np.zeros_like(rows) if meta.token_types is None else meta.token_types
+            x = x + take(self.token_types, types)
+        return x
+
+    def tied_head(self) -> RowOp:
+        return self.tokens
+
+
+class Norm:
+    def __init__(self, spec: NormSpec) -> None:
+        self.weight = floats(spec.weight)
+        self.bias = None if spec.bias is None else floats(spec.bias)
+        self.eps, self.centered = spec.eps, spec.centered
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        y = total - total.mean(axis=-1, keepdim=True) if self.centered else total
+        y = y * paddle.rsqrt((y * y).mean(axis=-1, keepdim=True) + floats(self.eps)) * self.weight
+        return (y if self.bias is None else y + self.bias), total
+
+
+class Mlp:
+    def __init__(self, spec: MlpSpec, dtype: Dtype) -> None:
+        self.gate = None if spec.gate is None else Linear(spec.gate, dtype)
+        self.up, self.down = Linear(spec.up, dtype), Linear(spec.down, dtype)
+        self.activation = _ACTIVATIONS[spec.activation]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+class Experts:
+    """Runs every expert on every token, and weighs those that a token did not choose by zero."""
+
+    def __init__(self, spec: ExpertsSpec, dtype: Dtype) -> None:
+        self.router = Linear(Projection(spec.router), "float32")
+        self.bias = 0.0 if spec.routing_bias is None else spec.routing_bias.astype(np.float32)
+        self.experts = {spec.first_expert + i: Mlp(e, dtype) for i, e in enumerate(spec.experts)}
+        self.top_k, self.normalize = spec.top_k, spec.normalize
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shares = F.softmax(self.router(x)).numpy()  # [T, E]
+        ranking = np.argsort(-(shares + self.bias), axis=1, kind="stable")
+        np.put_along_axis(shares, ranking[:, self.top_k :], 0.0, axis=1)
+        if self.normalize:
+            shares /= shares.sum(axis=1, keepdims=True)
+        total = floats(np.zeros(x.shape))
+        for index, expert in self.experts.items():
+            total = total + expert(x) * floats(shares[:, index, None])
+        return total

@@ -1,0 +1,23 @@
+import functools
+
+import pytest
+
+from hpu_runner.ops import sim
+from tests.support.checkpoints import write_checkpoint
+
+# A plugin loads only while Paddle is imported. With it in place the default device is the
+# simulated card, so these tests also show that the other back ends name their tensors' place.
+sim.install()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("llama")` is the folder of a tiny seeded checkpoint. Don't change its files."""
+
+    @functools.cache
+    def folder_of(name):
+        folder = tmp_path_factory.mktemp(name)
+        write_checkpoint(name, folder)
+        return folder
+
+    return folder_of
