@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from hpu_runner import profiling as profiling
     from hpu_runner.config import RunnerConfig as RunnerConfig
     from hpu_runner.engine.engine import Engine as Engine
+    from hpu_runner.engine.results import Delta as Delta
+    from hpu_runner.engine.results import Embedding as Embedding
+    from hpu_runner.engine.results import Perplexity as Perplexity
+    from hpu_runner.engine.results import Result as Result
+    from hpu_runner.engine.results import Score as Score
     from hpu_runner.errors import ConfigError as ConfigError
     from hpu_runner.errors import DeviceError as DeviceError
     from hpu_runner.errors import ModelError as ModelError
@@ -31,6 +36,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": ["RunnerConfig"],
     "engine.engine": ["Engine"],
+    "engine.results": ["Delta", "Embedding", "Perplexity", "Result", "Score"],
     "errors": ["ConfigError", "DeviceError", "ModelError", "RequestError", "RunnerError"],
     "forward_meta.meta": ["ForwardMeta"],
     "model_runner.batch": ["ModelForwardBatch", "ModelRunnerOutput", "Request", "TokenLogprobs"],

@@ -76,6 +76,9 @@ class RunnerConfig(Settings):
     threads: Int | None = Field(
         default=None, ge=1, le=1024, description="Default: the cores that this process may use."
     )
+    device_id: Int = Field(
+        default=0, ge=0, description="The card to use. Further ranks take the ones after it."
+    )
     bucket_plan: PathText | None = Field(
         default=None, description="A saved bucket plan. Default: derived from the limits."
     )

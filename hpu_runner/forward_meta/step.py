@@ -11,6 +11,7 @@ from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
 
 MAX_LOGPROBS = 64  # most top log-probabilities of one token
 FAILED = -1  # the "token" of a row that has nothing to sample from
+NO_COPIES: Ints = np.empty((0, 2), np.int32)
 
 
 @dataclass(slots=True)
@@ -97,4 +98,4 @@ class Step:
     source: ForwardMeta | None = None
     # [C, 2] (from, to), C <= max_num_seqs; copied in every layer before anything else runs.
     # No block is both a source and a target, and no target appears twice.
-    block_copies: Ints = field(default_factory=lambda: np.empty((0, 2), np.int32))
+    block_copies: Ints = field(default_factory=lambda: NO_COPIES)

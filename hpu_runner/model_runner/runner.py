@@ -1,0 +1,210 @@
+"""ModelRunner: loads a model, and turns each scheduler decision into tokens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.errors import RunnerError
+from hpu_runner.forward_meta.meta import ForwardMeta, Ints
+from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
+from hpu_runner.model_runner import sizing
+from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
+from hpu_runner.model_runner.executor import Executor
+from hpu_runner.model_runner.lockstep import Lockstep
+from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.request_checks import RequestChecker
+from hpu_runner.model_runner.schedule import AnyBatch
+from hpu_runner.model_runner.shape_guard import ShapeGuard
+from hpu_runner.model_runner.shared_inputs import ShareInputsView
+from hpu_runner.model_runner.warmup import warm_up
+from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.registry import create_backend
+from hpu_runner.ops.timed import TimedBackend
+from hpu_runner.profiling.step_profiler import StepProfiler
+
+if TYPE_CHECKING:
+    from hpu_runner.models.base import Model
+
+
+class ModelRunner:
+    """One replica's model, KV cache and running requests. Use it from one thread at a time.
+
+    The engine owns the block ids and decides what runs. With `apply_stop_rules=False` it also
+    decides when a request ends; the runner then ends only those that fail.
+    """
+
+    def __init__(
+        self, config: RunnerConfig, *, apply_stop_rules: bool = True, ranks: Ranks | None = None
+    ) -> None:
+        """Reads the model's configuration and no weights. `from_config` does all the rest too."""
+        self._checkpoint = Checkpoint.open(config.model)
+        self.model_info: ModelInfo = self._checkpoint.info
+        self.model_folder: Path = self._checkpoint.folder
+        self.config = config = sizing.resolve_config(config, self.model_info)
+        self._limits = sizing.limits_of(config)
+        self._apply_stop_rules = apply_stop_rules
+        self._ranks = ranks or Ranks()
+        self._cache_shape = self._checkpoint.cache_shape(self._ranks)
+
+        world = self._ranks.world
+        assert config.dtype != "auto"
+        options = BackendOptions(
+            limits=self._limits,
+            dtype=config.dtype,
+            quantization=config.quantization,
+            threads=config.threads,
+            local_ranks=world.size,
+            device_id=config.device_id + world.rank,
+        )
+        self.backend = create_backend(config.backend, options)
+        self.buckets = self._plan_buckets()
+        self._profiler = StepProfiler.from_env(
+            rank=world.rank,
+            world_size=world.size,
+            wait=self.backend.synchronize,
+            limits=asdict(self._limits),
+            counters=self.backend.counters,
+        )
+        self._lockstep = Lockstep(self._ranks)
+        self._ops = self.backend
+        if self._profiler.times_ops:
+            self._ops = TimedBackend(self.backend, self._profiler)
+        self._model: Model | None = None
+        self._executor: Executor | None = None
+
+    @classmethod
+    def from_config(
+        cls, config: RunnerConfig, *, apply_stop_rules: bool = True, ranks: Ranks | None = None
+    ) -> ModelRunner:
+        runner = cls(config, apply_stop_rules=apply_stop_rules, ranks=ranks)
+        runner.load_model()
+        runner.allocate_cache()
+        runner.warm_up()
+        return runner
+
+    # Start-up, in order.
+
+    def load_model(self) -> None:
+        from hpu_runner.models.loader import load_model  # imports Paddle
+
+        weights = self._checkpoint.weight_count(self._ranks)
+        sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
+        self._model = load_model(self._checkpoint, self._ops, self._ranks)
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of one KV block on this rank: keys and values, all layers."""
+        return self.backend.block_bytes(self._cache_shape)
+
+    def cache_budget(self) -> int:
+        """Bytes that the KV cache can take, once the model is loaded."""
+        return sizing.cache_budget(self.backend.free_memory())
+
+    def allocate_cache(self, num_blocks: int | None = None) -> None:
+        """Make blocks 0 to `num_blocks` - 1 (default: the config's). Drops running requests."""
+        if self._model is None:
+            raise RunnerError("call load_model before allocate_cache")
+        wanted = self.config.num_blocks if num_blocks is None else num_blocks
+        free = self.backend.free_memory()
+        count = self._lockstep.fewest(
+            sizing.count_blocks(wanted, self._limits, self.block_bytes, free)
+        )
+        self._ops.allocate_cache(self._cache_shape, count)
+        self.config = self.config.replace(num_blocks=count)
+        self._executor = Executor(
+            model=self._model,
+            backend=self._ops,
+            requests=RequestChecker(self.model_info, self._limits, count),
+            shapes=ShapeGuard(
+                self.buckets,
+                compiles=self.backend.compiles_shapes,
+                strict=self.config.strict_shapes,
+            ),
+            lockstep=self._lockstep,
+            profiler=self._profiler,
+            apply_stop_rules=self._apply_stop_rules,
+        )
+
+    def warm_up(self) -> None:
+        """Compile every bucket, unless HPU_WARMUP_BUCKET is 0."""
+        if self.not_need_stop():
+            raise RunnerError("warm up before any request joins")
+        if os.environ.get("HPU_WARMUP_BUCKET", "1").strip() != "0":
+            warm_up(self._ready(), show_progress=self._ranks.world.rank == 0)
+
+    # Serving.
+
+    def check_request(self, request: Request) -> None:
+        """Raise `RequestError` if `request` could never run, whatever blocks it were given."""
+        self._ready().requests.check(request)
+
+    def execute_model(self, model_forward_batch: AnyBatch = None) -> ModelRunnerOutput | None:
+        """Run one step and wait for its tokens. Returns None if there is nothing to run.
+
+        - A `ModelForwardBatch` is the step, exactly.
+        - Requests in a list join, or get more blocks; then every running request advances.
+        - With None, every running request advances. One whose next position has no block waits.
+
+        A bad batch raises `RequestError`, and changes nothing.
+        """
+        step = self.submit(model_forward_batch)
+        return step and step.result()
+
+    def submit(self, model_forward_batch: AnyBatch = None) -> PendingStep | None:
+        """`execute_model` without the wait: the next step can be submitted before this is read."""
+        return self._ready().submit(model_forward_batch)
+
+    def not_need_stop(self) -> bool:
+        """True while a request is running."""
+        return bool(self._executor and self._executor.inputs.slot_of)
+
+    def close(self) -> None:
+        """Write out the profile and free the model. Data-parallel ranks wait for one another."""
+        if self._executor:
+            self._executor.finish()
+        self._profiler.close()
+        self._model = self._executor = None
+
+    # What the steps did.
+
+    @property
+    def forward_meta(self) -> ForwardMeta:
+        """The last step's."""
+        return self._ready().forward_meta
+
+    @property
+    def share_inputs(self) -> Mapping[str, Ints]:
+        """The last step's token ids and block lists, under FastDeploy's names."""
+        return ShareInputsView(self.forward_meta)
+
+    def stats(self) -> dict[str, Any]:
+        """Steps, tokens and padding since warmup, and the device's counters where it has any."""
+        return self._ready().stats.report()
+
+    @property
+    def device_seconds(self) -> float:
+        """Wall time since warmup spent launching ops or waiting for them."""
+        return self._ready().stats.device_seconds
+
+    def _ready(self) -> Executor:
+        if self._executor is None:
+            raise RunnerError("the runner is closed, or has yet to load_model and allocate_cache")
+        return self._executor
+
+    def _plan_buckets(self) -> Buckets:
+        from hpu_runner.forward_meta.plan import BucketPlan
+        from hpu_runner.forward_meta.planner import plan_buckets
+
+        if self.config.bucket_plan:
+            return BucketPlan.load(Path(self.config.bucket_plan), self._limits)
+        return (
+            plan_buckets(self._limits, os.environ) if self.backend.compiles_shapes else ExactSizes()
+        )

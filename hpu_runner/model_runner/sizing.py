@@ -1,0 +1,82 @@
+"""Fill in the settings that depend on the model and on memory, and refuse what cannot fit."""
+
+from __future__ import annotations
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.errors import ConfigError
+from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
+
+_DEFAULT_MAX_MODEL_LEN = 8192
+_DEFAULT_SOURCE_BUDGET = 2048
+_CACHE_SHARE = 0.9  # of the memory left after the weights
+_MAX_CACHE_SLOTS = 2**31 - 1  # slots are numbered in int32
+
+
+def resolve_config(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
+    """`config` with everything but `num_blocks` decided."""
+    backend = resolve_backend(config.backend)
+    max_model_len = config.max_model_len or min(info.max_positions, _DEFAULT_MAX_MODEL_LEN)
+    if max_model_len > info.max_positions:
+        raise ConfigError(
+            f"max_model_len is {max_model_len}, but {config.model} has only "
+            f"{info.max_positions} positions"
+        )
+    if config.enable_expert_parallel and not info.num_experts:
+        raise ConfigError(f"enable_expert_parallel is on, but {info.architecture} has no experts")
+    budget = config.max_num_batched_tokens
+    if info.has_source and "max_num_batched_tokens" not in config.model_fields_set:
+        budget = max(budget, min(max_model_len, _DEFAULT_SOURCE_BUDGET))  # prompts cannot be split
+    return config.replace(
+        backend=backend,
+        dtype=default_dtype(backend, info.stored_dtype) if config.dtype == "auto" else config.dtype,
+        block_size=config.block_size or default_block_size(backend),
+        max_model_len=max_model_len,
+        max_num_batched_tokens=budget,
+        enable_prefix_caching=config.enable_prefix_caching and not info.has_source,
+    )
+
+
+def limits_of(resolved: RunnerConfig) -> Limits:
+    assert resolved.max_model_len and resolved.block_size
+    return Limits(
+        max_model_len=resolved.max_model_len,
+        max_num_seqs=resolved.max_num_seqs,
+        max_num_batched_tokens=resolved.max_num_batched_tokens,
+        block_size=resolved.block_size,
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def check_weights_fit(config: RunnerConfig, weights: int, free: int) -> None:
+    needed = weights * (1 if config.quantization else 4 if config.dtype == "float32" else 2)
+    if needed > free:
+        raise ConfigError(
+            f"the weights need {_size(needed)}, and these limits leave {_size(max(free, 0))}: "
+            "use a narrower dtype, quantization, more ranks, or a lower max_num_batched_tokens"
+        )
+
+
+def cache_budget(free: int) -> int:
+    return max(int(free * _CACHE_SHARE), 0)
+
+
+def count_blocks(wanted: int | None, limits: Limits, block_bytes: int, free: int) -> int:
+    """`wanted` if it fits. Without it, all that the limits can use, or as many as fit."""
+    addressable = _MAX_CACHE_SLOTS // limits.block_size - 1
+    if wanted is None:
+        usable = limits.max_num_seqs * limits.max_blocks_per_seq
+        wanted = max(min(usable, cache_budget(free) // block_bytes - 1, addressable), 1)
+    needed = (wanted + 1) * block_bytes  # with the pad block
+    if needed > free:
+        raise ConfigError(
+            f"{wanted} KV blocks of {limits.block_size} tokens need {_size(needed)}, and "
+            f"{_size(max(free, 0))} is free: lower num_blocks, or leave it unset"
+        )
+    if not 1 <= wanted <= addressable:
+        raise ConfigError(f"num_blocks is {wanted}, and must be from 1 to {addressable}")
+    return wanted

@@ -1,0 +1,87 @@
+"""One request's rules about single tokens: what to ban, favour and penalize, and where to stop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import Floats, Ints
+from hpu_runner.model_runner.sampling_params import SamplingParams
+
+Entries = tuple[Ints, Floats]  # tokens, and a value for each
+
+
+def _entries(values: dict[int, float]) -> Entries:
+    count = len(values)
+    return np.fromiter(values, np.int32, count), np.fromiter(values.values(), np.float32, count)
+
+
+class History:
+    """The distinct tokens so far and their counts in the output, kept at O(1) a token."""
+
+    def __init__(self, prompt: Ints, most_new: int) -> None:
+        distinct = np.unique(prompt)
+        self._index = {token: i for i, token in enumerate(distinct.tolist())}
+        self._tokens = np.concatenate([distinct, np.zeros(most_new, np.int32)])
+        self._counts = np.zeros(len(self._tokens), np.float32)
+        self._seen = 0
+
+    def entries(self, output: Ints) -> Entries:
+        for token in output[self._seen :].tolist():
+            at = self._index.setdefault(token, len(self._index))
+            self._tokens[at] = token
+            self._counts[at] += 1
+        self._seen = len(output)
+        return self._tokens[: len(self._index)], self._counts[: len(self._index)]
+
+
+class TokenRules:
+    def __init__(
+        self, params: SamplingParams, prompt: Ints, eos_token_ids: tuple[int, ...], most_new: int
+    ) -> None:
+        self.params = params
+        self.allowed = None
+        if params.allowed_token_ids is not None:
+            self.allowed = _entries(dict.fromkeys(params.allowed_token_ids, 0.0))
+
+        repeats = params.repetition_penalty != 1
+        penalized = repeats or params.presence_penalty or params.frequency_penalty
+        self.history = History(prompt if repeats else prompt[:0], most_new) if penalized else None
+
+        # A bad word's last token is banned whenever the output ends with the rest of it.
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for word in params.bad_words_token_ids:
+            self._banned_after[word[:-1]].append(word[-1])
+        self._bias = params.logit_bias | dict.fromkeys(self._banned_after.pop((), ()), -np.inf)
+        self._plain_bias = _entries(self._bias) if self._bias else None
+        self._word_lengths = {len(start) for start in self._banned_after}
+        self._too_early = [*eos_token_ids, *params.stop_token_ids]
+
+        self._stops = {(token,) for token in params.stop_token_ids} | {*params.stop_token_sequences}
+        self._stop_lengths = {len(stop) for stop in self._stops}
+
+    @property
+    def reads_output(self) -> bool:
+        """Whether the next token's rules depend on the value of the last one."""
+        return self.history is not None or bool(self._banned_after)
+
+    @property
+    def always_edits(self) -> bool:
+        return self.reads_output or self.allowed is not None or bool(self._bias)
+
+    @property
+    def has_stops(self) -> bool:
+        return bool(self._stops)
+
+    def bias(self, output: Ints) -> Entries | None:
+        banned = list(self._too_early) if len(output) < self.params.min_tokens else []
+        for length in self._word_lengths:
+            if length <= len(output):
+                banned += self._banned_after.get(tuple(output[-length:].tolist()), ())
+        return _entries(self._bias | dict.fromkeys(banned, -np.inf)) if banned else self._plain_bias
+
+    def stops_after(self, output: Ints) -> bool:
+        return len(output) > self.params.min_tokens and any(
+            tuple(output[-length:].tolist()) in self._stops for length in self._stop_lengths
+        )
