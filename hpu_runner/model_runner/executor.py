@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hpu_runner.models.base import Model
 
 _IDLE_SECONDS = 0.001
+_ALL_PADDING = StepShape(decoder_rows=1, decoder_blocks=1)
 
 
 class Executor:
@@ -107,7 +108,10 @@ class Executor:
         if self._unread.read_what_blocks(plan):
             plan = self._check(batch)  # some of its requests may have just ended
         size = self.inputs.limits.block_size
-        need = self._lockstep.largest(needed_shape(plan.encoder, plan.decoder, size))
+        need = needed_shape(plan.encoder, plan.decoder, size)
+        if len(plan.block_copies) and not need.tokens:
+            need = _ALL_PADDING  # copies travel with a step
+        need = self._lockstep.largest(need)
         shape = self.shapes.fit(need) if need.tokens else None
         source = None
         if len(plan.source.slots):

@@ -1,0 +1,1 @@
+"""Adapters for serving engines. The core imports none of them, nor any engine."""

@@ -1,0 +1,62 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpu_runner.forward_meta.build import Rows, Tables, build_forward_meta, needed_shape
+from hpu_runner.forward_meta.shapes import StepShape
+
+SLOTS, LENGTH, PAD = 6, 24, 999
+
+
+def tables(block_size):
+    columns = -(-LENGTH // block_size)
+    return Tables(
+        token_ids=np.arange(SLOTS * LENGTH, dtype=np.int32).reshape(SLOTS, LENGTH) + 1,
+        block_tables=np.arange(SLOTS * columns, dtype=np.int32).reshape(SLOTS, columns),
+        source_lens=np.zeros(SLOTS, np.int32),
+        block_size=block_size,
+        pad_block=PAD,
+    )
+
+
+def rows(triples):
+    return Rows(*np.array(triples, np.int32).reshape(-1, 3).T.copy())
+
+
+def test_a_padded_mixed_step():
+    # Slot 2 runs positions 3 to 5, across a block's edge; slot 0 decodes position 8.
+    meta = build_forward_meta(
+        tables(4), rows([(2, 3, 3)]), rows([(0, 8, 1)]), StepShape(4, 3, 2, 4)
+    )
+    assert meta.token_ids.tolist() == [52, 53, 54, 0, 9, 0]
+    assert meta.positions.tolist() == [3, 4, 5, 0, 8, 0]
+    assert meta.cache_slots.tolist() == [51, 52, 53, 4 * PAD, 8, 4 * PAD]
+    assert meta.encoder.block_list.tolist() == [12, 13, PAD]
+    assert meta.encoder.block_indices.tolist() == [12, 13]
+    assert meta.decoder.block_list.tolist() == [0, 1, 2, PAD]
+    assert meta.decoder.block_indices.tolist() == [2, PAD]
+    assert meta.seq_lens_encoder.tolist() == [0, 0, 3, 0, 0, 0]
+    assert (meta.total_batch_encoder, meta.total_batch_decoder) == (1, 2)
+
+
+chunks = st.lists(st.tuples(st.integers(0, 11), st.integers(1, 12)), max_size=SLOTS)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(chunks, st.integers(1, 9), st.integers(0, 8))
+def test_every_row_finds_its_own_blocks_inside_one_window(chunks, block_size, slack):
+    source = tables(block_size)
+    encoder = rows([(slot, *chunk) for slot, chunk in enumerate(chunks)])
+    need = needed_shape(encoder, Rows(), block_size)
+    window = int(encoder.block_counts(block_size).max(initial=1)) + slack
+    part = build_forward_meta(source, encoder, Rows(), StepShape(need.tokens + 1, window)).encoder
+
+    assert len(part.block_list) % window == 0
+    assert np.count_nonzero(part.block_list != PAD) == need.encoder_blocks
+    for slot, (start, count) in enumerate(chunks):
+        blocks, at = -(-(start + count) // block_size), part.block_starts[slot]
+        assert (
+            part.block_list[at : at + blocks].tolist()
+            == source.block_tables[slot, :blocks].tolist()
+        )
+        assert at // window == (at + blocks - 1) // window
