@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
+from hpu_runner import __version__
 from hpu_runner.cli.output import EXIT_FAILED, EXIT_USAGE, reserve_stdout, warn
 from hpu_runner.errors import DeviceError, RunnerError
 
@@ -67,7 +68,7 @@ def _discard_stdout() -> None:
     name="hpu-runner",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="hpu-runner", message="hpu-runner %(version)s")
+@click.version_option(__version__, message="hpu-runner %(version)s")
 def main() -> None:
     """Run language models with PaddlePaddle, on Intel Gaudi or a CPU.
 

@@ -41,3 +41,9 @@ def reserve_stdout() -> None:
             os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace"
         )
         os.dup2(2, 1)
+
+
+def exit_if_failed(failed: int, total: int) -> None:
+    if failed:
+        warn(f"{failed} of {total} requests failed")
+        sys.exit(EXIT_FAILED)

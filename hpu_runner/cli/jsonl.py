@@ -1,0 +1,145 @@
+"""Reads JSON Lines as people save them, a line at a time. A bad line spoils only itself."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import re
+import select
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hpu_runner.cli.output import warn
+from hpu_runner.errors import RequestError
+from hpu_runner.validation import unknown_key
+
+MAX_LINE_CHARACTERS = 2**24
+MAX_NESTING = 32
+
+_CHUNK_BYTES = 2**16
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the surrogates stand for bytes that are not UTF-8
+
+
+@dataclass
+class Line:
+    """`fields` has neither `id` nor the keys that were null."""
+
+    number: int | None  # in its file, from 1; None for a request from the command line
+    id: str | int
+    fields: dict[str, Any]
+    error: str | None = None
+
+    def failure(self, reason: str) -> dict[str, Any]:
+        where = "" if self.number is None else f"line {self.number}: "
+        return {"id": self.id, "error": where + reason}
+
+    def report(self, reason: str) -> None:
+        """The same for people, on standard error."""
+        warn(f"Error in request {self.id!r}: {self.failure(reason)['error']}")
+
+
+def read_jsonl(
+    file: io.BufferedIOBase, keys: Collection[str], may_wait: Callable[[], bool] = lambda: True
+) -> Iterator[Line | None]:
+    """A line's default id is its index among the lines that are not blank.
+
+    Gives None when a pipe has nothing yet, and `may_wait` says that there is other work to do.
+    """
+    number = index = 0
+    for text in _text_lines(file, may_wait):
+        if text is None:
+            yield None
+            continue
+        number += 1
+        if len(text) > MAX_LINE_CHARACTERS or text.lstrip("\ufeff").strip():
+            line = Line(number, index, {})
+            try:
+                _fill(line, _parse(text), keys)
+            except RequestError as error:
+                line.error = error.reason
+            index += 1
+            yield line
+
+
+def estimate_lines(file: io.BufferedIOBase) -> int | None:
+    if not file.seekable():
+        return None
+    start = file.tell()
+    count = sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(2**20), b""))
+    file.seek(start)
+    return count or None
+
+
+def _text_lines(file: io.BufferedIOBase, may_wait: Callable[[], bool]) -> Iterator[str | None]:
+    """Not `readline`, which would stall the running requests while a pipe is silent."""
+    utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
+    pieces: list[str] = []
+    length, chunk = 0, None
+    while chunk != b"":
+        while not file.seekable() and not may_wait() and not select.select([file], [], [], 0)[0]:
+            yield None
+        chunk = file.read1(_CHUNK_BYTES)
+        *ends, rest = decoder.decode(chunk, final=not chunk).split("\n")
+        for end in ends:
+            yield "".join(pieces) + end
+            pieces, length = [], 0
+        if length <= MAX_LINE_CHARACTERS:  # past that, it is enough to know that it is too long
+            pieces.append(rest)
+            length += len(rest)
+    yield "".join(pieces)
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if len(text) > MAX_LINE_CHARACTERS:
+        raise RequestError(f"longer than {MAX_LINE_CHARACTERS:,} characters, the limit")
+    if _NOT_TEXT.search(text):
+        raise RequestError("not UTF-8 text; save the file as UTF-8")
+    too_deep = RequestError(f"nested more than {MAX_NESTING} deep, the limit")
+    try:
+        value = json.loads(text.lstrip("\ufeff").strip(), object_pairs_hook=_without_duplicates)
+    except json.JSONDecodeError as error:
+        what = error.msg.removesuffix(" at")
+        raise RequestError(f"not valid JSON: {what} at column {error.colno}") from None
+    except RecursionError:
+        raise too_deep from None
+    except RequestError:
+        raise
+    except ValueError:
+        raise RequestError("a number has too many digits") from None
+    if not isinstance(value, dict):
+        raise RequestError("each line should be one JSON object, {...}")
+    if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
+        raise too_deep
+    return value
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RequestError(f"key {key[:40]!r} is set twice")
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        inside = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inside for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def _fill(line: Line, value: dict[str, Any], keys: Collection[str]) -> None:
+    given = value.pop("id", None)
+    if type(given) in (str, int):
+        line.id = given
+    elif given is not None:
+        raise RequestError("id should be text or a whole number")
+    for key in value:
+        if key not in keys:
+            raise RequestError(unknown_key(key, ["id", *keys]))
+    line.fields = {key: item for key, item in value.items() if item is not None}

@@ -1,0 +1,42 @@
+"""A line of `generate --input` or `bench --workload`, as a prompt and its options."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hpu_runner.cli.jsonl import Line
+from hpu_runner.errors import RequestError
+from hpu_runner.model_runner.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hpu_runner.engine.intake import Prompt
+
+_PROMPT_KEYS = {
+    "prompt": "text",
+    "prompt_token_ids": "a list of whole numbers",
+    "messages": "a list of objects with a role and a content",
+}
+REQUEST_KEYS = (*_PROMPT_KEYS, *SamplingParams.model_fields)
+
+
+def to_request(line: Line, flags: SamplingParams, chat: bool) -> tuple[Prompt, SamplingParams]:
+    """A line's own options beat the flags. Raises `RequestError`."""
+    if line.error is not None:
+        raise RequestError(line.error)
+    given = [key for key in _PROMPT_KEYS if key in line.fields]
+    if len(given) != 1:
+        has = " and ".join(given) or "none"
+        raise RequestError(f"give one of prompt, prompt_token_ids and messages; it has {has}")
+    options = dict(line.fields)
+    prompt = options.pop(given[0])
+    if not _is_well_formed(given[0], prompt):
+        raise RequestError(f"{given[0]} should be {_PROMPT_KEYS[given[0]]}")
+    if chat and isinstance(prompt, str) and prompt:
+        prompt = [{"role": "user", "content": prompt}]
+    return prompt, flags.replace(**options) if options else flags
+
+
+def _is_well_formed(key: str, value: object) -> bool:
+    if key == "prompt":
+        return isinstance(value, str)
+    return isinstance(value, list) and {*map(type, value)} <= {dict if key == "messages" else int}

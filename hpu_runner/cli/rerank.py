@@ -1,0 +1,29 @@
+"""`hpu-runner rerank`."""
+
+from __future__ import annotations
+
+import io
+from functools import partial
+from typing import Any
+
+import click
+
+from hpu_runner.cli.options import config_options, json_option
+from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
+from hpu_runner.config import RunnerConfig
+
+
+@click.command()
+@click.option("--query", required=True, help="What the texts should answer.")
+@input_option
+@truncate_option
+@json_option
+@config_options
+def rerank(
+    query: str, file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]
+) -> None:
+    """Score texts against a query, with a cross-encoder."""
+    from hpu_runner.engine.engine import Engine
+
+    with Engine(RunnerConfig(**settings)) as engine:
+        answer_texts(file, partial(engine.rerank, query, truncate=truncate), "score", as_json)

@@ -1,0 +1,227 @@
+"""`Engine`: text in, text out. It drives the runner through its public methods alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tqdm import tqdm
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.engine.block_pool import BlockPool
+from hpu_runner.engine.generation import Generation
+from hpu_runner.engine.intake import Intake, Prompt
+from hpu_runner.engine.loop import StepLoop
+from hpu_runner.engine.perplexity import sliding_windows
+from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
+from hpu_runner.engine.scheduler import Scheduler
+from hpu_runner.errors import ModelError, RequestError
+from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.models.info import Job
+
+if TYPE_CHECKING:
+    from hpu_runner.model_runner.runner import ModelRunner
+
+T = TypeVar("T")
+Params = SamplingParams | Iterable[SamplingParams] | None
+
+# Host memory for prefixes that no request holds, unless the user chose the cache's size.
+_IDLE_CACHE_BYTES = 64 * 2**20
+
+
+class Engine:
+    """One model, with continuous batching. Use it from one thread at a time."""
+
+    def __init__(self, config: RunnerConfig) -> None:
+        runner = _start_runner(config)
+        try:
+            scheduler = _make_scheduler(runner, sized_by_user=config.num_blocks is not None)
+            self._intake = Intake(runner, scheduler.pool)
+        except BaseException:
+            runner.close()
+            raise
+        self._loop = StepLoop(runner, scheduler)
+
+    @classmethod
+    def from_pretrained(cls, model: str | os.PathLike[str], **settings: Any) -> Engine:
+        """`model` is a Hugging Face name or a folder; `settings` are `RunnerConfig`'s keys."""
+        return cls(RunnerConfig(model=os.fspath(model), **settings))
+
+    @property
+    def config(self) -> RunnerConfig:
+        """The settings, with the unset ones filled in."""
+        return self._loop.runner.config
+
+    @property
+    def device_seconds(self) -> float:
+        """Time so far in the model and the sampler, or waiting for them. The rest is the host's."""
+        return self._loop.runner.device_seconds
+
+    def generate(self, prompts: Iterable[Prompt], params: Params = None) -> list[Result]:
+        """A result for each prompt, in order. A refused one has `error`, and the others run.
+
+        A prompt is text, token ids or chat messages. `params` is one for all, or one for each.
+        """
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if any(prompt is None for prompt in prompts):  # to `stream`, None means "not yet"
+            prompts = [[] if prompt is None else prompt for prompt in prompts]
+        with closing(self.stream(prompts, params, partial=False)) as deltas:
+            results = {delta.index: delta.result for delta in deltas if delta.result}
+        return [results[index] for index in range(len(prompts))]
+
+    def stream(
+        self, prompts: Iterable[Prompt | None], params: Params = None, *, partial: bool = True
+    ) -> Generator[Delta, None, None]:
+        """Deltas as they come; with `partial=False`, just one for each prompt, as it ends.
+
+        `prompts` is read only as there is room. A live source may give None for "nothing yet",
+        which does not count as a prompt. Closing or dropping the iterator ends its requests.
+        """
+        self._require("generate")
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        return self._deltas(self._generations(prompts, _one_each(params, prompts), partial))
+
+    def embed(self, texts: Iterable[str], *, truncate: bool = False) -> list[Embedding]:
+        """A text over `max_model_len` is refused, unless `truncate` lets it lose its end."""
+        self._require("embed")
+        texts = [texts] if isinstance(texts, str) else texts
+        pooled = self._pool(([text] for text in texts), truncate)
+        return [Embedding(values, error) for values, error in pooled]
+
+    def rerank(self, query: str, texts: Iterable[str], *, truncate: bool = False) -> list[Score]:
+        """How well each text answers `query`, in the order given."""
+        self._require("rerank")
+        texts = [texts] if isinstance(texts, str) else texts
+        pooled = self._pool(([query, text] for text in texts), truncate)
+        return [Score(values[0] if values else None, error) for values, error in pooled]
+
+    def perplexity(
+        self,
+        text: str,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        progress: bool = False,
+    ) -> Perplexity:
+        """Scores each token but the first, once, in windows (default: `max_model_len`) that
+        start `stride` tokens apart (default: half a window)."""
+        info, limit = self._loop.runner.model_info, self._intake.max_model_len
+        if info.has_source:
+            raise ModelError(f"perplexity needs a causal language model, not {info.architecture}")
+        window = limit if window is None else window
+        if not 2 <= window <= limit:
+            raise RequestError(f"window should be from 2 to max_model_len ({limit}); got {window}")
+        tokens = self._intake.tokenizer_for("perplexity").encode(text)
+        windows = sliding_windows(len(tokens), window, stride)
+        prompts = (tokens[start:end] for start, end, _ in windows)
+        params, sums = SamplingParams(max_tokens=1, prompt_logprobs=0), []
+        with closing(self.stream(prompts, params, partial=False)) as deltas:
+            hidden = None if progress else True  # None: shown on a terminal
+            for delta in tqdm(deltas, total=len(windows), unit="window", delay=1, disable=hidden):
+                assert delta.result is not None
+                if delta.result.error or not delta.result.prompt_logprobs:
+                    raise RequestError(str(delta.result.error))
+                sums.append(math.fsum(delta.result.prompt_logprobs[-windows[delta.index].scored :]))
+        scored = len(tokens) - 1
+        return Perplexity(math.exp(-math.fsum(sums) / scored), scored)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts since the end of warmup."""
+        scheduler = self._loop.scheduler
+        return self._loop.runner.stats() | {
+            "preemptions": scheduler.preemptions,
+            "prefix_cache_hit_tokens": scheduler.prefix_cache_hit_tokens,
+        }
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require(self, job: Job) -> None:
+        info = self._loop.runner.model_info
+        if info.job != job:
+            raise ModelError(
+                f"{self.config.model} cannot {job}: it is a {info.architecture}, made to {info.job}"
+            )
+
+    def _generations(
+        self, prompts: Iterable[Prompt | None], params: Iterator[SamplingParams], partial: bool
+    ) -> Iterator[Generation | RequestError | None]:
+        for prompt in prompts:
+            if prompt is None:
+                yield None
+                continue
+            job = _or_refusal(self._intake.generation, prompt, next(params, None))
+            if isinstance(job, Generation):
+                job.streams = partial and job.width == 1  # the best beam is known only at the end
+            yield job
+
+    def _deltas(
+        self, jobs: Iterable[Generation | RequestError | None]
+    ) -> Generator[Delta, None, None]:
+        with closing(self._loop.run(jobs)) as news:
+            for index, job in news:
+                if isinstance(job, RequestError):
+                    result = Result(
+                        token_ids=[], text=None, finish_reason="error", error=job.reason
+                    )
+                    yield Delta(index, [], None, result)
+                else:
+                    yield job.take_delta(index)
+
+    def _pool(
+        self, inputs: Iterable[list[str]], truncate: bool
+    ) -> list[tuple[list[float] | None, str | None]]:
+        jobs = (_or_refusal(self._intake.pooling, texts, truncate) for texts in inputs)
+        with closing(self._loop.run(jobs)) as news:
+            done = {
+                i: (None, job.reason) if isinstance(job, RequestError) else (job.values, job.error)
+                for i, job in news
+            }
+        return [done[index] for index in range(len(done))]
+
+
+def _start_runner(config: RunnerConfig) -> ModelRunner:
+    from hpu_runner.model_runner.runner import ModelRunner
+
+    return ModelRunner.from_config(config)
+
+
+def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:
+    config = runner.config
+    assert config.num_blocks is not None and config.block_size is not None
+    thrifty = config.backend == "cpu" and not sized_by_user
+    max_idle = _IDLE_CACHE_BYTES // runner.block_bytes if thrifty else None
+    return Scheduler(
+        BlockPool(config.num_blocks, config.block_size, max_idle),
+        max_num_seqs=config.max_num_seqs,
+        token_budget=config.max_num_batched_tokens,
+        prefix_caching=config.enable_prefix_caching,
+        whole_prompts=runner.model_info.has_source,
+    )
+
+
+def _one_each(params: Params, prompts: Iterable[object]) -> Iterator[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return itertools.repeat(params or SamplingParams())
+    if isinstance(params, dict):
+        raise RequestError("expected SamplingParams, got dict")
+    if isinstance(params, Sized) and isinstance(prompts, Sized) and len(params) != len(prompts):
+        raise RequestError(f"got {len(prompts)} prompts and {len(params)} SamplingParams")
+    return iter(params)
+
+
+def _or_refusal(make: Callable[..., T], *arguments: object) -> T | RequestError:
+    try:
+        return make(*arguments)
+    except RequestError as error:
+        return error

@@ -1,0 +1,144 @@
+"""Makes a job of what a user asks for, or refuses it before it can touch its neighbours."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
+from hpu_runner.engine.block_pool import BlockPool
+from hpu_runner.engine.generation import Generation
+from hpu_runner.engine.pooling import Pooling
+from hpu_runner.engine.tokenizer import Tokenizer, check_text
+from hpu_runner.errors import RequestError
+from hpu_runner.model_runner.batch import Request
+from hpu_runner.model_runner.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hpu_runner.engine.chat_template import ChatTemplate
+    from hpu_runner.model_runner.runner import ModelRunner
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or chat messages
+
+# A text with more than this for each token of `max_model_len` is not worth tokenizing.
+MAX_CHARACTERS_PER_TOKEN = 128
+_NOT_A_PROMPT = "a prompt should be text, a list of token ids or a list of chat messages"
+
+
+class Intake:
+    """Each method raises `RequestError` for a request that could not run."""
+
+    def __init__(self, runner: ModelRunner, pool: BlockPool) -> None:
+        assert runner.config.max_model_len is not None
+        self.max_model_len = runner.config.max_model_len
+        self._max_characters = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
+        self._runner, self._info, self._pool = runner, runner.model_info, pool
+        self._tokenizer = Tokenizer.find(runner.model_folder)
+
+    def tokenizer_for(self, what: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(f"{what} needs a tokenizer, and this model has no tokenizer.json")
+        return self._tokenizer
+
+    def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"expected SamplingParams, got {type(params).__name__}")
+        tokens = self._prompt_tokens(prompt)
+        if self._info.decoder_start_token_id is not None:
+            tokens.append(self._info.decoder_start_token_id)
+        eos = () if params.ignore_eos else self._info.eos_token_ids
+        ends = frozenset((*eos, *params.stop_token_ids))
+        max_len = min(len(tokens) + params.max_tokens, self.max_model_len)
+
+        if params.num_beams > 1:
+            step_params = beam_step_params(params, ends, self._info.vocab_size)
+            self._checked(Request("", tokens, params.replace(num_beams=1)))
+            self._check_beams_fit(params.num_beams, len(tokens), max_len)
+            request = Request("", tokens, step_params)
+            return BeamSearch(request, params, max_len, ends, self._tokenizer)
+
+        request = self._checked(Request("", tokens, self._without_text(params)))
+        # As in the runner, a request ends for length when it has filled the cache.
+        max_len = min(max_len, self._pool.num_blocks * self._pool.block_size + 1)
+        return Generation(request, params, max_len, ends, self._tokenizer)
+
+    def pooling(self, texts: list[str], truncate: bool) -> Pooling:
+        """`texts` is one text, or a pair."""
+        tokenizer = self.tokenizer_for("text")
+        texts = [self._bounded(text, truncate) for text in texts]
+        tokens, types = tokenizer.encode_typed(texts, self.max_model_len if truncate else None)
+        if len(tokens) > self.max_model_len:
+            raise RequestError(
+                f"the text has {len(tokens)} tokens, and max_model_len is {self.max_model_len}; "
+                "shorten it, or ask to truncate"
+            )
+        typed = types if self._info.num_token_types > 1 else None
+        return Pooling(self._checked(Request("", tokens, token_type_ids=typed)))
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            tokenizer = self.tokenizer_for("a text prompt")
+            tokens = tokenizer.encode(self._bounded(prompt)) if prompt else []
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            tokenizer = self.tokenizer_for("a chat")
+            text = self._chat_template.render(cast(Sequence[Mapping[str, Any]], prompt))
+            tokens = tokenizer.encode(self._bounded(text), add_special_tokens=False)
+        else:
+            tokens = _token_ids(prompt)
+        if not tokens:
+            raise RequestError("the prompt is empty")
+        return tokens
+
+    @cached_property
+    def _chat_template(self) -> ChatTemplate:
+        from hpu_runner.engine.chat_template import ChatTemplate  # Jinja is slow to import
+
+        return ChatTemplate(self._runner.model_folder)
+
+    def _bounded(self, text: object, truncate: bool = False) -> str:
+        if not isinstance(text, str):
+            raise RequestError(f"expected text, got {type(text).__name__}")
+        if len(text) > self._max_characters and not truncate:
+            raise RequestError(
+                f"a text of {len(text)} characters is too long: "
+                f"max_model_len is {self.max_model_len} tokens"
+            )
+        return text[: self._max_characters]
+
+    def _without_text(self, params: SamplingParams) -> SamplingParams:
+        """The runner knows tokens only."""
+        if not params.stop and not params.bad_words:
+            return params
+        tokenizer = self.tokenizer_for("stop" if params.stop else "bad_words")
+        for stop in params.stop:
+            check_text(stop)
+        banned = (*params.bad_words_token_ids, *tokenizer.encode_bad_words(params.bad_words))
+        return params.replace(stop=(), bad_words=(), bad_words_token_ids=banned)
+
+    def _checked(self, request: Request) -> Request:
+        self._runner.check_request(request)
+        return request
+
+    def _check_beams_fit(self, beams: int, prompt_len: int, max_len: int) -> None:
+        slots, pool = self._runner.config.max_num_seqs, self._pool
+        if beams > slots:
+            raise RequestError(f"num_beams ({beams}) exceeds max_num_seqs ({slots})")
+        # After a preemption, a source text may have to be read again for each beam.
+        shared = 0 if self._info.has_source else prompt_len // pool.block_size
+        needed = shared + beams * (pool.blocks_for(max_len - 1) - shared)
+        if needed > pool.num_blocks:
+            raise RequestError(
+                f"{beams} beams of up to {max_len} tokens need {needed} KV blocks, and only "
+                f"{pool.num_blocks} exist: lower max_tokens or raise num_blocks"
+            )
+
+
+def _token_ids(prompt: Any) -> list[int]:
+    try:
+        if isinstance(prompt, bytes | Mapping | set) or bool in set(map(type, prompt)):
+            raise RequestError(_NOT_A_PROMPT)
+        return list(map(operator.index, prompt))
+    except TypeError:
+        raise RequestError(_NOT_A_PROMPT) from None

@@ -1,0 +1,120 @@
+"""Turns the crank: the scheduler's batches go to the runner, its outputs go back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from hpu_runner.engine.job import Job
+from hpu_runner.engine.scheduler import Scheduler
+from hpu_runner.errors import RequestError, RunnerError
+
+if TYPE_CHECKING:
+    from hpu_runner.model_runner.pending import PendingStep
+    from hpu_runner.model_runner.runner import ModelRunner
+
+J = TypeVar("J", bound=Job)
+
+_IDLE_SECONDS = 0.001
+
+
+@dataclass
+class _Call:
+    """One caller's unfinished jobs. Several callers' iterators can be open at once."""
+
+    indices: dict[Job, int] = field(default_factory=dict)
+    news: dict[Job, None] = field(default_factory=dict)
+
+
+class StepLoop:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
+        self.runner = runner
+        self.scheduler = scheduler
+        self._overlap = runner.config.enable_overlap
+        self._unread: PendingStep | None = None
+        self._calls: dict[Job, _Call] = {}
+        self._abandoned: list[Job] = []
+        self._in_step = False  # stays set if a step raises: the cache is then in an unknown state
+        self._closed = False
+
+    def run(
+        self, jobs: Iterable[J | RequestError | None]
+    ) -> Generator[tuple[int, J | RequestError], None, None]:
+        """Yields (index, job) when a job ends or has tokens to stream, and refusals as they are.
+
+        `jobs` is read only as far as the next step could use. None means that none is ready yet.
+        """
+        call, source, count, more = _Call(), iter(jobs), 0, True
+        try:
+            while more or call.indices:
+                self._check_usable()
+                while more and self.scheduler.num_waiting < self.runner.config.max_num_seqs:
+                    try:
+                        job = next(source)
+                    except StopIteration:
+                        more = False
+                        break
+                    if job is None:
+                        break
+                    if isinstance(job, RequestError):
+                        yield count, job
+                    else:
+                        call.indices[job], self._calls[job] = count, call
+                        self.scheduler.add(job)
+                    count += 1
+                if not self._step() and more:
+                    time.sleep(_IDLE_SECONDS)
+                while call.news:
+                    ready, _ = call.news.popitem()
+                    index = call.indices[ready] if ready.runs else call.indices.pop(ready)
+                    yield index, cast(J, ready)
+        finally:
+            self._abandoned += call.indices
+            self._settle()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.runner.close()
+
+    def _step(self) -> bool:
+        """Returns whether there was anything to do."""
+        self._check_usable()
+        self._in_step = True
+        self._drop_abandoned()
+        batch = self.scheduler.schedule()
+        to_read = None if batch is None else self.runner.submit(batch)
+        if self._overlap:
+            to_read, self._unread = self._unread, to_read
+        if to_read is not None:
+            # Reversed, because `run` pops the news from the end.
+            for job in reversed(self.scheduler.update(to_read.result())):
+                call = self._calls[job] if job.runs else self._calls.pop(job)
+                call.news[job] = None
+        self._in_step = False
+        return batch is not None or to_read is not None
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            job = self._abandoned.pop()
+            self._calls.pop(job, None)
+            self.scheduler.remove(job)
+
+    def _settle(self) -> None:
+        """Leave nothing of a finished caller's behind, in the scheduler or in the runner."""
+        if self._in_step or self._closed:  # the garbage collector can get here at any time
+            return
+        self._drop_abandoned()
+        while not self.scheduler.num_jobs and self._step():
+            pass
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise RunnerError("this engine is closed")
+        if self._in_step:
+            raise RunnerError(
+                "this engine is in the middle of a step, which failed, was interrupted "
+                "or runs in another thread; make a new engine, and use it from one thread"
+            )

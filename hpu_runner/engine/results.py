@@ -1,0 +1,49 @@
+"""What an `Engine` returns. A request that was refused or failed has `error` set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hpu_runner.model_runner.batch import FinishReason
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One prompt's completion. Log-probabilities come from the raw logits."""
+
+    token_ids: list[int]  # the new ones, with the one that ended the request
+    text: str | None  # without special tokens or the stop; None without a tokenizer
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None  # one per new token
+    top_logprobs: list[dict[int, float]] | None = None  # by token id, likeliest first
+    prompt_logprobs: list[float] | None = None  # one per prompt token after the first
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a prompt gained since its last delta. Joined, they make its result."""
+
+    index: int  # among the prompts
+    token_ids: list[int]
+    text: str | None
+    result: Result | None = None  # set in a prompt's last delta
+
+
+@dataclass(frozen=True)
+class Embedding:
+    embedding: list[float] | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    score: float | None  # the raw logit
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    tokens: int  # those scored: all but the first

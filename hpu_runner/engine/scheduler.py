@@ -1,0 +1,256 @@
+"""Decides each step: first come, first served, within the token budget and the KV cache.
+
+The oldest job is served first and is never preempted, and every job fits the cache alone, so
+each one ends.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
+from hpu_runner.engine.job import Job, TokenRun
+from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput, Request
+
+
+@dataclass(slots=True)
+class _Plan:
+    budget: int  # tokens left
+    joining: list[Request] = field(default_factory=list)
+    new_blocks: dict[str, list[int]] = field(default_factory=dict)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+class Scheduler:
+    """`schedule` may be called once more before `update` has the last batch's output.
+
+    `whole_prompts` is for models that read a prompt in both directions: it is never split.
+    Their prefixes cannot be cached.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        *,
+        max_num_seqs: int,
+        token_budget: int,
+        prefix_caching: bool,
+        whole_prompts: bool = False,
+    ) -> None:
+        self.pool = pool
+        self.preemptions = 0
+        self.prefix_cache_hit_tokens = 0
+        self._free_slots = max_num_seqs
+        self._token_budget = token_budget
+        self._prefix_caching = prefix_caching
+        self._whole_prompts = whole_prompts
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._running: dict[Job, None] = {}  # oldest first
+        self._joined: dict[str, TokenRun] = {}
+        self._leaving: list[str] = []
+        self._ids = map(str, itertools.count())
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, job: Job) -> None:
+        self._waiting[job] = None
+
+    def remove(self, job: Job) -> None:
+        """End a job, wherever it is."""
+        self._waiting.pop(job, None)
+        if job in self._running:
+            self._stop_running(job)
+        job.runs = []
+
+    def schedule(self) -> ModelForwardBatch | None:
+        """The next step, or None if the runner has nothing to do or to learn."""
+        plan = _Plan(self._token_budget)
+        if self._serve_running(plan):
+            self._serve_waiting(plan)
+        if not plan.counts and not self._leaving:
+            return None
+        leaving, self._leaving = self._leaving, []
+        return ModelForwardBatch(
+            finished_request_ids=leaving,
+            new_requests=plan.joining,
+            new_block_ids=plan.new_blocks,
+            block_copies=plan.copies,
+            num_scheduled_tokens=plan.counts,
+        )
+
+    def update(self, output: ModelRunnerOutput) -> list[Job]:
+        """Give each job its tokens. Returns the jobs that ended, or have some to stream."""
+        news = []
+        for runner_id, sampled in zip(output.req_ids, output.sampled_token_ids, strict=True):
+            run = self._joined.get(runner_id)
+            if run is None:  # it left while the step was unread
+                continue
+            job = run.job
+            successors = job.advance(run, sampled, output, runner_id)
+            if successors is None:
+                if sampled and job.streams:
+                    news.append(job)
+            elif successors:
+                for successor in successors:
+                    self.pool.hold(successor.blocks)
+                self._release(job)
+                job.runs = successors
+            else:
+                self.remove(job)
+                news.append(job)
+        return news
+
+    def _serve_running(self, plan: _Plan) -> bool:
+        """Returns whether every running job got all that it wanted."""
+        preemptions = self.preemptions
+        for job in list(self._running):
+            if job not in self._running:
+                break  # preempted just now, like all after it
+            for run in job.runs:
+                if not self._serve(run, plan):
+                    return False
+        return self.preemptions == preemptions
+
+    def _serve_waiting(self, plan: _Plan) -> None:
+        while self._waiting:
+            job = next(iter(self._waiting))
+            least = len(job.request.prompt_token_ids) if self._whole_prompts else 1
+            if plan.budget < least or job.width > self._free_slots or not self._admit(job):
+                return
+            if not all(self._serve(run, plan) for run in job.runs):
+                return
+
+    def _serve(self, run: TokenRun, plan: _Plan) -> bool:
+        """Put the run's next tokens in the plan. Returns whether it got all that it wanted."""
+        start, known, size = run.computed, len(run.tokens), self.pool.block_size
+        wanted = known - start
+        if not wanted:  # its newest token is still on the device
+            if known + 1 >= run.max_len:
+                return True
+            wanted = 1
+        count = min(wanted, plan.budget)
+        if not count or (
+            self._whole_prompts and start + count < len(run.job.request.prompt_token_ids)
+        ):
+            return False
+        if start == len(run.blocks) * size:
+            if not self._make_room(run.job):
+                return False
+            run.blocks.append(self.pool.allocate())
+            if run.runner_id is not None:
+                plan.new_blocks[run.runner_id] = run.blocks[-1:]
+        if run.runner_id is None:
+            if not self._own_open_block(run, plan):
+                return False
+            run.runner_id = self._join(run, plan)
+        plan.counts[run.runner_id] = count
+        plan.budget -= count
+        run.computed = start + count
+        if self._prefix_caching and run.computed >= (run.cached_blocks + 1) * size:
+            self._cache_full_blocks(run)
+        return count == wanted
+
+    def _join(self, run: TokenRun, plan: _Plan) -> str:
+        runner_id, request = next(self._ids), run.job.request
+        self._joined[runner_id] = run
+        plan.joining.append(
+            Request(
+                runner_id,
+                request.prompt_token_ids,
+                request.sampling_params,
+                list(run.blocks),
+                output_token_ids=run.tokens[len(request.prompt_token_ids) :],
+                num_computed_tokens=run.computed,
+                token_type_ids=request.token_type_ids,
+            )
+        )
+        return runner_id
+
+    def _own_open_block(self, run: TokenRun, plan: _Plan) -> bool:
+        """Copy on write: beams share a half-filled block until one of them adds to it."""
+        index, filled = divmod(run.computed, self.pool.block_size)
+        shared = run.blocks[index]
+        if filled and self.pool.is_shared(shared):
+            if not self._make_room(run.job):
+                return False
+            run.blocks[index] = self.pool.allocate()
+            plan.copies.append((shared, run.blocks[index]))
+            self.pool.release([shared])
+        return True
+
+    def _cache_full_blocks(self, run: TokenRun) -> None:
+        """Done before they are filled, so that a later job in this very step can share them."""
+        size = self.pool.block_size
+        for index in range(run.cached_blocks, min(run.computed, len(run.tokens)) // size):
+            tokens = run.tokens[index * size : (index + 1) * size]
+            run.prefix = self.pool.cache(run.blocks[index], run.prefix, tokens)
+            run.cached_blocks = index + 1
+
+    def _admit(self, job: Job) -> bool:
+        """Give the job blocks for all the tokens that it has, or nothing."""
+        pool, (first, *others) = self.pool, job.runs
+        limit = job.reusable_tokens(first) if self._prefix_caching else 0
+        hits, prefix = pool.find_prefix(first.tokens, limit)
+        shares = [self._blocks_in_common(first, run) for run in others]
+        total = sum(pool.blocks_for(len(run.tokens)) for run in job.runs)
+        if total - sum(shares) - len(hits) + pool.count_idle(hits) > pool.num_free:
+            return False
+
+        self._give_blocks(first, hits)
+        first.cached_blocks, first.prefix = len(hits), prefix
+        for run, count in zip(others, shares, strict=True):
+            self._give_blocks(run, first.blocks[:count])
+            run.cached_blocks, run.prefix = 0, EMPTY_PREFIX
+        del self._waiting[job]
+        self._running[job] = None
+        self._free_slots -= job.width
+        self.prefix_cache_hit_tokens += first.computed
+        job.resume(first.computed)
+        return True
+
+    def _blocks_in_common(self, first: TokenRun, other: TokenRun) -> int:
+        """Preempted beams share their start again: the first recomputes it for all."""
+        pairs = enumerate(zip(first.tokens, other.tokens, strict=True))
+        blocks = next(at for at, (a, b) in pairs if a != b) // self.pool.block_size
+        splits_prompt = blocks * self.pool.block_size < len(first.job.request.prompt_token_ids)
+        return 0 if self._whole_prompts and splits_prompt else blocks
+
+    def _give_blocks(self, run: TokenRun, shared: list[int]) -> None:
+        self.pool.hold(shared)
+        missing = self.pool.blocks_for(len(run.tokens)) - len(shared)
+        run.blocks = shared + [self.pool.allocate() for _ in range(missing)]
+        run.computed = len(shared) * self.pool.block_size
+
+    def _make_room(self, job: Job) -> bool:
+        """Preempt younger jobs until a block is free. None of them is in this step's plan yet."""
+        while not self.pool.num_free:
+            youngest = next(reversed(self._running))
+            if youngest is job:
+                return False
+            self._stop_running(youngest)
+            self._waiting[youngest] = None
+            self._waiting.move_to_end(youngest, last=False)
+            self.preemptions += 1
+        return True
+
+    def _stop_running(self, job: Job) -> None:
+        del self._running[job]
+        self._free_slots += job.width
+        self._release(job)
+
+    def _release(self, job: Job) -> None:
+        for run in job.runs:
+            if run.runner_id is not None:
+                del self._joined[run.runner_id]
+                self._leaving.append(run.runner_id)
+            self.pool.release(run.blocks)
+            run.runner_id, run.blocks = None, []

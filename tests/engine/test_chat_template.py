@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from hpu_runner import RequestError
+from hpu_runner.engine.chat_template import ChatTemplate
+
+MESSAGES = [
+    {"role": "system", "content": "skip me"},
+    {"role": "user", "content": "<b>é</b> {{ 1 + 1 }}"},
+    {"role": "assistant", "content": "ok"},
+]
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if tools is not none %}tools{% endif %}
+{% if add_generation_prompt %}go{% endif %}
+"""
+# From transformers' apply_chat_template.
+RENDERED = (
+    '<s>\n{"role": "user", "content": "<b>é</b> {{ 1 + 1 }}"}</s>\n'
+    '{"role": "assistant", "content": "ok"}</s>\ngo'
+)
+
+
+def template_in(folder, **config):
+    config = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "pad_token": None, **config}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    return ChatTemplate(folder)
+
+
+def test_each_place_of_a_template_renders_as_in_transformers(tmp_path):
+    assert template_in(tmp_path, chat_template=TEMPLATE).render(MESSAGES) == RENDERED
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": TEMPLATE}]
+    assert template_in(tmp_path, chat_template=named).render(MESSAGES) == RENDERED
+    (tmp_path / "chat_template.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode())
+    assert template_in(tmp_path, chat_template="older").render(MESSAGES) == RENDERED
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{% if %}", "cannot be read"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_or_reaches_out_refuses_the_request(tmp_path, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        template_in(tmp_path, chat_template=template).render(MESSAGES)
+
+
+@pytest.mark.parametrize("message", [{"content": "x"}, {"role": "user"}, "hello"])
+def test_a_malformed_message_is_named(tmp_path, message):
+    with pytest.raises(RequestError, match="message 2"):
+        template_in(tmp_path, chat_template=TEMPLATE).render([MESSAGES[0], message])
