@@ -1,0 +1,187 @@
+"""The op contract, assembled from the vendor's fused ops and the plugin's ordinary kernels."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.ops import specs
+from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.groups import Group
+from hpu_runner.ops.hpu import check_options, collectives, layers
+from hpu_runner.ops.hpu.attention import Attention, CacheWriter
+from hpu_runner.ops.hpu.cache import Cache
+from hpu_runner.ops.hpu.device import Device, Packet
+from hpu_runner.ops.hpu.inputs import PassInputs
+from hpu_runner.ops.hpu.memory import GAUDI2_MEMORY, WORKSPACE_SHARE, StepMemory
+from hpu_runner.ops.hpu.qkv import rotary_table
+from hpu_runner.ops.hpu.rows import Gather, Pool
+from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
+
+
+class _ReadsInputs(Protocol):
+    @property
+    def kind(self) -> Hashable: ...
+
+    def request(self, inputs: PassInputs) -> object: ...
+
+
+_Op = TypeVar("_Op", bound=_ReadsInputs)
+
+
+class _Output(NamedTuple):
+    gather: Gather
+    sampling: Sampling
+
+
+class HpuBackend(Backend):
+    """`vendor` is the module of fused ops, and `place` the card that they run on."""
+
+    compiles_shapes = True
+
+    def __init__(
+        self,
+        options: BackendOptions,
+        place: paddle.CustomPlace,
+        vendor: Any,
+        total_memory: int = GAUDI2_MEMORY,
+    ) -> None:
+        check_options(options)
+        super().__init__(options)
+        self._device = Device(place, vendor)
+        self._total_memory, self._step_memory = total_memory, StepMemory(options.limits)
+        self._cache = Cache(self._device, options.limits.block_size)
+        self._feed = TokenFeed(self._device, options.limits.max_output_rows)
+        self._readers: dict[Hashable, _ReadsInputs] = {}  # one op of each kind
+        self._has_source = False
+        self._rotaries = weakref.WeakKeyDictionary[specs.Rotary, Tensor]()
+
+    def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
+        self._step_memory.note_vocabulary(len(spec.tokens))
+        return self._reading(layers.Embedding(self._device, spec))
+
+    def add_norm(self, spec: specs.NormSpec) -> AddNorm:
+        return layers.Norm(self._device, spec)
+
+    def attention(self, spec: specs.AttentionSpec) -> PassOp:
+        self._step_memory.note_attention(spec)
+        self._has_source |= spec.span is specs.Span.SOURCE
+        bias = None
+        if spec.position_bias is not None:
+            table = spec.position_bias.astype(np.float32)
+            bias = self._device.constant((table.shape, table.tobytes()), lambda: table)
+        return self._reading(Attention(spec, self._cache, self._rotary(spec), bias))
+
+    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
+        return self._reading(CacheWriter(spec, self._cache, cache_layer))
+
+    def mlp(self, spec: specs.MlpSpec) -> RowOp:
+        self._step_memory.note_width(len(spec.up.weight))
+        return layers.mlp(self._device, spec)
+
+    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        op = layers.Experts(self._device, spec)
+        self._step_memory.note_width(spec.top_k * len(spec.experts[0].up.weight))
+        return op
+
+    def head(self, spec: specs.Projection) -> RowOp:
+        self._step_memory.note_vocabulary(len(spec.weight))
+        return layers.head(self._device, spec)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return paddle.add(x, y)
+
+    def all_reduce(self, group: Group) -> RowOp:
+        return collectives.all_reduce(group)
+
+    def across_ranks(self, op: RowOp, data: Group, world: Group) -> RowOp:
+        self._step_memory.copies = data.size
+        return collectives.across_ranks(op, data, world)
+
+    def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
+        self._step_memory.note_vocabulary(vocab_size)
+        return collectives.gather_vocab(self._device, group, vocab_size)
+
+    def block_bytes(self, shape: specs.CacheShape) -> int:
+        values = shape.num_layers * shape.num_kv_heads * shape.head_dim
+        return 2 * 2 * values * self.options.limits.block_size
+
+    def free_memory(self) -> int:
+        card = self._device.place.get_device_id()
+        used: int = paddle.base.core.device_memory_stat_current_value("Allocated", card)
+        return int(self._total_memory * (1 - WORKSPACE_SHARE)) - used - self._step_memory.total
+
+    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
+        self._cache.allocate(shape, num_blocks)
+
+    def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
+        self._cache.fill(blocks, value)
+
+    def upload(self, step: Step, *, overlapped: bool = False) -> None:
+        packet, most_rows = Packet(self._device), self.options.limits.max_output_rows
+        passes = [step.source, step.meta] if step.source else [step.meta]
+        ids = [packet.ints(meta.token_ids) for meta in passes]
+        for meta in passes:
+            meta.device = PassInputs(meta, packet, self._cache, self._has_source)
+            for op in self._readers.values():
+                op.request(meta.device)
+        for output in step.outputs:
+            feed = self._feed if output is step.outputs[0] else None
+            output.device = _Output(
+                Gather(packet, output.rows, most_rows), Sampling(packet, output.sampling, feed)
+            )
+        if step.pooled:
+            step.pooled.device = Pool(packet, step.pooled, most_rows)
+        copies = self._cache.plan_copies(packet, step.block_copies)
+        fed = self._feed.plan(packet, step.meta)
+
+        packet.send(blocking=not overlapped)
+
+        self._cache.copy(copies)
+        for meta, field in zip(passes, ids, strict=True):
+            meta.ids_remove_padding = field.tensor
+        if fed:
+            step.meta.ids_remove_padding = self._feed.fill_in(step.meta.ids_remove_padding, fed)
+
+    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
+        gather: Gather = output.device.gather
+        return gather(hidden)
+
+    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
+        pool: Pool = pooled.device
+        return pool(hidden)
+
+    def sample(self, logits: Tensor, output: OutputRows) -> Report:
+        sampling: Sampling = output.device.sampling
+        return sampling.run(logits)
+
+    def read_samples(self, handle: Report) -> Samples:
+        return handle.read(self._device)
+
+    def to_host(self, x: Tensor) -> Floats:
+        return self._device.fetch(x)
+
+    def from_host(self, x: Floats) -> Tensor:
+        return self._device.weight(x)
+
+    def synchronize(self) -> None:
+        self._device.wait()
+
+    def _reading(self, op: _Op) -> _Op:
+        self._readers[op.kind] = op
+        return op
+
+    def _rotary(self, spec: specs.AttentionSpec) -> Tensor:
+        sizes = (self.options.limits.max_model_len, spec.head_dim)
+        if spec.rotary is None:
+            return self._device.constant(("unrotated", *sizes), lambda: rotary_table(None, *sizes))
+        if spec.rotary not in self._rotaries:
+            self._rotaries[spec.rotary] = self._device.put(rotary_table(spec.rotary, *sizes))
+        return self._rotaries[spec.rotary]

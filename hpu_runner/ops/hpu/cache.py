@@ -1,0 +1,100 @@
+"""The paged KV cache. P: blocks, the pad block included. Z: block size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from hpu_runner.errors import DeviceError
+from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.ops.hpu.device import Device, Field, Packet
+from hpu_runner.ops.specs import CacheShape
+
+_COPIES_AT_ONCE = 8
+
+
+class Layer(NamedTuple):
+    """Views of one tensor [2, P, Z, Nk, D], so that one launch moves both keys and values."""
+
+    keys: Tensor  # [P, Z, Nk, D]
+    values: Tensor  # [P, Z, Nk, D]
+    blocks: Tensor  # [2 * P, Z, Nk, D]
+    # [2 * P * Z, 1, Nk, D]: blocks of one token, so the vendor's whole-block write can start
+    # anywhere.
+    slots: Tensor
+
+
+class Cache:
+    def __init__(self, device: Device, block_size: int) -> None:
+        self.device, self.block_size = device, block_size
+        self.layers: list[Layer] = []
+        self.pad_block = 0
+
+    def allocate(self, shape: CacheShape, num_blocks: int) -> None:
+        self.layers, self.pad_block = [], num_blocks
+        count, head = num_blocks + 1, [shape.num_kv_heads, shape.head_dim]
+        try:
+            for _ in range(shape.num_layers):
+                # Zeros, since the decode op would spread a NaN in a masked slot to every row.
+                blocks = paddle.full(
+                    [2 * count, self.block_size, *head], 0.0, "bfloat16", device=self.device.place
+                )
+                slots = blocks.reshape([-1, 1, *head])
+                self.layers.append(Layer(blocks[:count], blocks[count:], blocks, slots))
+        except (MemoryError, OSError) as error:
+            self.layers = []
+            raise DeviceError(
+                f"the card has no room for {num_blocks} KV blocks; lower num_blocks"
+            ) from error
+
+    def block_index(self, blocks: Ints) -> Ints:
+        """[n] -> [2 * n] rows of `Layer.blocks`: the keys, then the values."""
+        return np.concatenate([blocks, blocks + (self.pad_block + 1)])
+
+    def slot_index(self, slots: Ints) -> Ints:
+        """[n] -> [2 * n] rows of `Layer.slots`."""
+        return np.concatenate([slots, slots + (self.pad_block + 1) * self.block_size])
+
+    def write(self, layer: int, index: Tensor, keys_values: Tensor) -> None:
+        """`keys_values` holds [2, n, Nk, D], in any shape."""
+        slots = self.layers[layer].slots
+        self.device.vendor.index_copy_(slots, index, keys_values.reshape([-1, *slots.shape[1:]]), 0)
+
+    def read(self, layer: int, index: Tensor) -> Tensor:
+        """-> [2, 1, n * Z, Nk, D]"""
+        blocks = paddle.index_select(self.layers[layer].blocks, index, axis=0)
+        return blocks.reshape([2, 1, -1, *blocks.shape[2:]])
+
+    def plan_copies(self, packet: Packet, copies: Ints) -> list[tuple[Field, Field]]:
+        """(from, to) in pieces of one size, which copies of the pad block to itself fill up."""
+        if not len(copies):
+            return []
+        spare = np.full((-len(copies) % _COPIES_AT_ONCE, 2), self.pad_block, np.int32)
+        pieces = np.concatenate([copies, spare]).reshape(-1, _COPIES_AT_ONCE, 2)
+        return [
+            (packet.ints(self.block_index(piece[:, 0])), packet.ints(self.block_index(piece[:, 1])))
+            for piece in pieces
+        ]
+
+    def copy(self, pieces: Sequence[tuple[Field, Field]]) -> None:
+        for sources, targets in pieces:
+            for layer in self.layers:
+                content = paddle.index_select(layer.blocks, sources.tensor, axis=0)
+                self.device.vendor.index_copy_(layer.blocks, targets.tensor, content, 0)
+
+    def fill(self, blocks: Sequence[int], value: float) -> None:
+        if not (len(blocks) and self.layers):
+            return
+        packet = Packet(self.device)
+        targets = [packet.ints(self.block_index(np.array([block], np.int32))) for block in blocks]
+        packet.send()
+        shape = (2, *self.layers[0].blocks.shape[1:])
+        content = self.device.weight(np.full(shape, value, np.float32))
+        for target in targets:
+            for layer in self.layers:
+                self.device.vendor.index_copy_(layer.blocks, target.tensor, content, 0)
+        self.device.wait()

@@ -1,0 +1,160 @@
+"""The card: copies to and from it, and the constants that live on it.
+
+All copies share one staging buffer, which the plugin reuses without waiting. So nothing is
+uploaded while a non-blocking upload may still be in flight.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import Floats
+
+Array = NDArray[Any]
+
+_ALIGNMENT = 32  # four-byte words: the card addresses tensors at multiples of 128 bytes
+
+
+def bfloat16(values: Array) -> NDArray[np.uint16]:
+    """The bits of `values` as bfloat16. Paddle reads a uint16 array as just that."""
+    return values.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
+
+
+class Device:
+    def __init__(self, place: paddle.CustomPlace, vendor: Any) -> None:
+        self.place, self.vendor = place, vendor
+        self._in_flight: Tensor | None = None  # the host's side of a non-blocking upload
+        self._constants: dict[Hashable, Tensor] = {}
+        self._seen: set[Hashable] = set()
+        self._zeros: Tensor | None = None
+
+    def put(self, array: Array, *, blocking: bool = True) -> Tensor:
+        if self._in_flight is not None:
+            self.wait()
+        host = paddle.Tensor(
+            value=np.require(array, requirements=["C", "W"]),
+            place=paddle.CPUPlace(),
+            zero_copy=True,
+        )
+        tensor: Tensor = host._copy_to(self.place, blocking)
+        self._in_flight = None if blocking else host
+        return tensor
+
+    def weight(self, values: Array) -> Tensor:
+        return self.put(bfloat16(values))
+
+    def fetch(self, x: Tensor) -> Floats:
+        """Waits for all that was launched, as every copy to the host does."""
+        values: Array = x.numpy()
+        self._in_flight = None
+        if values.dtype == np.uint16:
+            values = values.view(ml_dtypes.bfloat16).astype(np.float32)
+        return values
+
+    def wait(self) -> None:
+        # Only the stream's own wait drains the plugin's launch queue; the device's may not.
+        paddle.device.current_stream(self.place).synchronize()
+        self._in_flight = None
+
+    def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
+        """Uploaded at its first use, which warmup sees to."""
+        if key not in self._constants:
+            self._constants[key] = self.put(make())
+        return self._constants[key]
+
+    def number(self, value: float, dtype: str = "float32", rank: int = 2) -> Tensor:
+        """`value` as an operand that broadcasts. A Python number would cost a launch each time."""
+
+        def make() -> Array:
+            if dtype == "bfloat16":
+                return bfloat16(np.full((1,) * rank, value, np.float32))
+            return np.full((1,) * rank, value, dtype)
+
+        return self.constant(("number", value, dtype, rank), make)
+
+    def arange(self, count: int, step: int = 1) -> Tensor:
+        """[count] int32"""
+        return self.constant(
+            ("arange", count, step), lambda: np.arange(count, dtype=np.int32) * step
+        )
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        """bfloat16, to be read only: all sizes are views of one buffer."""
+        key, count = ("zeros", *shape), math.prod(shape)
+        if key not in self._constants:
+            if self._zeros is None or self._zeros.shape[0] < count:
+                self._zeros = self.put(np.zeros(count, np.uint16))
+            self._constants[key] = self._zeros[:count].reshape(shape)
+        return self._constants[key]
+
+    def padding(self, *shape: int) -> Tensor:
+        """float32 zeros, to be read only."""
+        return self.constant(("padding", *shape), lambda: np.zeros(shape, np.float32))
+
+    def first_time(self, key: Hashable) -> bool:
+        """True once for each key: the moment to compile what only a rarer step would need."""
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
+
+    def is_finite(self, x: Tensor) -> Tensor:
+        """For a normed [T, H], which may hold NaN but never -inf."""
+        return paddle.less_than(x, self.number(math.inf, "bfloat16"))
+
+
+class Packet:
+    """Small host arrays that go to the card in one copy."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.words: Tensor | None = None  # int32, once sent
+        self._arrays: list[tuple[int, Array]] = []
+        self._length = 0
+
+    def ints(self, values: Array) -> Field:
+        return self._add(values.astype(np.int32, copy=False))
+
+    def floats(self, values: Array) -> Field:
+        return self._add(values.astype(np.float32, copy=False))
+
+    def send(self, *, blocking: bool = True) -> None:
+        words = np.zeros(self._length, np.int32)
+        for start, array in self._arrays:
+            words[start : start + array.size] = array.reshape(-1).view(np.int32)
+        self.words = self.device.put(words, blocking=blocking)
+
+    def _add(self, array: Array) -> Field:
+        if self.words is not None:  # wanted by an op that was made after the upload
+            late = Packet(self.device)
+            field = late._add(array)
+            late.send()
+            return field
+        start = self._length
+        self._arrays.append((start, array))
+        self._length += array.size + -array.size % _ALIGNMENT
+        return Field(self, start, array.shape, is_float=array.dtype == np.float32)
+
+
+class Field:
+    """One array of a packet."""
+
+    def __init__(self, packet: Packet, start: int, shape: Sequence[int], *, is_float: bool) -> None:
+        self._packet, self._start, self._shape, self._is_float = packet, start, shape, is_float
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        """A view of the packet. Slicing axis 0 launches nothing, whatever the offset."""
+        assert self._packet.words is not None, "the packet has yet to be sent"
+        view = self._packet.words[self._start : self._start + math.prod(self._shape)]
+        if self._is_float:
+            view = view.view("float32")
+        return view if len(self._shape) == 1 else view.reshape(self._shape)

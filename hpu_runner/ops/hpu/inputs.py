@@ -1,0 +1,207 @@
+"""A pass's metadata, in the forms that the vendor's attention ops take.
+
+The host sends one small number for each (query, block): how many of the block's slots are open.
+The card expands those into masks by looking them up in a staircase of 0 and -inf.
+
+n: tokens in a part. W: blocks in a window. Z: block size. K = W * Z.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import ForwardMeta, Ints, Part
+from hpu_runner.ops.hpu.cache import Cache
+from hpu_runner.ops.hpu.device import Array, Field, Packet, bfloat16
+from hpu_runner.ops.specs import Span
+
+_T = TypeVar("_T")
+
+
+class Opening(NamedTuple):
+    """In each of some blocks, the slots from `first` up to `end` are open."""
+
+    first: Field | None  # None is all zeros
+    end: Field
+
+
+class BlockWindow(NamedTuple):
+    """One window of the decode op's flat block list. All are [W]."""
+
+    blocks: Field
+    groups: Field  # the row of each entry; n, which is no row, for padding
+    opening: Opening
+
+
+class PassInputs:
+    """Ops name what they need by asking for it once before the packet is sent."""
+
+    def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
+        self.packet, self.cache = packet, cache
+        self._meta = (meta.positions, meta.token_types, meta.cache_slots)
+        has_source |= bool(meta.encoder.source_lens.any() or meta.decoder.source_lens.any())
+        self.encoder, self.decoder = (
+            PartInputs(part, meta, at, packet, cache, has_source) if part.num_tokens else None
+            for part, at in ((meta.encoder, 0), (meta.decoder, meta.encoder.num_tokens))
+        )
+
+    @functools.cached_property
+    def positions(self) -> Field:
+        return self.packet.ints(self._meta[0])
+
+    @functools.cached_property
+    def token_types(self) -> Field:
+        positions, types, _ = self._meta
+        return self.packet.ints(np.zeros_like(positions) if types is None else types)
+
+    @functools.cached_property
+    def write_index(self) -> Field:
+        return self.packet.ints(self.cache.slot_index(self._meta[2]))
+
+
+class PartInputs:
+    def __init__(
+        self, part: Part, meta: ForwardMeta, at: int, packet: Packet, cache: Cache, has_source: bool
+    ) -> None:
+        self.tokens = slice(at, at + part.num_tokens)
+        self.size = part.num_tokens
+        self._part, self._packet, self._cache, self._has_source = part, packet, cache, has_source
+        self._positions, self._slots = meta.positions[self.tokens], meta.cache_slots[self.tokens]
+        self._memo: dict[Hashable, Any] = {}
+
+        count = len(part.block_list) // part.window
+        # Warmup's batches never fill a second window, so each size's first step runs one twice.
+        rehearse = packet.device.first_time(("windows", self.size)) and count == 1
+        self._windows = [slice(w * part.window, (w + 1) * part.window) for w in range(count)]
+        self._windows *= 1 + rehearse
+        self.positions = packet.ints(self._positions)
+        self._picks = [
+            packet.ints(np.arange(self.size) + self.size * (self._first_blocks // part.window == w))
+            for w in range(1, len(self._windows))
+        ]
+
+    def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        """What the first layer makes, the others reuse."""
+        if key not in self._memo:
+            self._memo[key] = make()
+        return cast("_T", self._memo[key])
+
+    def over_windows(self, windows: Sequence[_T], attend: Callable[[_T], Tensor]) -> Tensor:
+        """Run every query against each window, and keep its result from the one with its keys."""
+        result = attend(windows[0])
+        for window, pick in zip(windows[1:], self._picks, strict=True):
+            result = paddle.index_select(paddle.concat([result, attend(window)]), pick.tensor)
+        return result
+
+    def bias(self, opening: Opening) -> Tensor:
+        """-> [blocks, Z] bfloat16: 0 for an open slot, else -inf."""
+        device, size = self._packet.device, self._cache.block_size
+        below = device.constant("open below", lambda: _staircase(size, np.less))
+        bias = paddle.index_select(below, opening.end.tensor)
+        if opening.first is None:
+            return bias
+        above = device.constant("open from", lambda: _staircase(size, np.greater_equal))
+        return paddle.add(bias, paddle.index_select(above, opening.first.tensor))
+
+    # For attention under a mask: the queries of all rows, packed, against a window of keys.
+
+    @functools.cached_property
+    def write_index(self) -> Field:
+        return self._packet.ints(self._cache.slot_index(self._slots))
+
+    @functools.cached_property
+    def read_indices(self) -> list[Field]:
+        blocks = self._part.block_list
+        return [self._packet.ints(self._cache.block_index(blocks[w])) for w in self._windows]
+
+    @functools.cached_property
+    def own_keys(self) -> Field:
+        """[n, 1] where each query's own position lies among its window's K keys."""
+        first = self._first_blocks % self._part.window * self._cache.block_size
+        return self._packet.ints((first + self._positions)[:, None])
+
+    def opening(self, span: Span) -> Opening:
+        """[n * W] each query's view of its own window, so one mask serves all the windows.
+
+        A padding query sees the first key, since a row with nothing open has no defined result.
+        """
+        return self.once(span, lambda: self._opening(span))
+
+    def _opening(self, span: Span) -> Opening:
+        part, size = self._part, self._cache.block_size
+        source_lens = self._per_token(part.source_lens)
+        ends = self._positions + 1 if span is Span.CAUSAL else np.maximum(source_lens, 1)
+        # [n, W] the position, in the query's own request, at which each block would start.
+        starts = np.arange(part.window, dtype=np.int32) - self._first_blocks[:, None] % part.window
+        starts *= size
+        end = np.clip(ends[:, None] - starts, 0, size)
+        end[starts < 0] = 0
+        first = None
+        if span is Span.CAUSAL and self._has_source:
+            begins = np.minimum(source_lens, self._positions)
+            first = self._packet.ints(np.clip(begins[:, None] - starts, 0, size).reshape(-1))
+        return Opening(first, self._packet.ints(end.reshape(-1)))
+
+    @functools.cached_property
+    def _first_blocks(self) -> Ints:
+        """[n] where in the block list each token's request starts."""
+        return self._per_token(self._part.block_starts)
+
+    def _per_token(self, per_row: Ints) -> Ints:
+        real = np.repeat(per_row, self._part.token_counts)
+        return np.concatenate([real, np.zeros(self.size - len(real), np.int32)])
+
+    # For the decode op. A row at position L is rotated by L, written at L, and sees L + 1 slots.
+
+    @functools.cached_property
+    def write_at(self) -> tuple[Field, Field]:
+        """[n] each: the block, and the slot in it."""
+        blocks, offsets = np.divmod(self._slots, self._cache.block_size)
+        return self._packet.ints(blocks), self._packet.ints(offsets)
+
+    @functools.cached_property
+    def block_windows(self) -> list[BlockWindow]:
+        part, size, ints = self._part, self._cache.block_size, self._packet.ints
+        counts = part.block_counts
+        rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        columns = np.arange(len(rows), dtype=np.int32) - np.repeat(counts.cumsum() - counts, counts)
+        if self._has_source:  # a block of nothing but source text counts as padding
+            begins = np.minimum(part.source_lens, part.context_lens)
+            seen = columns >= begins[rows] // size
+            rows, columns = rows[seen], columns[seen]
+        entries = part.block_starts[rows] + columns
+
+        # Padding keeps its first slot open: a closed block gives NaN, which reaches every row.
+        groups = np.full_like(part.block_list, self.size)
+        first, end = np.zeros_like(groups), np.ones_like(groups)
+        groups[entries] = rows
+        end[entries] = np.minimum(part.context_lens[rows] + 1 - columns * size, size)
+        if self._has_source:
+            first[entries] = np.maximum(begins[rows] - columns * size, 0)
+        return [
+            BlockWindow(
+                ints(part.block_list[w]),
+                ints(groups[w]),
+                Opening(ints(first[w]) if self._has_source else None, ints(end[w])),
+            )
+            for w in self._windows
+        ]
+
+    def mapping(self, window: BlockWindow) -> Tensor:
+        """-> [W, n] bfloat16: `groups` as one-hot rows, all zero for padding."""
+        rows = self._packet.device.constant(
+            ("one-hot", self.size), lambda: bfloat16(np.eye(self.size + 1, self.size))
+        )
+        return paddle.index_select(rows, window.groups.tensor)
+
+
+def _staircase(size: int, is_open: np.ufunc) -> Array:
+    """[Z + 1, Z]: row r opens each slot s for which `is_open(s, r)`."""
+    opened = is_open(np.arange(size), np.arange(size + 1)[:, None])
+    return bfloat16(np.where(opened, np.float32(0), np.float32(-np.inf)))

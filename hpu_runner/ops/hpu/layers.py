@@ -1,0 +1,162 @@
+"""The ops that treat each token on its own."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.incubate.nn.functional import fused_rms_norm
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.contract import RowOp
+from hpu_runner.ops.hpu.activations import activate
+from hpu_runner.ops.hpu.device import Array, Device, bfloat16
+from hpu_runner.ops.hpu.inputs import PassInputs
+from hpu_runner.ops.specs import EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec, Projection
+
+_EXPERT_ALIGNMENT = 64  # values: the op takes each expert's weights at a multiple of 128 bytes
+_EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
+
+
+class Linear:
+    def __init__(self, device: Device, spec: Projection) -> None:
+        self.weight = device.weight(spec.weight.T)  # [in, out]
+        self._bias = None if spec.bias is None else device.weight(spec.bias[None])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_bias(paddle.matmul(x, self.weight))
+
+    def add_bias(self, y: Tensor) -> Tensor:
+        """For after a fused op, which takes the weight and has no place for a bias."""
+        return y if self._bias is None else paddle.add(y, self._bias)
+
+
+class Embedding:
+    def __init__(self, device: Device, spec: EmbeddingSpec) -> None:
+        self._device, self._count = device, len(spec.tokens)
+        # The last row is zeros, for the ids of other ranks.
+        self._tokens = device.put(np.pad(bfloat16(spec.tokens), ((0, 1), (0, 0))))
+        self._end = device.number(spec.first_token + self._count, "int32", rank=1)
+        self._rows = None
+        if spec.first_token:
+            rows = np.r_[np.full(spec.first_token, self._count), : self._count + 1]
+            self._rows = device.put(rows.astype(np.int32))
+        self._positions = None if spec.positions is None else device.weight(spec.positions)
+        self._types = None if spec.token_types is None else device.weight(spec.token_types)
+        self.kind = ("embedding", spec.positions is None, spec.token_types is None)
+
+    def request(self, inputs: PassInputs) -> list[object]:
+        return [
+            self._positions is not None and inputs.positions,
+            self._types is not None and inputs.token_types,
+        ]
+
+    def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
+        rows = paddle.minimum(ids, self._end)
+        if self._rows is not None:
+            rows = paddle.index_select(self._rows, rows)
+        x = paddle.index_select(self._tokens, rows)
+        if self._positions is not None:
+            x = paddle.add(x, paddle.index_select(self._positions, meta.device.positions.tensor))
+        if self._types is not None:
+            x = paddle.add(x, paddle.index_select(self._types, meta.device.token_types.tensor))
+        return x
+
+    def tied_head(self) -> RowOp:
+        table = self._tokens[: self._count]
+        return lambda rows: paddle.matmul(rows, table, transpose_y=True).cast("float32")
+
+
+def head(device: Device, spec: Projection) -> RowOp:
+    linear = Linear(device, spec)
+    return lambda rows: linear(rows).cast("float32")
+
+
+class Norm:
+    """The plugin has no LayerNorm, which is the RMS norm of what is left without the mean."""
+
+    def __init__(self, device: Device, spec: NormSpec) -> None:
+        def put(values: Array) -> Tensor:
+            return device.put(values.astype(np.float32)) if spec.centered else device.weight(values)
+
+        self.width, self._eps, self._centered = len(spec.weight), spec.eps, spec.centered
+        self._weight = put(spec.weight)
+        self._bias = None if spec.bias is None else put(spec.bias[None])
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> tuple[Tensor, Tensor]:
+        if not self._centered:
+            return self._rms(x, residual)
+        total = x if residual is None else paddle.add(x, residual)
+        wide = total.cast("float32")
+        centered = paddle.subtract(wide, paddle.mean(wide, axis=1, keepdim=True))
+        return self._rms(centered, None)[0].cast("bfloat16"), total
+
+    def _rms(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        # The kernel accepts a bias and ignores it.
+        results = fused_rms_norm(x, self._weight, None, self._eps, 1, residual=residual)
+        normed = results[0] if self._bias is None else paddle.add(results[0], self._bias)
+        return normed, x if residual is None else results[1]
+
+
+def mlp(device: Device, spec: MlpSpec) -> RowOp:
+    down = Linear(device, spec.down)
+    if (
+        spec.gate
+        and spec.activation == "silu"
+        and spec.gate.bias is spec.up.bias is None
+        and len(spec.down.weight) == spec.up.weight.shape[1]
+    ):
+        gate_up = device.put(_gate_up(spec, len(spec.up.weight)))
+        return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
+
+    up, activation = Linear(device, spec.up), spec.activation
+    if spec.gate is None:
+        return lambda x: down(activate(device, activation, up(x)))
+    gate = Linear(device, spec.gate)
+    return lambda x: down(paddle.multiply(activate(device, activation, gate(x)), up(x)))
+
+
+class Experts:
+    """Routing happens inside the vendor's op, so no shape depends on it."""
+
+    def __init__(self, device: Device, spec: ExpertsSpec) -> None:
+        if not spec.experts:
+            raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
+        width, hidden = spec.experts[0].up.weight.shape
+        width += -width % (_EXPERT_ALIGNMENT // np.gcd(hidden, _EXPERT_ALIGNMENT))
+        gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16)
+        down = np.zeros((len(spec.experts), width, hidden), np.uint16)
+        for at, expert in enumerate(spec.experts):
+            gate_up[at] = _gate_up(expert, width)
+            down[at, : len(expert.up.weight)] = bfloat16(expert.down.weight).T
+
+        bias = spec.routing_bias
+        self._op = device.vendor.fused_gate_moe
+        self._arguments = (
+            device.put(spec.router.T.astype(np.float32)),
+            None if bias is None else device.put(bias.astype(np.float32)[None]),
+            device.put(gate_up),
+            device.put(down),
+            spec.top_k,
+            spec.normalize,
+            False,  # permuted_weights
+            "silu",
+            spec.first_expert,
+            spec.first_expert + len(spec.experts) - 1,
+            _EXPERT_CHUNK,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result: Tensor = self._op(x, *self._arguments)
+        return result
+
+
+def _gate_up(spec: MlpSpec, width: int) -> Array:
+    """[H, 2 * width], the gate first. Columns of zeros add nothing to the MLP's result."""
+    assert spec.gate
+    real, hidden = spec.up.weight.shape
+    packed = np.zeros((hidden, 2, width), np.uint16)
+    packed[:, 0, :real] = bfloat16(spec.gate.weight).T
+    packed[:, 1, :real] = bfloat16(spec.up.weight).T
+    return packed.reshape(hidden, -1)

@@ -1,0 +1,92 @@
+"""Pack the query, key and value weights for the vendor's fused ops.
+
+Those ops leave their attributes out of the recipe cache's key, so a second model of the same
+sizes would silently run the first one's graph. Hence every model passes the same attributes, and
+whatever differs is folded into its weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.ops.hpu.device import Array, Device, bfloat16
+from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, Rotary
+
+TRANSPOSE, NEOX_STYLE, EPSILON = False, True, 1e-6
+
+# By id of the vendor's module, which owns the recipes: that module, and each key's head layout.
+_layouts: dict[int, tuple[Any, dict[Hashable, str]]] = {}
+
+
+class PackedQkv:
+    """`query_gain` multiplies the queries."""
+
+    def __init__(
+        self, device: Device, spec: AttentionSpec, key_value: KeyValueSpec, query_gain: float
+    ) -> None:
+        size = spec.head_dim
+        if size % 2:
+            raise ConfigError(f"the vendor's attention ops rotate pairs; head_dim {size} is odd")
+        # Reordering a head's values in both queries and keys leaves their product as it was.
+        interleaved = spec.rotary is not None and spec.rotary.interleaved
+        order = np.r_[0:size:2, 1:size:2] if interleaved else None
+
+        self.query_norm: Tensor | None = None
+        self.key_norm: Tensor | None = None
+        gains = [query_gain, 1.0, 1.0]
+        if spec.query_norm and key_value.key_norm:
+            self.query_norm = device.put(_folded(spec.query_norm.weight, order, query_gain))
+            self.key_norm = device.put(_folded(key_value.key_norm.weight, order, 1.0))
+            # Norming c * x with c * c * eps is norming x with eps.
+            gains[:2] = [math.sqrt(EPSILON / max(spec.query_norm.eps, 1e-30))] * 2
+        elif spec.query_norm or key_value.key_norm:
+            raise ConfigError("the vendor's attention ops norm both queries and keys, or neither")
+
+        projections = (spec.query, key_value.key, key_value.value)
+        parts = list(zip(projections, (order, order, None), gains, strict=True))
+        weights = [_folded(p.weight, rows, gain) for p, rows, gain in parts]
+        self.weight = device.put(np.concatenate(weights).T)
+        self.bias: Tensor | None = None
+        if any(p.bias is not None for p in projections):
+            biases = [
+                _folded(np.zeros(len(p.weight)) if p.bias is None else p.bias, rows, gain)
+                for p, rows, gain in parts
+            ]
+            self.bias = device.put(np.concatenate(biases))
+
+        hidden, width = self.weight.shape
+        variant = (hidden, self.bias is None, self.key_norm is None)
+        grouped = spec.num_heads != spec.num_kv_heads
+        layout = f"{spec.num_heads} heads of size {size} over {spec.num_kv_heads} KV heads"
+        _claim(device.vendor, ("prefill", *variant, width), layout)
+        _claim(device.vendor, ("decode", *variant, size, spec.num_kv_heads, grouped), layout)
+
+
+def rotary_table(rotary: Rotary | None, positions: int, head_dim: int) -> Array:
+    """[2, positions, D]: cos, then sin. With no rotary embedding, a rotation by zero."""
+    if rotary is None:
+        return bfloat16(np.tile(np.array([1, 0], np.float32)[:, None, None], (positions, head_dim)))
+    return np.tile(bfloat16(np.stack([rotary.cos, rotary.sin])), 2)
+
+
+def _folded(values: Array, order: Array | None, gain: float) -> Array:
+    """Each head's rows in `order`, times `gain`, as bfloat16."""
+    if order is not None:
+        values = values.reshape(-1, len(order), *values.shape[1:])[:, order].reshape(values.shape)
+    return bfloat16(values if math.isclose(gain, 1, rel_tol=1e-6) else values.astype("f4") * gain)
+
+
+def _claim(vendor: Any, key: Hashable, layout: str) -> None:
+    """The head layout is the one attribute that cannot be folded away."""
+    earlier = _layouts.setdefault(id(vendor), (vendor, {}))[1].setdefault(key, layout)
+    if earlier != layout:
+        raise ConfigError(
+            f"this model has {layout}, and the plugin would run it on the recipes of an earlier "
+            f"one with {earlier}; load it in a process of its own"
+        )

@@ -1,0 +1,115 @@
+"""Sampling on the card. All that a step reports comes back in one float32 tensor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.forward_meta.step import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
+from hpu_runner.ops.hpu.device import Device, Field, Packet
+from hpu_runner.ops.hpu.draw import Draw, count, take
+from hpu_runner.ops.hpu.edits import Edits
+
+
+class Report(NamedTuple):
+    """Each row: token, sum of its raw logits, largest edited logit. Then, if log-probabilities are
+    wanted: the token's raw logit, the number of larger ones, the softmax's denominator, the
+    largest few logits, and their tokens."""
+
+    columns: Tensor
+    num_logprobs: int | None
+
+    def read(self, device: Device) -> Samples:
+        columns = device.fetch(self.columns)
+        sound = (columns[:, 1] < np.inf) & (columns[:, 2] > -np.inf)
+        samples = Samples(np.where(sound, columns[:, 0], FAILED).astype(np.int32))
+        if self.num_logprobs is None:
+            return samples
+        columns = np.where(sound[:, None], columns, np.float32(1))
+        chosen, larger, denominator = columns[:, 3:6].T
+        logits, tokens = np.split(columns[:, 6:], 2, axis=1)
+        order = np.lexsort((tokens, -logits))[:, : self.num_logprobs]  # topk leaves ties unordered
+        largest, log_denominator = logits.max(axis=1), np.log(denominator)
+        samples.logprobs = chosen - largest - log_denominator
+        samples.ranks = 1 + larger.astype(np.int32)
+        samples.top_tokens = np.take_along_axis(tokens, order, axis=1).astype(np.int32)
+        top = np.take_along_axis(logits, order, axis=1)
+        samples.top_logprobs = top - largest[:, None] - log_denominator[:, None]
+        return samples
+
+
+class Sampling:
+    """One `SamplingMeta`, as it joins the step's packet. Unused options launch nothing."""
+
+    def __init__(self, packet: Packet, meta: SamplingMeta, feed: TokenFeed | None) -> None:
+        self._device, self._num_logprobs, self._feed = packet.device, meta.num_logprobs, feed
+        self._forced = None if meta.forced is None else packet.floats(meta.forced[:, None])
+        self._edits = None if self._forced else Edits(packet, meta)
+        self._draw = Draw(packet, meta) if self._edits and meta.temperature.any() else None
+
+    def run(self, logits: Tensor) -> Report:
+        edited = self._edits.apply(logits) if self._edits else logits
+        largest = paddle.max(edited, axis=1, keepdim=True)
+        if self._forced:
+            tokens = self._forced.tensor
+        elif self._draw:
+            tokens = self._draw.tokens(edited, largest)
+        else:
+            tokens = paddle.argmax(edited, axis=1, keepdim=True, dtype="int32").cast("float32")
+        if self._feed:
+            self._feed.keep(tokens)
+        # A NaN always survives a sum, which the card's max does not promise.
+        columns = [tokens, paddle.sum(logits, axis=1, keepdim=True), largest]
+        if self._num_logprobs is not None:
+            columns += self._logprobs(logits, tokens)
+        return Report(paddle.concat(columns, axis=1), self._num_logprobs)
+
+    def _logprobs(self, logits: Tensor, tokens: Tensor) -> list[Tensor]:
+        chosen = take(self._device, logits, tokens)
+        weights = paddle.exp(paddle.subtract(logits, paddle.max(logits, axis=1, keepdim=True)))
+        # Always the most that can be asked for, since k is part of the recipe.
+        top, top_tokens = paddle.topk(logits, min(MAX_LOGPROBS, logits.shape[1]), axis=1)
+        return [
+            chosen,
+            count(paddle.less_than(chosen, logits)),
+            paddle.sum(weights, axis=1, keepdim=True),
+            top,
+            top_tokens.cast("float32"),
+        ]
+
+
+class TokenFeed:
+    """The last step's tokens, kept on the card for a step that is submitted before they are read.
+
+    They pass through one buffer, so that no recipe depends on the sizes of two steps.
+    """
+
+    def __init__(self, device: Device, rows: int) -> None:
+        self._device, self._rows = device, rows
+        self._tokens = device.put(np.zeros(rows + 1, np.float32))  # the last one stays 0
+
+    def keep(self, tokens: Tensor) -> None:
+        rows = tokens.shape[0]
+        if rows <= self._rows:
+            index = self._device.arange(rows)
+            self._device.vendor.index_copy_(self._tokens, index, tokens.reshape([rows]), 0)
+
+    def plan(self, packet: Packet, meta: ForwardMeta) -> Field | None:
+        """[T] where in the buffer each token is. Each T's first step compiles this, fed or not."""
+        if not meta.decoder.num_tokens:
+            return None
+        rehearse = self._device.first_time(("feed", len(meta.token_ids)))
+        if meta.feed_rows is None and not rehearse:
+            return None
+        index = np.full_like(meta.token_ids, self._rows)
+        if meta.feed_rows is not None:
+            fed = np.flatnonzero(meta.feed_rows >= 0)
+            index[meta.encoder.num_tokens + fed] = meta.feed_rows[fed]
+        return packet.ints(index)
+
+    def fill_in(self, ids: Tensor, index: Field) -> Tensor:
+        return paddle.add(ids, paddle.index_select(self._tokens, index.tensor).cast("int32"))
