@@ -2,12 +2,43 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 
 import numpy as np
 
+from hpu_runner.config import RunnerConfig
+from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.ops.groups import Ranks
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if a launcher such as `paddle.distributed.launch` started it."""
+    rank = os.environ.get("PADDLE_TRAINER_ID")
+    return int(rank) if rank and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1 else None
+
+
+def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: str | None) -> Ranks:
+    tensor, data = config.tensor_parallel_size, config.data_parallel_size
+    size = tensor * data
+    if size == 1:
+        rank = 0
+    elif rank is None or rendezvous is None:
+        rank = launched_rank()
+        if rank is None or rendezvous is not None:
+            raise ConfigError(
+                f"{size} ranks need a process each: use Engine, which starts them, or "
+                "paddle.distributed.launch, or give each ModelRunner its rank and rendezvous"
+            )
+        if (launched := int(os.environ["PADDLE_TRAINERS_NUM"])) != size:
+            raise ConfigError(
+                f"{launched} processes were launched, but tensor_parallel_size times "
+                f"data_parallel_size is {size}"
+            )
+    if not 0 <= rank < size:
+        raise ConfigError(f"rank is {rank}, and must be from 0 to {size - 1}")
+    return Ranks.laid_out(rank, tensor, data, config.enable_expert_parallel)
 
 
 class Lockstep:
@@ -26,6 +57,8 @@ class Lockstep:
         return StepShape(*sizes)
 
     def fewest(self, count: int) -> int:
+        """The first agreement after loading, which takes each rank its own time."""
+        self._ranks.world.wait_for_all()
         return -int(self._ranks.world.host_max(np.array([-count], np.int32))[0])
 
     def shared_seed(self) -> int:

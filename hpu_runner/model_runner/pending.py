@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from hpu_runner.model_runner.batch import ModelRunnerOutput
 from hpu_runner.model_runner.prepare import Prepared
@@ -15,15 +17,19 @@ from hpu_runner.model_runner.shared_inputs import SharedInputs
 class PendingStep:
     """A step that the device may still be running."""
 
-    def __init__(
-        self, queue: UnreadSteps, prepared: Prepared, read: Callable[[], ModelRunnerOutput]
-    ) -> None:
-        self._queue, self._prepared, self._read = queue, prepared, read
-        self._output: ModelRunnerOutput | None = None
+    def __init__(self, wait: Callable[[], ModelRunnerOutput]) -> None:
+        self._wait = wait
 
     def result(self) -> ModelRunnerOutput:
         """Wait for this step, and for any before it. Asking again gives the same output."""
-        return self._queue.deliver(self)
+        return self._wait()
+
+
+@dataclass(slots=True)
+class _Submitted:
+    prepared: Prepared
+    read: Callable[[], ModelRunnerOutput]
+    output: ModelRunnerOutput | None = None
 
 
 class UnreadSteps:
@@ -31,15 +37,16 @@ class UnreadSteps:
 
     def __init__(self, inputs: SharedInputs, sampler: Sampler) -> None:
         self._inputs, self._sampler = inputs, sampler
-        self._steps: deque[PendingStep] = deque()
+        self._steps: deque[_Submitted] = deque()
 
     def add(self, prepared: Prepared, read: Callable[[], ModelRunnerOutput]) -> PendingStep:
-        self._steps.append(PendingStep(self, prepared, read))
-        return self._steps[-1]
+        step = _Submitted(prepared, read)
+        self._steps.append(step)
+        return PendingStep(partial(self._deliver, step))
 
     @property
     def last(self) -> Prepared | None:
-        return self._steps[-1]._prepared if self._steps else None
+        return self._steps[-1].prepared if self._steps else None
 
     def read_what_blocks(self, plan: Schedule) -> bool:
         """Read the steps that `plan` cannot overlap with. Returns whether there were any."""
@@ -53,12 +60,12 @@ class UnreadSteps:
         any_read = len(self._steps) > left
         while len(self._steps) > left:
             step = self._steps[0]
-            step._output = step._read()
+            step.output = step.read()
             self._steps.popleft()
         return any_read
 
-    def deliver(self, step: PendingStep) -> ModelRunnerOutput:
-        while step._output is None:
+    def _deliver(self, step: _Submitted) -> ModelRunnerOutput:
+        while step.output is None:
             self.read_until(len(self._steps) - 1)
-        self._inputs.release_retired(step._output.finish_reasons)
-        return step._output
+        self._inputs.release_retired(step.output.finish_reasons)
+        return step.output

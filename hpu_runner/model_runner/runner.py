@@ -15,7 +15,7 @@ from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
 from hpu_runner.model_runner import sizing
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.executor import Executor
-from hpu_runner.model_runner.lockstep import Lockstep
+from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.request_checks import RequestChecker
 from hpu_runner.model_runner.schedule import AnyBatch
@@ -39,10 +39,18 @@ class ModelRunner:
 
     The engine owns the block ids and decides what runs. With `apply_stop_rules=False` it also
     decides when a request ends; the runner then ends only those that fail.
+
+    With several ranks, each process makes its own runner. It gives its `rank` and the `rendezvous`
+    ("host:port", where rank 0 will listen), or neither under `paddle.distributed.launch`.
     """
 
     def __init__(
-        self, config: RunnerConfig, *, apply_stop_rules: bool = True, ranks: Ranks | None = None
+        self,
+        config: RunnerConfig,
+        *,
+        apply_stop_rules: bool = True,
+        rank: int | None = None,
+        rendezvous: str | None = None,
     ) -> None:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
         self._checkpoint = Checkpoint.open(config.model)
@@ -51,7 +59,7 @@ class ModelRunner:
         self.config = config = sizing.resolve_config(config, self.model_info)
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
-        self._ranks = ranks or Ranks()
+        self._ranks = lay_out_ranks(config, rank, rendezvous)
         self._cache_shape = self._checkpoint.cache_shape(self._ranks)
 
         world = self._ranks.world
@@ -73,6 +81,8 @@ class ModelRunner:
             limits=asdict(self._limits),
             counters=self.backend.counters,
         )
+        if world.size > 1:  # only now: a back end may have to come before Paddle's import
+            self._ranks = self._connect(self._ranks, rendezvous)
         self._lockstep = Lockstep(self._ranks)
         self._ops = self.backend
         if self._profiler.times_ops:
@@ -81,10 +91,9 @@ class ModelRunner:
         self._executor: Executor | None = None
 
     @classmethod
-    def from_config(
-        cls, config: RunnerConfig, *, apply_stop_rules: bool = True, ranks: Ranks | None = None
-    ) -> ModelRunner:
-        runner = cls(config, apply_stop_rules=apply_stop_rules, ranks=ranks)
+    def from_config(cls, config: RunnerConfig, **options: Any) -> ModelRunner:
+        """A runner that is ready to serve. `options` are the constructor's."""
+        runner = cls(config, **options)
         runner.load_model()
         runner.allocate_cache()
         runner.warm_up()
@@ -198,6 +207,11 @@ class ModelRunner:
         if self._executor is None:
             raise RunnerError("the runner is closed, or has yet to load_model and allocate_cache")
         return self._executor
+
+    def _connect(self, layout: Ranks, address: str | None) -> Ranks:
+        from hpu_runner.ops.distributed import Rendezvous
+
+        return Rendezvous(layout, address).connect(self.config.backend)
 
     def _plan_buckets(self) -> Buckets:
         from hpu_runner.forward_meta.plan import BucketPlan

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class Group:
-    """Ranks that run collectives together. This base is the group of one."""
+    """Ranks that run collectives together. This base's collectives serve a group of one."""
 
-    rank: int = 0
-    size: int = 1
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace contiguous `x`, in place, by its sum over the ranks."""
@@ -28,6 +28,9 @@ class Group:
         """The elementwise maximum of a small host array over the ranks. Leaves the device alone."""
         return values
 
+    def wait_for_all(self) -> None:
+        """For start-up, when ranks may be minutes apart and a collective would time out."""
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -37,3 +40,14 @@ class Ranks:
     data: Group = field(default_factory=Group)  # same tensor rank, other requests
     world: Group = field(default_factory=Group)
     expert_parallel: bool = False  # whole experts over `world`, not slices of each over `tensor`
+
+    @classmethod
+    def laid_out(cls, rank: int, tensor_size: int, data_size: int, expert_parallel: bool) -> Ranks:
+        """One rank's place in each group, with nothing connected yet."""
+        data_rank, tensor_rank = divmod(rank, tensor_size)
+        return cls(
+            tensor=Group(tensor_rank, tensor_size),
+            data=Group(data_rank, data_size),
+            world=Group(rank, tensor_size * data_size),
+            expert_parallel=expert_parallel,
+        )
