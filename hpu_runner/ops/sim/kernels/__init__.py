@@ -1,0 +1,5 @@
+"""The ordinary Paddle kernels that the vendor registers."""
+
+
+def register_all() -> None:
+    pass

@@ -1,0 +1,149 @@
+"""Build the CustomDevice plugin and put it where Paddle will find it. Never imports Paddle."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from hpu_runner.errors import ConfigError, DeviceError
+
+DEVICE_TYPE = "sim_hpu"
+MEMORY_VARIABLE = "HPU_RUNNER_SIM_MEMORY_MB"
+_GAUDI2_MEMORY = 96 << 30
+_SOURCE = Path(__file__).with_name("plugin.cc")
+_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden")
+
+
+class Tally(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("launches", "host_syncs", "h2d_copies", "d2h_copies", "cpu_fallbacks"),
+            *("waited", "upload_in_flight"),
+        )
+    )
+
+
+OnLoad = ctypes.CFUNCTYPE(None)
+OnFallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+OnKernel = ctypes.CFUNCTYPE(None, ctypes.c_int)
+
+
+class Shared(ctypes.Structure):
+    _fields_ = (
+        ("tally", ctypes.POINTER(Tally)),
+        ("memory_total", ctypes.c_uint64),
+        ("memory_used", ctypes.c_uint64),
+        ("on_load", OnLoad),
+        ("on_fallback", OnFallback),
+        ("on_kernel", OnKernel),
+        ("words", ctypes.c_uint64 * 20),
+        ("reals", ctypes.c_double * 4),
+        ("done", ctypes.c_int64),
+        ("error_type", ctypes.py_object),
+        ("error", ctypes.py_object),
+        ("device_error", ctypes.py_object),
+    )
+
+
+class Plugin:
+    """The loaded library. `shared` keeps alive the Python objects that it points to."""
+
+    def __init__(self, path: Path) -> None:
+        # Globally, so that it stands in front of two of Paddle's functions (see plugin.cc).
+        library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+        self.kernel_address = library.sim_kernel
+        self.kernel_address.argtypes = [ctypes.c_size_t]
+        self.kernel_address.restype = ctypes.c_void_p
+        self.shared = Shared.in_dll(library, "sim_shared")
+        self.shared.device_error = DeviceError
+        self.shared.memory_total = _memory_size()
+
+
+@functools.cache
+def load() -> Plugin:
+    """Load the plugin, and set up the environment so that `import paddle` finds it."""
+    if "paddle" in sys.modules:
+        raise ConfigError(
+            "Paddle was imported before the simulated card was in place; "
+            "call hpu_runner.ops.sim.install() first"
+        )
+    path = _built()
+    plugin = Plugin(path)
+    inherited = os.environ.get("CUSTOM_DEVICE_ROOT")
+
+    def on_load() -> None:
+        from hpu_runner.ops.sim.kernels import register_all
+
+        # A child process gets no card unless it asks for one.
+        del os.environ["CUSTOM_DEVICE_ROOT"]
+        if inherited is not None:
+            os.environ["CUSTOM_DEVICE_ROOT"] = inherited
+        register_all()
+
+    plugin.shared.on_load = OnLoad(on_load)
+    os.environ["CUSTOM_DEVICE_ROOT"] = str(path.parent)
+    os.environ.setdefault("GLOG_minloglevel", "1")
+    return plugin
+
+
+def _memory_size() -> int:
+    setting = os.environ.get(MEMORY_VARIABLE)
+    if not setting:
+        return min(_GAUDI2_MEMORY, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+    if not setting.isdecimal() or not 0 < int(setting) < 2**40:
+        raise ConfigError(f"{MEMORY_VARIABLE} must be a whole number of MiB, not {setting!r}")
+    return int(setting) << 20
+
+
+def _built() -> Path:
+    """The library, alone in its folder as Paddle wants it, compiled if this is its first use."""
+    paddle = importlib.util.find_spec("paddle")
+    if paddle is None or paddle.origin is None:
+        raise ConfigError("the simulated card needs Paddle: pip install paddlepaddle")
+    if sys.platform != "linux":
+        raise ConfigError("the simulated card runs on Linux only")
+    include = Path(paddle.origin).with_name("include")
+    # The interface changes size between Paddle's releases under one version number.
+    header = include / "paddle/phi/backends/device_ext.h"
+    build = repr((_FLAGS, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode()
+    digest = hashlib.sha256(_SOURCE.read_bytes() + header.read_bytes() + build).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hpu-runner"
+    path = cache / f"sim-{digest[:16]}" / f"lib{DEVICE_TYPE}.so"
+    if not path.exists():
+        _compile(include, path)
+    return path
+
+
+def _compile(include: Path, path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise ConfigError(
+            f"the simulated card compiles a small plugin on first use, and found no C++ compiler "
+            f"called {compiler[0]!r}; install g++, or name another in CXX"
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Several processes may get here at once. Each renames a finished file into place.
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as scratch:
+            built = Path(scratch) / path.name
+            command = [*compiler, *_FLAGS, f"-I{include}", str(_SOURCE), "-o", str(built), "-ldl"]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise ConfigError(f"the simulated card's plugin did not compile:\n{result.stderr}")
+            built.replace(path)
+    except OSError as error:
+        raise ConfigError(
+            f"the simulated card cannot keep its plugin in {path.parent} ({error.strerror}); "
+            f"point XDG_CACHE_HOME at a folder that can be written"
+        ) from error
