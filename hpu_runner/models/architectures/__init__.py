@@ -1,0 +1,28 @@
+"""A file per architecture: its config, and which tensors make which op. None imports Paddle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.models.architectures.bert import Bert
+from hpu_runner.models.architectures.ernie4_5 import Ernie
+from hpu_runner.models.architectures.ernie4_5_moe import ErnieMoe
+from hpu_runner.models.architectures.gpt2 import Gpt2
+from hpu_runner.models.architectures.llama import Llama
+from hpu_runner.models.architectures.qwen2 import Qwen2
+from hpu_runner.models.architectures.qwen3 import Qwen3
+from hpu_runner.models.architectures.qwen3_moe import Qwen3Moe
+from hpu_runner.models.architectures.t5 import T5
+
+BY_MODEL_TYPE: dict[str, type[Architecture[Any]]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "ernie4_5": Ernie,
+    "ernie4_5_moe": ErnieMoe,
+    "gpt2": Gpt2,
+    "bert": Bert,
+    "t5": T5,
+}

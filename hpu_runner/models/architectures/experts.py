@@ -1,0 +1,62 @@
+"""Routed experts, as the mixtures of experts all store and split them."""
+
+from __future__ import annotations
+
+from hpu_runner.models.sharding import split_evenly
+from hpu_runner.models.weight_reader import ALL, WeightReader
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.specs import ExpertsSpec, MlpSpec, Projection, Weights
+
+
+def check_routing(count: int, top_k: int, activation: str) -> None:
+    if top_k > count:
+        raise ValueError(f"each token is to use {top_k} experts, but there are {count}")
+    if activation != "silu":
+        raise ValueError("experts with a hidden_act other than silu are not implemented")
+
+
+def read_experts(
+    read: WeightReader,
+    ranks: Ranks,
+    name: str,
+    *,
+    count: int,
+    width: int,
+    hidden: int,
+    top_k: int,
+    normalize: bool,
+    routing_bias: Weights | None = None,
+) -> ExpertsSpec:
+    """A rank holds some experts whole, or a slice of every expert's units."""
+    if ranks.expert_parallel:
+        held, units = split_evenly(count, "experts", ranks.world), slice(0, width)
+    else:
+        held, units = slice(0, count), split_evenly(width, "expert units", ranks.tensor)
+
+    def separate(index: int) -> MlpSpec:
+        expert = f"{name}.experts.{index}"
+        return MlpSpec(
+            gate=read.linear(f"{expert}.gate_proj", width, hidden, rows=units),
+            up=read.linear(f"{expert}.up_proj", width, hidden, rows=units),
+            down=read.summed_linear(f"{expert}.down_proj", hidden, width, columns=units),
+        )
+
+    def stacked(index: int) -> MlpSpec:
+        gate_up = (f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
+        down = (f"{name}.experts.down_proj", count, hidden, width)
+        up_units = slice(width + units.start, width + units.stop)
+        return MlpSpec(
+            gate=Projection(read.tensor(*gate_up, part=(index, units))),
+            up=Projection(read.tensor(*gate_up, part=(index, up_units))),
+            down=Projection(read.tensor(*down, part=(index, ALL, units))),
+        )
+
+    expert = stacked if f"{name}.experts.gate_up_proj" in read else separate
+    return ExpertsSpec(
+        router=read.tensor(f"{name}.gate.weight", count, hidden),
+        experts=[expert(index) for index in range(held.start, held.stop)],
+        first_expert=held.start,
+        top_k=top_k,
+        normalize=normalize,
+        routing_bias=routing_bias,
+    )

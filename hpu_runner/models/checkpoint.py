@@ -1,0 +1,103 @@
+"""A model's files, checked from their headers. Needs no Paddle and reads no weights."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hpu_runner.errors import ConfigError, ModelError
+from hpu_runner.models.architectures import BY_MODEL_TYPE
+from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.models.files.hub import find_folder
+from hpu_runner.models.files.json_file import read_object
+from hpu_runner.models.files.tensor_files import read_headers
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.models.model_config import ModelConfig, SpecialTokens
+from hpu_runner.models.weight_reader import WeightReader
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.specs import CacheShape
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._architecture, self._config = _read_config(folder)
+        self._tensors = read_headers(folder)
+        whole = self._specs(Ranks())
+        whole.read_all()
+        whole.read.refuse_unread(whole.harmless_tensors)
+        self.info = whole.describe(folder, self._general_info(whole.read))
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> Checkpoint:
+        """A local folder, or a Hugging Face name, which is fetched unless it is in the cache."""
+        return cls(find_folder(os.fspath(model), check_config=_read_config))
+
+    def cache_shape(self, ranks: Ranks) -> CacheShape:
+        """Refuses `ranks` that the model cannot be split over."""
+        return self._shard(ranks).cache_shape()
+
+    def weight_count(self, ranks: Ranks) -> int:
+        """The parameters on this rank."""
+        return self._shard(ranks).read.counts.total()
+
+    def specs(self, ranks: Ranks, max_model_len: int) -> Architecture[Any]:
+        """This rank's specs, whose weights are read as they are touched."""
+        self._shard(ranks)
+        return self._specs(ranks, max_model_len, headers_only=False)
+
+    def _specs(
+        self, ranks: Ranks, max_len: int = 1, *, headers_only: bool = True
+    ) -> Architecture[Any]:
+        read = WeightReader(self.folder, self._tensors, ranks.tensor, headers_only=headers_only)
+        return self._architecture(self._config, read, ranks, max_len)
+
+    def _shard(self, ranks: Ranks) -> Architecture[Any]:
+        """A rehearsal of loading on this rank."""
+        name = self.info.architecture
+        if ranks.tensor.size > 1 and not self._architecture.splits_over_ranks:
+            raise ConfigError(f"{name} runs on one rank: tensor_parallel_size must be 1")
+        if ranks.expert_parallel and not self.info.num_experts:
+            raise ConfigError(f"enable_expert_parallel needs experts, and {name} has none")
+        shard = self._specs(ranks)
+        shard.read_all()
+        return shard
+
+    def _general_info(self, read: WeightReader) -> ModelInfo:
+        config, path = self._config, self.folder / "generation_config.json"
+        generation = SpecialTokens.parse(read_object(path, optional=True), path)
+        end_tokens = dict.fromkeys(config.eos_token_id + generation.eos_token_id)
+        start = None
+        if self._architecture.has_encoder_and_decoder:
+            start = generation.decoder_start_token_id
+            start = config.decoder_start_token_id if start is None else start
+        return ModelInfo(
+            architecture=(config.architectures or self._architecture.names)[0],
+            job="generate",
+            vocab_size=config.vocab_size,
+            max_positions=0,
+            stored_dtype=read.counts.most_common(1)[0][0],
+            eos_token_ids=tuple(token for token in end_tokens if 0 <= token < config.vocab_size),
+            decoder_start_token_id=start,
+        )
+
+
+def _read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
+    path = folder / "config.json"
+    values = read_object(path)
+    model_type = values.get("model_type")
+    architecture = BY_MODEL_TYPE.get(str(model_type))
+    if architecture is None:
+        raise ModelError(
+            f"{path}: model_type {model_type!r} is not implemented; "
+            f"these are: {', '.join(BY_MODEL_TYPE)}"
+        )
+    config = architecture.config_type.parse(values, path)
+    for name in config.architectures:
+        if name not in architecture.names:
+            raise ModelError(
+                f"{path}: architecture {name!r} is not implemented; "
+                f"{model_type} models run as {' or '.join(architecture.names)}"
+            )
+    return architecture, config

@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding them, and reading them as data alone."""

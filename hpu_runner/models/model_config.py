@@ -1,0 +1,82 @@
+"""The base of each architecture's view of config.json."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from hpu_runner.errors import ModelError
+from hpu_runner.models.files.json_file import without_nulls
+from hpu_runner.ops.specs import Activation
+from hpu_runner.validation import Float, Int, Settings
+
+_Fields = TypeVar("_Fields", bound="Fields")
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def activation(name: object) -> Any:
+    """What the ops call the activation that transformers calls `name`."""
+    if str(name) not in _ACTIVATIONS:
+        raise ValueError(f"should be one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[str(name)]
+
+
+def _refuse(value: object) -> object:
+    if value:
+        raise ValueError("not implemented")
+    return False
+
+
+Size = Annotated[Int, Field(ge=1, lt=2**31)]
+Count = Annotated[Int, Field(ge=0, lt=2**31)]
+Positive = Annotated[Float, Field(gt=0)]
+ActivationName = Annotated[Activation, BeforeValidator(activation)]
+NotImplementedFlag = Annotated[bool, BeforeValidator(_refuse)]  # must be absent, false or empty
+
+
+class Fields(Settings):
+    """The keys that change what a model computes. The many others are for training and tools."""
+
+    model_config = ConfigDict(extra="ignore", protected_namespaces=())
+    _error = ModelError
+
+    @classmethod
+    def parse(cls: type[_Fields], values: dict[str, Any], where: object) -> _Fields:
+        try:
+            return cls(**without_nulls(values))
+        except ModelError as error:
+            raise ModelError(f"{where}: {error}") from None
+
+
+class SpecialTokens(Fields):
+    """What config.json and generation_config.json may both say."""
+
+    eos_token_id: tuple[Int, ...] = ()
+    decoder_start_token_id: Count | None = None
+
+    @field_validator("eos_token_id", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return value if isinstance(value, list) else [value]
+
+
+class ModelConfig(SpecialTokens):
+    """Defaults are those of transformers."""
+
+    architectures: tuple[str, ...] = ()
+    vocab_size: Size
+    quantization_config: NotImplementedFlag = False
+    compression_config: NotImplementedFlag = False
+    add_cross_attention: NotImplementedFlag = False
+    pruned_heads: NotImplementedFlag = False
+    per_layer_config: NotImplementedFlag = False
