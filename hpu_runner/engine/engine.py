@@ -17,6 +17,7 @@ from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.intake import Intake, Prompt
 from hpu_runner.engine.loop import StepLoop
 from hpu_runner.engine.perplexity import sliding_windows
+from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
 from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.errors import ModelError, RequestError
@@ -39,12 +40,15 @@ class Engine:
     def __init__(self, config: RunnerConfig) -> None:
         runner = _start_runner(config)
         try:
-            scheduler = _make_scheduler(runner, sized_by_user=config.num_blocks is not None)
-            self._intake = Intake(runner, scheduler.pool)
+            schedulers = [
+                _make_scheduler(runner, sized_by_user=config.num_blocks is not None)
+                for _ in range(config.data_parallel_size)
+            ]
+            self._intake = Intake(runner, schedulers[0].pool)
         except BaseException:
             runner.close()
             raise
-        self._loop = StepLoop(runner, scheduler)
+        self._loop = StepLoop(runner, Replicas(schedulers) if schedulers[1:] else schedulers[0])
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **settings: Any) -> Engine:
@@ -191,6 +195,10 @@ class Engine:
 
 
 def _start_runner(config: RunnerConfig) -> ModelRunner:
+    if config.tensor_parallel_size * config.data_parallel_size > 1:
+        from hpu_runner.engine.ranks.leader import start_ranks
+
+        return start_ranks(config)
     from hpu_runner.model_runner.runner import ModelRunner
 
     return ModelRunner.from_config(config)

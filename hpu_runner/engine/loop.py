@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from hpu_runner.engine.job import Job
+from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.errors import RequestError, RunnerError
 
@@ -29,7 +30,7 @@ class _Call:
 
 
 class StepLoop:
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: ModelRunner, scheduler: Scheduler | Replicas) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self._overlap = runner.config.enable_overlap

@@ -14,6 +14,8 @@ from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
 from hpu_runner.engine.job import Job, TokenRun
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput, Request
 
+_RUNNER_IDS = itertools.count()  # shared, so that data-parallel schedulers' ids differ
+
 
 @dataclass(slots=True)
 class _Plan:
@@ -51,7 +53,6 @@ class Scheduler:
         self._running: dict[Job, None] = {}  # oldest first
         self._joined: dict[str, TokenRun] = {}
         self._leaving: list[str] = []
-        self._ids = map(str, itertools.count())
 
     @property
     def num_waiting(self) -> int:
@@ -65,11 +66,13 @@ class Scheduler:
         self._waiting[job] = None
 
     def remove(self, job: Job) -> None:
-        """End a job, wherever it is."""
-        self._waiting.pop(job, None)
+        """End a job, if it is here."""
         if job in self._running:
             self._stop_running(job)
-        job.runs = []
+            job.runs = []
+        elif job in self._waiting:
+            del self._waiting[job]
+            job.runs = []
 
     def schedule(self) -> ModelForwardBatch | None:
         """The next step, or None if the runner has nothing to do or to learn."""
@@ -160,7 +163,7 @@ class Scheduler:
         return count == wanted
 
     def _join(self, run: TokenRun, plan: _Plan) -> str:
-        runner_id, request = next(self._ids), run.job.request
+        runner_id, request = str(next(_RUNNER_IDS)), run.job.request
         self._joined[runner_id] = run
         plan.joining.append(
             Request(

@@ -1,0 +1,86 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from hpu_runner import ConfigError, RunnerConfig, SamplingParams, __version__
+from hpu_runner.cli.config_file import read_config_file
+from hpu_runner.cli.options import config_options, sampling_options
+
+ROOT = Path(__file__).parents[2]
+
+
+def parse(*arguments):
+    given = {}
+    command = click.command()(config_options(sampling_options(lambda **kw: given.update(kw))))
+    assert CliRunner().invoke(command, arguments, catch_exceptions=False).exit_code == 0
+    return given
+
+
+def test_a_flag_beats_the_file(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("model: a\nthreads: 3\nenable_overlap: true\nblock_size: 8\n")
+    given = parse("--config", str(path), "--threads", "2", "--no-enable-overlap")
+    expected = {"model": "a", "threads": 2, "enable_overlap": False, "block_size": 8}
+    assert given == {"settings": expected, "sampling": {}}
+
+
+def test_lists_repeat_and_structures_are_json():
+    flags = "--stop a --stop b --stop-token-sequences [1,2] --seed 0 --logit-bias".split()
+    assert SamplingParams(**parse(*flags, '{"5":1}')["sampling"]) == SamplingParams(
+        stop=["a", "b"], stop_token_sequences=[[1, 2]], seed=0, logit_bias={5: 1}
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_save_it(tmp_path, encoding):
+    path = tmp_path / "config.yaml"
+    path.write_bytes("# 模型\r\nmodel: 模型\r\n\r\nnum_blocks:\r\nthreads: 2".encode(encoding))
+    assert read_config_file(path) == {"model": "模型", "threads": 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"threads: 1\nthreads: 2", "line 2: threads is set twice"),
+        (b"max-num-seqs: 1", "line 1: unknown key 'max-num-seqs' (did you mean 'max_num_seqs'?)"),
+        (b"- threads", "key: value"),
+        (b"threads: [1", "not valid YAML"),
+        (b"threads: &a [*a]", "single value"),
+        (b"threads: 2026-13-45", "not valid YAML"),
+        (b"model: !!python/name:os.system", "not valid YAML"),
+        (b"model: caf\xe9", "UTF-8"),
+        pytest.param(b"model: " + b"[" * 600, "nested too deeply", id="deep"),
+        pytest.param(b"#" * 10**5, "limit", id="long"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "config.yaml").write_bytes(content)
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        read_config_file(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize(("name", "backend"), [("cpu", "cpu"), ("gaudi", "hpu")])
+def test_the_shipped_configs_are_valid(name, backend):
+    assert RunnerConfig(**read_config_file(ROOT / f"configs/{name}.yaml")).backend == backend
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    keys = [*RunnerConfig.model_fields, *SamplingParams.model_fields]
+    assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+def test_version(cli):
+    assert cli("--version").stdout == f"hpu-runner {__version__}\n"
+
+
+def test_help_lists_the_commands_without_importing_paddle():
+    command = [sys.executable, "-X", "importtime", "-m", "hpu_runner", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(name in done.stdout for name in ("generate", "bench", "embed", "profile"))
+    assert not re.search(r"\| +paddle$", done.stderr, re.MULTILINE)

@@ -1,0 +1,69 @@
+"""A request's tokens and log-probabilities do not depend on its company, to the bit."""
+
+import random
+
+import pytest
+
+from hpu_runner import SamplingParams
+from tests.support.byte_tokenizer import VOCAB_SIZE
+
+SCHEDULES = 25
+MAX_LEN = 72
+
+
+def random_request(rng, stems, causal):
+    prompt = rng.choice(stems)[: rng.randint(1, 36)]
+    prompt += rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 0, 1, 5]))
+    options = {"max_tokens": rng.randint(1, 24), "logprobs": rng.choice([0, 3])}
+    if rng.random() < 0.15:
+        return prompt, SamplingParams(**options | {"num_beams": 2, "max_tokens": rng.randint(1, 8)})
+    if rng.random() < 0.5:
+        options |= {"temperature": 0.9, "seed": rng.randrange(100), "top_p": rng.choice([0.9, 1])}
+    extras = [
+        {},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.4},
+        {"stop": list("aeiou01234"), "min_tokens": 1},
+        {"stop_token_ids": rng.sample(range(VOCAB_SIZE), 20)},
+        {"prompt_logprobs": 1} if causal else {},
+    ]
+    return prompt, SamplingParams(**options, **rng.choice(extras))
+
+
+def random_settings(rng, causal):
+    block_size = rng.choice([1, 3, 8, 16])
+    room = rng.choice([MAX_LEN, MAX_LEN, 4 * MAX_LEN]) * (1 if causal else 2)
+    return {
+        "block_size": block_size,
+        "num_blocks": -(-room // block_size),
+        "max_num_batched_tokens": rng.choice([1, 2, 7, 16, 200] if causal else [42, 50, 200]),
+        "max_num_seqs": rng.choice([2, 3, 16]),
+        "enable_prefix_caching": rng.random() < 0.7,
+        "enable_overlap": rng.random() < 0.5,
+        "threads": rng.choice([1, 1, 2, 3]),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", "float32"), ("qwen3", "bfloat16"), ("t5", "float32")]
+)
+def test_any_schedule_gives_the_same_bits_as_running_alone(engine_for, name, dtype):
+    rng, causal = random.Random(name), name != "t5"
+    stems = [rng.choices(range(VOCAB_SIZE), k=36) for _ in range(3)]
+    requests = [random_request(rng, stems, causal) for _ in range(40)]
+    alone = engine_for(name, dtype=dtype, max_model_len=MAX_LEN, enable_prefix_caching=False)
+    expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
+    assert {result.finish_reason for result in expected} == {"stop", "length"}
+
+    seen = set()
+    for _ in range(SCHEDULES):
+        settings = random_settings(rng, causal)
+        engine = engine_for(name, dtype=dtype, max_model_len=MAX_LEN, **settings)
+        chosen = rng.choices(range(len(requests)), k=10)
+        results = engine.generate(*zip(*(requests[i] for i in chosen), strict=True))
+        assert results == [expected[i] for i in chosen], settings
+        seen |= {
+            (key, settings["enable_overlap"]) for key, count in engine.stats().items() if count
+        }
+
+    events = ["preemptions", "mixed_steps", *["prefix_cache_hit_tokens"] * causal]
+    assert seen >= {(event, overlap) for event in events for overlap in (False, True)}
