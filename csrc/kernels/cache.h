@@ -1,0 +1,80 @@
+// How keys and values lie in a block, in 32-bit words: a float32, or two neighbouring bfloat16.
+//
+//   keys    [bundle][word][key]   a bundle is a vector of keys, so that each score has a lane
+//   values  [value][word]
+//
+// Where the block size is no multiple of a vector, keys lie like values, and are bundled when read.
+#pragma once
+
+#include "kernels/lanes.h"
+
+namespace hpu_runner {
+namespace {
+
+INLINE bool keys_are_bundled(const HeadCache& cache) { return cache.block_size % kLanes == 0; }
+
+// From a key, or a bundle, to its values.
+INLINE Index values_offset(const HeadCache& cache) { return cache.block_size * cache.vector_bytes; }
+
+template <int kParity>
+constexpr int every_other(int lane) {
+  return 2 * lane + kParity;
+}
+
+inline void write_words(const HeadCache& cache, const float* x, Byte* to, Index stride) {
+  const Index n = cache.head_dim, count = cache.vector_bytes / 4;
+  for (Index at = 0; at < count; at += kLanes) {
+    Words words;
+    if (cache.format == Format::kFloat32) {
+      words = Words(load_first(x + at, n - at));
+    } else {
+      const Floats a = load_first(x + 2 * at, n - 2 * at);
+      const Floats b = load_first(x + 2 * at + kLanes, n - 2 * at - kLanes);
+      words = bfloat16_pair(shuffle<every_other<0>>(a, b), shuffle<every_other<1>>(a, b));
+    }
+    if (stride == 4 && at + kLanes <= count) {
+      store(to + 4 * at, words);
+    } else {
+      for (Index i = 0; i < min<Index>(kLanes, count - at); ++i)
+        store(to + (at + i) * stride, +words[i]);
+    }
+  }
+}
+
+inline void write_cache(const HeadCache& cache, Index slot, const float* key, const float* value) {
+  Byte* block = cache.data + slot / cache.block_size * cache.block_bytes;
+  const Index offset = slot % cache.block_size,
+              lane = keys_are_bundled(cache) ? offset % kLanes : 0;
+  write_words(cache, key, block + (offset - lane) * cache.vector_bytes + 4 * lane,
+              keys_are_bundled(cache) ? kVectorBytes : 4);
+  write_words(cache, value, block + values_offset(cache) + offset * cache.vector_bytes, 4);
+}
+
+// Sets values[i] to the value at position `begin + i`.
+inline void locate_values(const HeadCache& cache, const int32_t* blocks, Index begin, Index count,
+                          const Byte** values) {
+  const Index size = cache.block_size, step = cache.vector_bytes;
+  Index offset = begin % size;
+  blocks += begin / size;
+  for (Index i = 0; i < count; offset = 0) {
+    const Byte* value = cache.data + *blocks++ * cache.block_bytes + (size + offset) * step;
+    for (const Index end = min(count, i + size - offset); i < end; ++i, value += step)
+      values[i] = value;
+  }
+}
+
+// The bundle of keys that goes with `count` values. It is put together in `spare` if need be.
+INLINE const Byte* key_bundle(const HeadCache& cache, const Byte* const* values, Index count,
+                              Byte* spare) {
+  if (keys_are_bundled(cache)) return values[0] - values_offset(cache);
+  for (Index lane = 0; lane < kLanes; ++lane) {
+    const Byte* key = values[min(lane, count - 1)] - values_offset(cache);
+    for (Index at = 0; at < cache.vector_bytes; at += 4) {
+      store(spare + at * kLanes + 4 * lane, load<uint32_t>(key + at));
+    }
+  }
+  return spare;
+}
+
+}  // namespace
+}  // namespace hpu_runner

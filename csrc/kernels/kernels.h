@@ -1,0 +1,128 @@
+// What every instruction-set path provides. A kernel runs on one thread and trusts its arguments.
+//
+// The paths include this file, so it holds plain data alone: of an inline function, the linker
+// would keep one copy for everybody, perhaps the one that was compiled for AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hpu_runner {
+
+using Index = std::ptrdiff_t;
+using Byte = unsigned char;
+
+enum class Format { kFloat32, kBfloat16, kInt8 };
+enum class Stored { kFloat32, kBfloat16, kFloat16 };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
+
+constexpr int kMaxLanes = 16;
+constexpr int kMaxTileRows = 12;
+constexpr int kMaxStreams = 4;
+constexpr Index kSegment = 256;  // keys that share one softmax
+constexpr Index kStrip = 128;    // logits that share one maximum
+
+// One output's weights, as the checkpoint has them. Null data is a row of zeros.
+struct StoredRow {
+  const Byte* data;
+  Index stride;  // bytes
+  Stored type;
+};
+
+// A weight matrix, cut into panels of two vectors of outputs.
+struct Panels {
+  Format format;
+  Index depth;  // inputs
+  Index width;  // outputs
+  Index panel_bytes;
+  const Byte* data;
+  const float* bias;  // two vectors for each panel, or null
+  Activation activation;
+  bool gated;  // a panel yields one vector: activation(first) * second
+};
+
+// Some rows of activations times some panels.
+struct Product {
+  const Byte* tiles;  // from `pack_tile`, end to end
+  Index rows;
+  Index tile_rows;  // in each tile but the last
+  Index first_panel;
+  Index panel_step;
+  int streams;  // panels, read side by side; streams * tile_rows must fit in a tile
+  float* out;   // [rows, width]
+};
+
+struct Norm {
+  const float* weight;
+  const float* bias;  // or null
+  Index width;
+  float eps;
+  bool centered;
+};
+
+// One KV head of one layer. Each block has the head's keys, then its values.
+struct HeadCache {
+  Format format;
+  Byte* data;
+  Index block_bytes;  // from one block to the next
+  Index block_size;
+  Index head_dim;
+  Index vector_bytes;  // one key or value, in whole 32-bit words
+};
+
+struct Query {
+  const float* vector;  // [head_dim], already scaled
+  float* out;           // [head_dim]
+  Index end;            // it sees keys up to this one, which is no earlier than its predecessor's
+  Index position;
+  const float* bias;  // at a distance of 0, or null
+};
+
+// Queries that read the same KV head of the same request.
+struct QueryTile {
+  HeadCache cache;
+  const int32_t* blocks;
+  Index begin;  // the first key that they see
+  Index bias_reach;
+  int rows;
+  Query queries[kMaxTileRows];
+};
+
+struct Tally {
+  Index count;
+  double sum;
+};
+
+struct Kernels {
+  int lanes;
+
+  // Weights.
+  Index (*panel_bytes)(Format, Index depth);
+  void (*pack_panel)(Format, const StoredRow* rows, Index depth, Byte* panel);
+  void (*add_weight_row)(const Panels&, Index row, float* out);
+
+  // Matrix products. Activations are first packed into tiles of a few rows.
+  int (*tile_rows)(Format);
+  Index (*tile_row_bytes)(Format, Index depth);
+  void (*pack_tile)(Format, const float* const* rows, int count, Index depth, Byte* tile);
+  void (*multiply)(const Panels&, const Product&);
+
+  // One row at a time. `out` may be an input.
+  void (*add_scaled)(const float* x, const float* y, float y_scale, Index n, float* out);
+  void (*scale)(float* x, Index n, float factor);
+  void (*normalize)(const Norm&, const float* x, float* out);
+  void (*rotate)(float* x, const float* cos, const float* sin, Index pairs, bool interleaved);
+
+  // Attention, in tiles of up to `tile_rows(Format::kFloat32)` queries.
+  void (*write_cache)(const HeadCache&, Index slot, const float* key, const float* value);
+  Index (*attention_scratch_bytes)(Index head_dim);
+  void (*attend)(const QueryTile&, Byte* scratch);
+
+  // Sampling. Outputs have room for one vector more than they get.
+  bool (*strip_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf
+  void (*exponentiate)(const float* x, Index n, float largest, float temperature, float* out);
+  Tally (*tally_above)(const float* x, Index n, float floor);
+  Index (*keep_between)(const float* x, Index n, float low, float high, float* out);  // exclusive
+};
+
+}  // namespace hpu_runner

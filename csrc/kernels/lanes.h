@@ -1,0 +1,89 @@
+// Moving values between lanes, and between float32 and bfloat16.
+#pragma once
+
+#include "kernels/vector.h"
+
+namespace hpu_runner {
+namespace {
+
+template <int kDistance>
+constexpr int partner_of(int lane) {
+  return lane ^ kDistance;
+}
+
+template <int kHalf>
+constexpr int zipped_from(int lane) {
+  return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
+}
+
+template <int kDistance, class V>
+INLINE V swap_lanes(V x) {
+  return shuffle<partner_of<kDistance>>(x, x);
+}
+
+// Half 0 or 1 of a[0], b[0], a[1], b[1], ...
+template <int kHalf, class V>
+INLINE V zip(V a, V b) {
+  return shuffle<zipped_from<kHalf>>(a, b);
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+template <int kDistance = kLanes / 2, class V>
+INLINE auto sum_lanes(V x) {
+  if constexpr (kDistance == 0) return +x[0];
+  else return sum_lanes<kDistance / 2>(x + swap_lanes<kDistance>(x));
+}
+
+template <int kDistance = kLanes / 2, class V>
+INLINE auto max_lanes(V x) {
+  if constexpr (kDistance == 0) return +x[0];
+  else return max_lanes<kDistance / 2>(max(x, swap_lanes<kDistance>(x)));
+}
+
+INLINE void transpose(Words (&rows)[kLanes]) {
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Words zipped[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// The nearest bfloat16, ties to even, in the high half of each word.
+INLINE Words round_to_bfloat16(Floats x) {
+  const Words bits = Words(x);
+  const Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return (x == x ? rounded : bits | 0x400000) & 0xffff0000;
+}
+
+struct Pair {
+  Floats first, second;
+};
+
+// Two vectors of float32 lie end to end. Two of bfloat16 are the low and high halves of one
+// vector's words, so that a shift and a mask widen them.
+template <Format kFormat>
+constexpr Index kPairBytes = kFormat == Format::kBfloat16 ? kVectorBytes : 2 * kVectorBytes;
+
+template <Format kFormat>
+INLINE Pair load_pair(const Byte* from) {
+  if constexpr (kFormat == Format::kBfloat16) {
+    const Words words = load<Words>(from);
+    return {Floats(words << 16), Floats(words & 0xffff0000)};
+  } else {
+    return {load(from), load(from + kVectorBytes)};
+  }
+}
+
+INLINE Words bfloat16_pair(Floats first, Floats second) {
+  return round_to_bfloat16(first) >> 16 | round_to_bfloat16(second);
+}
+
+}  // namespace
+}  // namespace hpu_runner

@@ -1,0 +1,170 @@
+// Tiles of activations times panels of weights.
+//
+// Each output has a lane to itself and adds its terms in input order. So its bits do not depend on
+// how many rows or panels share the registers, nor on which thread has them.
+#pragma once
+
+#include "kernels/layout.h"
+
+namespace hpu_runner {
+namespace {
+
+// One pass of a tile over a few panels, `stream_bytes` apart.
+struct Sweep {
+  const Byte* tile;
+  const Byte* panel;
+  Index stream_bytes;
+  Index chunks;
+  Index ahead;       // weights to prefetch, in bytes from `panel`
+  Index ahead_step;  // and how far that moves with each step
+};
+
+template <Format kFormat>
+INLINE void prefetch_pair(const Byte* base, Index offset) {
+  UNROLL for (Index line = 0; line < kPairBytes<kFormat>; line += 64) prefetch(base, offset + line);
+}
+
+// Both kernels write out[stream][row].
+template <Format kFormat, int kRows, int kStreams>
+void sweep_floats(const Sweep& sweep, Pair* out) {
+  Pair sums[kStreams][kRows] = {};
+  const Byte* weights = sweep.panel;
+  Index ahead = sweep.ahead;
+  for (Index chunk = 0; chunk < sweep.chunks; ++chunk) {
+    const Byte* x = sweep.tile + chunk * kRows * kChunkBytes;
+#pragma GCC unroll 2
+    for (Index step = 0; step < kChunkSteps; ++step) {
+      UNROLL for (int s = 0; s < kStreams; ++s) {
+        prefetch_pair<kFormat>(sweep.panel, ahead + s * sweep.stream_bytes);
+        const Pair w = load_pair<kFormat>(weights + s * sweep.stream_bytes);
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats value = splat(load<float>(x + r * kChunkBytes + 4 * step));
+          sums[s][r].first = fma(w.first, value, sums[s][r].first);
+          sums[s][r].second = fma(w.second, value, sums[s][r].second);
+        }
+      }
+      weights += kPairBytes<kFormat>, ahead += sweep.ahead_step;
+    }
+  }
+  UNROLL for (int s = 0; s < kStreams; ++s) {
+    UNROLL for (int r = 0; r < kRows; ++r) out[s * kRows + r] = sums[s][r];
+  }
+}
+
+template <int kRows, int kStreams>
+void sweep_int8(const Sweep& sweep, Pair* out) {
+  constexpr Format kFormat = Format::kInt8;
+  UNROLL for (int i = 0; i < kStreams * kRows; ++i) out[i] = Pair{};
+  const Byte *weights = sweep.panel, *x = sweep.tile;
+  auto* groups = reinterpret_cast<const GroupScale*>(x + sweep.chunks * kRows * kChunkBytes);
+  Index ahead = sweep.ahead;
+  for (Index left = sweep.chunks; left > 0; left -= kGroup / kRun, groups += kRows) {
+    const Byte* scales = weights;
+    UNROLL for (int s = 0; s < kStreams; ++s) {
+      prefetch_pair<kFormat>(sweep.panel, ahead + s * sweep.stream_bytes);
+    }
+    weights += kPairBytes<kFormat>, ahead += sweep.ahead_step;
+
+    Ints first[kStreams][kRows], second[kStreams][kRows];
+    UNROLL for (int s = 0; s < kStreams; ++s) {
+      UNROLL for (int r = 0; r < kRows; ++r) first[s][r] = second[s][r] = Ints{} + groups[r].offset;
+    }
+    const Byte* end = x + min(left, kGroup / kRun) * kRows * kChunkBytes;
+    do {
+#pragma GCC unroll 2
+      for (Index step = 0; step < kChunkSteps; ++step) {
+        UNROLL for (int s = 0; s < kStreams; ++s) {
+          prefetch_pair<kFormat>(sweep.panel, ahead + s * sweep.stream_bytes);
+          const Pair w = load_pair<kFormat>(weights + s * sweep.stream_bytes);
+          UNROLL for (int r = 0; r < kRows; ++r) {
+            const Ints bytes = Ints{} + load<int32_t>(x + r * kChunkBytes + 4 * step);
+            first[s][r] = dot_bytes(first[s][r], Ints(w.first), bytes);
+            second[s][r] = dot_bytes(second[s][r], Ints(w.second), bytes);
+          }
+        }
+        weights += kPairBytes<kFormat>, ahead += sweep.ahead_step;
+      }
+    } while ((x += kRows * kChunkBytes) != end);
+
+    UNROLL for (int s = 0; s < kStreams; ++s) {
+      const Pair scale = load_pair<kFormat>(scales + s * sweep.stream_bytes);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const auto add = [&](Floats& total, Ints dots, Floats weight_scale) {
+          total = fma(__builtin_convertvector(dots, Floats), weight_scale * groups[r].scale, total);
+        };
+        add(out[s * kRows + r].first, first[s][r], scale.first);
+        add(out[s * kRows + r].second, second[s][r], scale.second);
+      }
+    }
+  }
+}
+
+// Picks the kernel that was compiled for these sizes.
+template <Format kFormat, int kStreams = 1, int kRows = tile_rows(kFormat) / kStreams>
+INLINE void run_sweep(int streams, int rows, const Sweep& sweep, Pair* out) {
+  if constexpr (kStreams > kMaxStreams || kRows == 0) __builtin_trap();
+  else if (streams != kStreams) run_sweep<kFormat, kStreams + 1>(streams, rows, sweep, out);
+  else if (rows != kRows) run_sweep<kFormat, kStreams, kRows - 1>(streams, rows, sweep, out);
+  else if constexpr (kFormat == Format::kInt8) sweep_int8<kRows, kStreams>(sweep, out);
+  else sweep_floats<kFormat, kRows, kStreams>(sweep, out);
+}
+
+// Adds the bias, activates, gates, and stores one panel's sums for a few rows.
+inline void finish(const Panels weights, Index panel, const Pair* sums, int rows, float* out) {
+  const Index column = panel * (weights.gated ? kLanes : kPanelWidth);
+  const Index left = weights.width - column;
+  for (int r = 0; r < rows; ++r) {
+    float* to = out + r * weights.width + column;
+    Pair sum = sums[r];
+    if (weights.bias) {
+      sum.first += load(weights.bias + panel * kPanelWidth);
+      sum.second += load(weights.bias + panel * kPanelWidth + kLanes);
+    }
+    const Floats first = activate(weights.activation, sum.first);
+    if (weights.gated) {
+      store_first(to, left, first * sum.second);
+    } else {
+      store_first(to, left, first);
+      store_first(to + kLanes, left - kLanes, activate(weights.activation, sum.second));
+    }
+  }
+}
+
+template <Format kFormat>
+void multiply_as(const Panels& weights, const Product& product) {
+  // A lone tile prefetches a little ahead of itself. Several share out the next panel, so that
+  // memory stays busy all the while that they compute.
+  constexpr Index kLead = 2048;
+  const Index tiles = ceil_div(product.rows, product.tile_rows);
+  const Index row_bytes = tile_row_bytes(kFormat, weights.depth);
+  Sweep sweep = {
+      .tile = product.tiles,
+      .panel = weights.data + product.first_panel * weights.panel_bytes,
+      .stream_bytes = product.panel_step * weights.panel_bytes,
+      .chunks = count_chunks(kFormat, weights.depth),
+      .ahead = tiles == 1 ? kLead : weights.panel_bytes,
+      .ahead_step = ceil_div(kPairBytes<kFormat>, tiles),
+  };
+  for (Index row = 0; row < product.rows; row += product.tile_rows) {
+    const int rows = min(product.tile_rows, product.rows - row);
+    Pair sums[tile_rows(kFormat)];
+    run_sweep<kFormat>(product.streams, rows, sweep, sums);
+    for (int s = 0; s < product.streams; ++s) {
+      finish(weights, product.first_panel + s * product.panel_step, sums + s * rows, rows,
+             product.out + row * weights.width);
+    }
+    sweep.tile += rows * row_bytes;
+    sweep.ahead += weights.panel_bytes / tiles;
+  }
+}
+
+inline void multiply(const Panels& weights, const Product& product) {
+  switch (weights.format) {
+    case Format::kFloat32: return multiply_as<Format::kFloat32>(weights, product);
+    case Format::kBfloat16: return multiply_as<Format::kBfloat16>(weights, product);
+    case Format::kInt8: return multiply_as<Format::kInt8>(weights, product);
+  }
+}
+
+}  // namespace
+}  // namespace hpu_runner

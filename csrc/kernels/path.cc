@@ -1,0 +1,32 @@
+// Compiled once for each instruction set. The table, named by PATH, is its only external symbol.
+#include "kernels/attention.h"
+#include "kernels/matmul.h"
+#include "kernels/rows.h"
+#include "kernels/sampling.h"
+#include "kernels/weights.h"
+
+namespace hpu_runner::paths {
+
+extern constinit const Kernels PATH = {
+    .lanes = kLanes,
+    .panel_bytes = panel_bytes,
+    .pack_panel = pack_panel,
+    .add_weight_row = add_weight_row,
+    .tile_rows = tile_rows,
+    .tile_row_bytes = tile_row_bytes,
+    .pack_tile = pack_tile,
+    .multiply = multiply,
+    .add_scaled = add_scaled,
+    .scale = scale,
+    .normalize = normalize,
+    .rotate = rotate,
+    .write_cache = write_cache,
+    .attention_scratch_bytes = attention_scratch_bytes,
+    .attend = attend<>,
+    .strip_maxima = strip_maxima,
+    .exponentiate = exponentiate,
+    .tally_above = tally_above,
+    .keep_between = keep_between,
+};
+
+}  // namespace hpu_runner::paths

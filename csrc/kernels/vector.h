@@ -1,0 +1,178 @@
+// The vector types that every kernel is written over. All that differs between paths is here.
+//
+// Arithmetic, comparisons and `mask ? a : b` come with the compiler's vector extension. It never
+// fuses or reorders them (-ffp-contract=off), so the source fixes the rounding of every result.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "kernels/kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")  // so that an array of vectors can live in registers
+
+namespace hpu_runner {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+constexpr Index kVectorBytes = 4 * kLanes;
+constexpr float kInfinity = __builtin_inff();
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+
+template <class T>
+constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
+constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// These two touch the first n lanes alone. n may be negative, or more than a vector holds.
+INLINE Floats load_first(const float* from, Index n, float rest = 0) {
+  if (__builtin_expect(n >= kLanes, true)) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < n ? from[i] : rest;
+  return load(lanes);
+}
+
+INLINE void store_first(float* to, Index n, Floats value) {
+  if (__builtin_expect(n >= kLanes, true)) return store(to, value);
+  float lanes[kLanes];
+  store(lanes, value);
+  if (n > 0) std::memcpy(to, lanes, n * sizeof(float));
+}
+
+// Asks for a line in the second-level cache. Any address will do, so it is an integer.
+INLINE void prefetch(const void* base, Index offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
+}
+
+// Lane i of the result is lane `pick(i)` of a and b laid end to end.
+template <auto pick, class V>
+INLINE V shuffle(V a, V b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, pick(i)...);
+#else
+    return __builtin_shuffle(a, b, Ints{pick(i)...});
+#endif
+  }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
+// a * b + c
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// VNNI multiplies unsigned by signed bytes, so there weights are stored with this added.
+constexpr int kWeightOffset = kHasVnni ? 128 : 0;
+
+// Adds to each lane the dot product of its four bytes of weights and of x. x never holds -128.
+INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
+#elif defined(__AVXVNNI__)
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(x)));
+#elif defined(__AVX512F__)
+  const __m512i w = __m512i(weights), v = __m512i(x);
+  const __m512i flipped = _mm512_mask_sub_epi8(v, _mm512_movepi8_mask(w), __m512i{}, v);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+  const __m256i w = __m256i(weights), v = __m256i(x);
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#else
+  using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+  using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
+  const auto low = [](Ints v) { return Shorts(Halves(v) << 8) >> 8; };
+  const auto high = [](Ints v) { return Shorts(v) >> 8; };
+  const Words pairs = Words(low(weights) * low(x) + high(weights) * high(x));
+  return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+#endif
+}
+
+// Stores the lanes that lie strictly between low and high, and counts them. Writes a whole vector.
+INLINE int store_between(float* to, Floats x, Floats low, Floats high) {
+#if defined(__AVX512F__)
+  const __mmask16 kept = _mm512_mask_cmplt_ps_mask(_mm512_cmplt_ps_mask(low, x), x, high);
+  store(to, _mm512_maskz_compress_ps(kept, x));
+  return __builtin_popcount(kept);
+#elif defined(__AVX2__)
+  static constexpr struct Orders {
+    uint32_t of[256] = {};  // for each mask, its lanes' numbers in four bits each
+    constexpr Orders() {
+      for (int mask = 0; mask < 256; ++mask)
+        for (int lane = 7; lane >= 0; --lane)
+          if (mask >> lane & 1) of[mask] = of[mask] << 4 | lane;
+    }
+  } kOrders;
+  const int kept = _mm256_movemask_ps(Floats((low < x) & (x < high)));
+  const Words order = (Words{} + kOrders.of[kept]) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
+  store(to, _mm256_permutevar8x32_ps(x, __m256i(order)));
+  return __builtin_popcount(kept);
+#else
+  int count = 0;
+  for (int i = 0; i < kLanes; ++i) {
+    to[count] = x[i];
+    count += (low[i] < x[i]) & (x[i] < high[i]);
+  }
+  return count;
+#endif
+}
+
+}  // namespace
+}  // namespace hpu_runner

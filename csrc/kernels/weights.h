@@ -1,0 +1,116 @@
+// From a checkpoint's rows to panels, and back for an embedding's sake.
+#pragma once
+
+#include "kernels/layout.h"
+
+namespace hpu_runner {
+namespace {
+
+constexpr uint32_t kOffsetBytes = kWeightOffset * 0x01010101u;
+
+INLINE Floats widen_float16(Words half) {
+  const Words magnitude = (half & 0x7fff) << 13;
+  const Words normal = magnitude + (112 << 23);
+  const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
+  const Words finite = magnitude < (1 << 23) ? subnormal : normal;
+  return Floats((magnitude < (31 << 23) ? finite : magnitude | 0x7f800000) | (half & 0x8000) << 16);
+}
+
+// A vector of `row` from input `at` on, with zeros past its `depth`.
+INLINE Floats read_stored(const StoredRow& row, Index at, Index depth) {
+  using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+  if (!row.data || at >= depth) return Floats{};
+  const Index n = min<Index>(depth - at, kLanes);
+  const Byte* from = row.data + at * row.stride;
+  const auto read = [&]<class V, class T>(V, T) {
+    if (n == kLanes && row.stride == sizeof(T)) return load<V>(from);
+    T values[kLanes] = {};
+    for (Index i = 0; i < n; ++i) values[i] = load<T>(from + i * row.stride);
+    return load<V>(values);
+  };
+  if (row.type == Stored::kFloat32) return read(Floats{}, float{});
+  const Words half = __builtin_convertvector(read(Halves{}, uint16_t{}), Words);
+  return row.type == Stored::kBfloat16 ? Floats(half << 16) : widen_float16(half);
+}
+
+// Takes a vector of steps from each of a vector of rows, and stores them step by step.
+template <class Read>
+INLINE void store_steps(Byte* to, Index step_bytes, Read read_row) {
+  Words square[kLanes];
+  for (int r = 0; r < kLanes; ++r) square[r] = read_row(r);
+  transpose(square);
+  for (int step = 0; step < kLanes; ++step) store(to + step * step_bytes, square[step]);
+}
+
+// Fills one of each pair of vectors.
+inline void pack_int8_half(const StoredRow* rows, Index depth, Byte* to) {
+  constexpr Index kStepBytes = kPairBytes<Format::kInt8>;
+  for (Index at = 0; at < depth; at += kGroup) {
+    const Index n = round_up(min(kGroup, depth - at), kRun);
+    Byte bytes[kLanes][kGroup];
+    for (int r = 0; r < kLanes; ++r) {
+      float values[kGroup];
+      for (Index i = 0; i < n; i += kLanes) store(values + i, read_stored(rows[r], at + i, depth));
+      store(to + 4 * r, quantize_group(values, n, bytes[r], kRun).scale);
+    }
+    to += kStepBytes;
+    for (Index i = 0; i < n; i += kVectorBytes, to += kLanes * kStepBytes) {
+      store_steps(to, kStepBytes, [&](int r) { return load<Words>(bytes[r] + i) ^ kOffsetBytes; });
+    }
+  }
+}
+
+inline void pack_panel(Format format, const StoredRow* rows, Index depth, Byte* panel) {
+  if (format == Format::kInt8) {
+    pack_int8_half(rows, depth, panel);
+    pack_int8_half(rows + kLanes, depth, panel + kVectorBytes);
+    return;
+  }
+  for (Index at = 0; at < round_up(depth, kChunkSteps); at += kLanes) {
+    const auto read = [&](int r) { return read_stored(rows[r], at, depth); };
+    if (format == Format::kBfloat16) {
+      store_steps(panel + at * kVectorBytes, kVectorBytes,
+                  [&](int r) { return bfloat16_pair(read(r), read(r + kLanes)); });
+      continue;
+    }
+    for (int half = 0; half < 2; ++half) {
+      store_steps(panel + (2 * at + half) * kVectorBytes, 2 * kVectorBytes,
+                  [&](int r) { return Words(read(half * kLanes + r)); });
+    }
+  }
+}
+
+// `words` is the row's place in the panel's first pair.
+inline void add_int8_row(const Byte* words, Index depth, float* out) {
+  const auto next_word = [&] {
+    return load<uint32_t>((words += 2 * kVectorBytes) - 2 * kVectorBytes);
+  };
+  float scale = 0;
+  for (Index at = 0; at < depth; at += kRun) {
+    if (at % kGroup == 0) scale = __builtin_bit_cast(float, next_word());
+    Byte bytes[kRun];
+    for (Index i = 0; i < kRun; i += 4) store(bytes + i, next_word() ^ kOffsetBytes);
+    Run run;
+    dequantize_run(bytes, scale, run);
+    for (Index i = at; i < min(at + kRun, depth); i += kLanes) {
+      store_first(out + i, depth - i, load_first(out + i, depth - i) + run[(i - at) / kLanes]);
+    }
+  }
+}
+
+inline void add_weight_row(const Panels& weights, Index row, float* out) {
+  const Byte* panel = weights.data + row / kPanelWidth * weights.panel_bytes;
+  const Index column = row % kPanelWidth;
+  if (weights.format == Format::kInt8) return add_int8_row(panel + 4 * column, weights.depth, out);
+  for (Index i = 0; i < weights.depth; ++i) {
+    if (weights.format == Format::kFloat32) {
+      out[i] += load<float>(panel + 4 * (i * kPanelWidth + column));
+    } else {
+      const uint32_t word = load<uint32_t>(panel + 4 * (i * kLanes + column % kLanes));
+      out[i] += __builtin_bit_cast(float, column < kLanes ? word << 16 : word & 0xffff0000);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hpu_runner

@@ -1,0 +1,110 @@
+#include "ops/linear.h"
+
+namespace hpu_runner {
+namespace {
+
+// Activations that a thread keeps in its second-level cache while the weights pass by.
+constexpr Index kBandBytes = 512 << 10;
+
+StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
+  for (const StoredMatrix& part : parts) {
+    if (row >= 0 && row < part.rows)
+      return {part.data + row * part.row_stride, part.stride, part.type};
+    row -= part.rows;
+  }
+  return {};
+}
+
+// Memory delivers more to a core that reads several panels at once, if the tasks still come even.
+int choose_streams(Index panels, int most, int threads) {
+  const auto longest_share = [&](int streams) {
+    return ceil_div(ceil_div(panels, streams), threads) * streams;
+  };
+  int streams = most;
+  while (streams > 1 && 16 * longest_share(streams) > 17 * longest_share(1)) --streams;
+  return streams;
+}
+
+}  // namespace
+
+Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
+               std::span<const float> bias, Activation activation, bool gated)
+    : Op(std::move(owner)) {
+  const Kernels& kernels = machine->kernels;
+  Index rows = 0;
+  for (const StoredMatrix& part : parts) {
+    require(part.depth > 0 && part.depth == parts[0].depth, "weights differ in their input size");
+    rows += part.rows;
+  }
+  require(rows > 0, "weights are empty");
+  require(bias.empty() || std::ssize(bias) == rows, "a bias does not fit its weights");
+  require(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows),
+          "a gate differs in size from what it gates");
+
+  const Index lanes = kernels.lanes, depth = parts[0].depth, width = gated ? rows / 2 : rows;
+  const Index panel_bytes = kernels.panel_bytes(format, depth);
+  panel_count_ = ceil_div(rows, 2 * lanes);
+  memory_ = machine->weights.allocate(panel_count_ * panel_bytes);
+  if (!bias.empty()) bias_.resize(panel_count_ * 2 * lanes);
+  panels_ = {format,      depth,         width,
+             panel_bytes, memory_.get(), bias.empty() ? nullptr : bias_.data(),
+             activation,  gated};
+
+  machine->pool.run(panel_count_, [&](Index panel, int) {
+    StoredRow stored[2 * kMaxLanes] = {};
+    for (Index i = 0; i < 2 * lanes; ++i) {
+      const Index output = gated ? panel * lanes + i % lanes : panel * 2 * lanes + i;
+      if (output >= width) continue;
+      const Index row = gated && i >= lanes ? width + output : output;
+      stored[i] = find_row(parts, row);
+      if (!bias.empty()) bias_[panel * 2 * lanes + i] = bias[row];
+    }
+    kernels.pack_panel(format, stored, depth, memory_.get() + panel * panel_bytes);
+  });
+}
+
+void Linear::run(const Step&, Operands in, Operands out) {
+  require_shapes(out, 1, width(), require_shapes(in, 1, depth()));
+  apply(in[0], out[0]);
+}
+
+void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
+  if (out.rows == 0) return;
+  const Kernels& kernels = machine->kernels;
+  const Format format = panels_.format;
+  const int threads = machine->pool.size(), most_rows = kernels.tile_rows(format);
+  const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, most_rows));
+  const Index tiles = ceil_div(out.rows, tile_rows);
+  const Index row_bytes = kernels.tile_row_bytes(format, depth());
+
+  Byte* packed = machine->tiles.get<Byte>(out.rows * row_bytes);
+  machine->pool.run(tiles, [&](Index tile, int) {
+    const Index first = tile * tile_rows, count = std::min(tile_rows, out.rows - first);
+    const float* rows[kMaxTileRows];
+    for (Index r = 0; r < count; ++r) rows[r] = x[picked ? picked[first + r] : first + r];
+    kernels.pack_tile(format, rows, count, depth(), packed + first * row_bytes);
+  });
+
+  // A task is a band of tiles times a few panels. Those lie far apart, so that each of its streams
+  // carries on where that of the task before it left off.
+  const Index band_tiles = std::max<Index>(4, kBandBytes / (tile_rows * row_bytes));
+  Index bands = ceil_div(tiles, band_tiles);
+  if (tiles >= 8 * threads) bands = ceil_div(bands, threads) * threads;  // each keeps to its rows
+  const int streams =
+      choose_streams(panel_count_, std::min<int>(kMaxStreams, most_rows / tile_rows), threads);
+  const Index columns = ceil_div(panel_count_, streams);
+  machine->pool.run(bands * columns, [&](Index task, int) {
+    const Index band = task / columns, panel = task % columns;
+    const Index first = band * tiles / bands * tile_rows;
+    const Index end = std::min((band + 1) * tiles / bands * tile_rows, out.rows);
+    kernels.multiply(panels_, {.tiles = packed + first * row_bytes,
+                               .rows = end - first,
+                               .tile_rows = tile_rows,
+                               .first_panel = panel,
+                               .panel_step = columns,
+                               .streams = int(ceil_div(panel_count_ - panel, columns)),
+                               .out = out[first]});
+  });
+}
+
+}  // namespace hpu_runner

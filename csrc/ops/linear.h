@@ -1,0 +1,41 @@
+// activation(x @ weight.T + bias), on packed weights. Every matrix product goes through this.
+#pragma once
+
+#include "ops/op.h"
+
+namespace hpu_runner {
+
+// A checkpoint's [rows, depth] weights. Strides are in bytes.
+struct StoredMatrix {
+  const Byte* data;
+  Index rows, depth, row_stride, stride;
+  Stored type;
+};
+
+class Linear final : public Op {
+ public:
+  // The outputs are those of all `parts`, side by side. With `gated`, there are two parts, and the
+  // outputs are activation(first) * second. `bias` is empty, or has a value for each row of them.
+  Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
+         std::span<const float> bias, Activation activation, bool gated);
+
+  Index depth() const { return panels_.depth; }
+  Index width() const { return panels_.width; }
+
+  void run(const Step&, Operands in, Operands out) override;
+
+  // Row r of `out` comes from row `picked[r]` of x, or with none picked, from row r.
+  void apply(Matrix x, Matrix out, const int32_t* picked = nullptr) const;
+
+  void add_weight_row(Index row, float* out) const {
+    machine->kernels.add_weight_row(panels_, row, out);
+  }
+
+ private:
+  Index panel_count_;
+  Panels panels_;
+  std::shared_ptr<Byte> memory_;
+  std::vector<float> bias_;
+};
+
+}  // namespace hpu_runner

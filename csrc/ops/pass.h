@@ -1,0 +1,45 @@
+// A checked copy of a ForwardMeta: where each token sits, and which blocks it reads and writes.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/support.h"
+
+namespace hpu_runner {
+
+using IntSpan = std::span<const int32_t>;
+
+// The fields of `forward_meta.Part`.
+struct Part {
+  IntSpan token_starts, token_counts, context_lens, source_lens;
+  IntSpan block_starts, block_counts, block_list;
+  Index num_tokens;
+};
+
+class Pass {
+ public:
+  // The tokens of one request.
+  struct Row {
+    Index first_token, tokens, first_position, source_len, first_block;
+  };
+
+  Pass(const Part& encoder, const Part& decoder, IntSpan positions, IntSpan cache_slots,
+       IntSpan token_types, Index block_size);
+
+  Index tokens() const { return positions.size(); }
+
+  const Index block_size;
+  const std::vector<int32_t> positions, cache_slots, token_types;  // the last may be empty
+  std::vector<Row> rows;
+  std::vector<int32_t> real_tokens;  // all but the padding
+  std::vector<int32_t> blocks;       // the rows' tables, end to end
+
+  // Each is one more than the largest in use, for ops to hold against the size of their tables.
+  Index position_limit, type_limit, block_limit;
+
+ private:
+  void add_rows(const Part& part, Index first_token);
+};
+
+}  // namespace hpu_runner

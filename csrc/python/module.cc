@@ -1,0 +1,197 @@
+// hpu_runner.ops.cpu._native. Its stub, _native.pyi, says what each name is for.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/attention.h"
+#include "ops/embedding.h"
+#include "ops/experts.h"
+#include "ops/program.h"
+#include "python/convert.h"
+#include "runtime/paths.h"
+
+namespace hpu_runner {
+namespace {
+
+using namespace nb::literals;
+template <class T>
+using Shared = std::shared_ptr<T>;
+using Dims = std::array<Index, 3>;
+
+// Lets other Python threads run, but none of them on this machine.
+class Exclusive {
+ public:
+  explicit Exclusive(Machine& machine) : lock_(machine.busy) {}
+
+ private:
+  nb::gil_scoped_release released_;
+  std::lock_guard<std::mutex> lock_;
+};
+
+void bind_machine(nb::module_& m) {
+  m.def("supported_paths", [] {
+    std::vector<std::string> names;
+    for (const Path& path : supported_paths()) names.push_back(path.name);
+    return names;
+  });
+
+  nb::class_<Machine>(m, "Machine")
+      .def("__init__", [](Machine* self, const std::string& name, int threads) {
+        require(threads > 0, "a machine needs a thread");
+        for (const Path& path : supported_paths()) {
+          if (path.name == name) return void(new (self) Machine(*path.kernels, threads));
+        }
+        require(false, "this CPU has no such path");
+      });
+
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBfloat16)
+      .value("int8", Format::kInt8);
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu)
+      .value("tanh", Activation::kTanh);
+
+  nb::class_<KvCache>(m, "KvCache")
+      .def(nb::init<Shared<Machine>, Format, Index>())
+      .def("block_bytes",
+           [](const KvCache& cache, Dims d) {
+             return cache.block_bytes({d[0], d[1], d[2]});
+           })
+      .def("allocate",
+           [](KvCache& cache, Dims d, Index blocks) {
+             Exclusive scope(*cache.machine);
+             cache.allocate({d[0], d[1], d[2]}, blocks);
+           })
+      .def("fill",
+           [](KvCache& cache, const std::vector<int32_t>& blocks, float value) {
+             Exclusive scope(*cache.machine);
+             cache.fill(blocks, value);
+           })
+      .def("copy", [](KvCache& cache, const In<int32_t>& pairs) {
+        Exclusive scope(*cache.machine);
+        cache.copy(span_of(pairs));
+      });
+}
+
+void bind_ops(nb::module_& m) {
+  nb::class_<Op>(m, "Op");
+
+  nb::class_<Linear, Op>(m, "Linear")
+      .def("__init__", [](Linear* self, const Shared<Machine>& machine, Format format,
+                          const std::vector<Weights>& weights, const In<float>& bias,
+                          Activation activation, bool gated) {
+        std::vector<StoredMatrix> parts;
+        for (const Weights& part : weights) parts.push_back(stored_matrix(part));
+        Exclusive scope(*machine);
+        new (self) Linear(machine, format, parts, span_of(bias), activation, gated);
+      });
+
+  nb::class_<Embedding, Op>(m, "Embedding")
+      .def(nb::init<Shared<Linear>, Index, Shared<Linear>, Shared<Linear>>(), "tokens"_a,
+           "first_token"_a, "positions"_a.none(), "token_types"_a.none());
+
+  nb::class_<Add, Op>(m, "Add").def(nb::init<Shared<Machine>>());
+
+  nb::class_<AddNorm, Op>(m, "AddNorm")
+      .def("__init__", [](AddNorm* self, Shared<Machine> machine, const In<float>& weight,
+                          const In<float>& bias, float eps, bool centered) {
+        new (self) AddNorm(machine, span_of(weight), span_of(bias), eps, centered);
+      });
+
+  nb::class_<Mlp, Op>(m, "Mlp").def(nb::init<Shared<Linear>, Shared<Linear>>());
+
+  nb::class_<Experts, Op>(m, "Experts")
+      .def("__init__", [](Experts* self, Shared<Linear> router, std::vector<Shared<Mlp>> experts,
+                          Index first_expert, Index top_k, bool normalize, const In<float>& bias) {
+        new (self) Experts(router, experts, first_expert, top_k, normalize, span_of(bias));
+      });
+}
+
+void bind_attention(nb::module_& m) {
+  nb::class_<Rotary>(m, "Rotary")
+      .def("__init__", [](Rotary* self, const In<float, nb::ndim<2>>& cos, const In<float>& sin,
+                          bool interleaved) {
+        new (self) Rotary(span_of(cos), span_of(sin), cos.shape(1), interleaved);
+      });
+
+  nb::class_<Heads>(m, "Heads")
+      .def(
+          "__init__",
+          [](Heads* self, Shared<Linear> projection, Shared<KvCache> cache, Index layer, Dims dims,
+             float scale, Shared<AddNorm> query_norm, Shared<AddNorm> key_norm,
+             Shared<Rotary> rotary) {
+            const Heads heads = {projection, cache, layer,      dims[0],  dims[1],
+                                 dims[2],    scale, query_norm, key_norm, rotary};
+            heads.require_consistent();
+            new (self) Heads(heads);
+          },
+          "projection"_a, "cache"_a, "layer"_a, "dims"_a, "scale"_a, "query_norm"_a.none(),
+          "key_norm"_a.none(), "rotary"_a.none());
+
+  nb::class_<CacheWriter, Op>(m, "CacheWriter")
+      .def(nb::init<Shared<Linear>, Shared<KvCache>, Index, Shared<AddNorm>>(), "projection"_a,
+           "cache"_a, "layer"_a, "key_norm"_a.none());
+
+  nb::class_<Attention, Op>(m, "Attention")
+      .def("__init__", [](Attention* self, const Heads& heads, Shared<Linear> output, bool causal,
+                          const In<float>& bias) {
+        new (self) Attention(heads, output, causal, span_of(bias));
+      });
+}
+
+void bind_step(nb::module_& m) {
+  nb::class_<Pass>(m, "Pass").def("__init__", [](Pass* self, nb::handle meta, Index block_size) {
+    Fields fields;
+    new (self) Pass(fields.part(meta.attr("encoder")), fields.part(meta.attr("decoder")),
+                    fields.ints(meta, "positions"), fields.ints(meta, "cache_slots"),
+                    fields.ints(meta, "token_types"), block_size);
+  });
+
+  using Recorded = std::tuple<Shared<Op>, std::vector<size_t>, std::vector<size_t>>;
+  nb::class_<Program>(m, "Program")
+      .def("__init__",
+           [](Program* self, Shared<Machine> machine, const std::vector<Recorded>& recorded) {
+             std::vector<Program::Instruction> instructions;
+             for (const auto& [op, in, out] : recorded) instructions.push_back({op, in, out});
+             new (self) Program(machine, instructions);
+           })
+      .def(
+          "run",
+          [](const Program& program, const std::vector<Out<float, nb::ndim<2>>>& arrays,
+             const Pass* pass, const std::optional<In<int32_t>>& ids) {
+            std::vector<Matrix> buffers;
+            for (const auto& array : arrays) buffers.push_back(matrix_of(array));
+            Exclusive scope(*program.machine);
+            program.run({pass, ids ? span_of(*ids) : IntSpan{}}, buffers);
+          },
+          "buffers"_a.noconvert(), "where"_a = nb::none(), "ids"_a.noconvert() = nb::none());
+
+  m.def("sample", [](Machine& machine, const Out<float, nb::ndim<2>>& logits, nb::handle options,
+                     nb::handle results) {
+    Fields fields;
+    const Sampling sampling = fields.sampling(options);
+    const Samples samples = fields.samples(results);
+    Exclusive scope(machine);
+    sample(machine, matrix_of(logits), sampling, samples);
+  });
+}
+
+}  // namespace
+}  // namespace hpu_runner
+
+NB_MODULE(_native, m) {
+  nanobind::set_leak_warnings(false);  // a host program may well hold its model to the very end
+  hpu_runner::bind_machine(m);
+  hpu_runner::bind_ops(m);
+  hpu_runner::bind_attention(m);
+  hpu_runner::bind_step(m);
+}

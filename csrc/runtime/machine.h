@@ -1,0 +1,36 @@
+// What the ops of one back end share.
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+
+#include "runtime/memory.h"
+#include "runtime/support.h"
+#include "runtime/thread_pool.h"
+
+namespace hpu_runner {
+
+struct Machine {
+  Machine(const Kernels& path, int threads) : kernels(path), pool(threads) {}
+
+  // Calls work(row) for each row, on several threads if the rows are worth it.
+  template <class Work>
+  void for_rows(Index rows, Index width, const Work& work) {
+    constexpr Index kTaskValues = 4096;
+    const Index each = ceil_div(kTaskValues, std::max<Index>(width, 1));
+    pool.run(ceil_div(rows, each), [&](Index task, int) {
+      for (Index row = task * each; row < std::min(rows, (task + 1) * each); ++row) work(row);
+    });
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::mutex busy;  // held by the one call from Python that may use all this
+  Arena weights;
+  Scratch tiles;       // the input of a product
+  Scratch inner;       // what an op's first product yields
+  Scratch outer;       // and its second stage
+  Scratch per_thread;  // split evenly
+};
+
+}  // namespace hpu_runner

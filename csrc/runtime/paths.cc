@@ -1,0 +1,33 @@
+#include "runtime/paths.h"
+
+#if defined(HPU_RUNNER_X86)
+#include <cpuid.h>
+#endif
+
+namespace hpu_runner {
+
+namespace paths {
+extern const Kernels avx512_vnni, avx512, avx2_vnni, avx2, portable;
+}
+
+std::vector<Path> supported_paths() {
+  std::vector<Path> found;
+#if defined(HPU_RUNNER_X86)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  unsigned a = 0, b, c, d;  // Clang's builtin does not know AVX-VNNI
+  const bool avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+
+  if (avx512 && __builtin_cpu_supports("avx512vnni"))
+    found.push_back({"avx512_vnni", &paths::avx512_vnni});
+  if (avx512) found.push_back({"avx512", &paths::avx512});
+  if (avx2 && avx_vnni) found.push_back({"avx2_vnni", &paths::avx2_vnni});
+  if (avx2) found.push_back({"avx2", &paths::avx2});
+#endif
+  found.push_back({"portable", &paths::portable});
+  return found;
+}
+
+}  // namespace hpu_runner

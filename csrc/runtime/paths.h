@@ -1,0 +1,18 @@
+// The instruction-set paths that this CPU can run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace hpu_runner {
+
+struct Path {
+  std::string name;
+  const Kernels* kernels;
+};
+
+std::vector<Path> supported_paths();  // fastest first
+
+}  // namespace hpu_runner

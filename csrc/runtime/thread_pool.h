@@ -1,0 +1,75 @@
+// Threads that share out numbered tasks, cheaply enough to do so every few microseconds.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace hpu_runner {
+
+// Each thread gets a run of neighbouring tasks, then takes from the far end of the others' runs.
+// A job ends when its tasks are done, so nobody waits for a thread that has claimed none.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);  // the caller of `run` is one of them
+  ~ThreadPool();
+
+  int size() const { return static_cast<int>(shares_.size()); }
+
+  // Calls work(task, thread) for each task below `tasks`. `work` must not throw or call `run`.
+  template <class Work>
+  void run(Index tasks, const Work& work) {
+    if (tasks <= 1 || size() == 1) {
+      for (Index task = 0; task < tasks; ++task) work(task, 0);
+      return;
+    }
+    share_out(tasks, &work, [](const void* erased, Index task, int thread) {
+      (*static_cast<const Work*>(erased))(task, thread);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void* work, Index task, int thread);
+
+  struct Range {
+    uint32_t begin, end;
+  };
+
+  // `call` and `work` hold still while one of the tasks is unfinished, so claim one, then read.
+  struct alignas(128) Share {
+    alignas(8) std::atomic<Range> unclaimed{Range{}};
+    Call call = nullptr;
+    const void* work = nullptr;
+  };
+
+  // A place to wait: spinning at first, since waking a thread takes longer than most jobs.
+  class alignas(128) Signal {
+   public:
+    template <class Ready>
+    void await(std::chrono::microseconds spin, Ready ready);
+    void notify();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
+  void share_out(Index tasks, const void* work, Call call);
+  void work_off(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<Index> unfinished_{0};
+  Signal posted_, finished_;
+};
+
+}  // namespace hpu_runner

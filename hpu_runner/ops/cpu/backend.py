@@ -1,0 +1,158 @@
+"""The op contract on the CPU. Activations are float32, whatever the width of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from paddle import Tensor
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
+from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.ops import specs
+from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.cpu import _native, collectives, host, layers
+from hpu_runner.ops.cpu.capture import Captured
+from hpu_runner.ops.cpu.launcher import Launcher
+from hpu_runner.ops.cpu.packing import Packer
+from hpu_runner.ops.cpu.tensors import Results, view, wrap
+from hpu_runner.ops.groups import Group
+
+# A step's buffers together hold less than this many matrices of its widest layer's size.
+_LIVE_MATRICES = 8
+
+
+class CpuBackend(Backend):
+    def __init__(self, options: BackendOptions) -> None:
+        super().__init__(options)
+        self.path = host.choose_path()
+        self.threads = options.threads or max(1, host.usable_cores() // options.local_ranks)
+        self._machine = _native.Machine(self.path, self.threads)
+        self._block_size = options.limits.block_size
+        self._cache = _native.KvCache(
+            self._machine, _native.Format[options.dtype], self._block_size
+        )
+        self._launcher = Launcher(self._machine)
+        self._pack = Packer(self._machine, self._cache, options)
+        self._add = _native.Add(self._machine)
+        self._ids, self._rows = Results(np.int32), Results()
+        self._first_output: OutputRows | None = None
+        self._last_tokens: Ints = np.empty(0, np.int32)
+        self._widest_layer = self._widest_head = 0
+
+    def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
+        self._widest_head = max(self._widest_head, len(spec.tokens))
+        tokens = self._pack.linear([specs.Projection(spec.tokens)])
+        op = self._pack.embedding(spec, tokens)
+        return layers.Embedding(self._launcher, op, tokens, spec.tokens.shape)
+
+    def add_norm(self, spec: specs.NormSpec) -> AddNorm:
+        return layers.AddNorm(self._launcher, self._pack.norm(spec))
+
+    def attention(self, spec: specs.AttentionSpec) -> PassOp:
+        return self._layer(self._pack.attention(spec), spec.output.weight.shape)
+
+    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
+        return layers.CacheWriter(self._launcher, self._pack.cache_writer(spec, cache_layer))
+
+    def mlp(self, spec: specs.MlpSpec) -> RowOp:
+        return self._layer(self._pack.mlp(spec), spec.down.weight.shape)
+
+    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        inner = max((len(expert.up.weight) for expert in spec.experts), default=0)
+        return self._layer(self._pack.experts(spec), (spec.router.shape[1], inner))
+
+    def _layer(self, op: _native.Op, last_weight: tuple[int, ...]) -> layers.Layer:
+        self._widest_layer = max(self._widest_layer, *last_weight)
+        return layers.Layer(self._launcher, op, last_weight[0])
+
+    def head(self, spec: specs.Projection) -> RowOp:
+        self._widest_head = max(self._widest_head, len(spec.weight))
+        return layers.Head(self._launcher, self._pack.linear([spec]), len(spec.weight))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._launcher.launch(self._add, [x, y], [(x.shape[0], x.shape[1])])[0]
+
+    def all_reduce(self, group: Group) -> RowOp:
+        return collectives.all_reduce(self._launcher, group)
+
+    def across_ranks(self, op: RowOp, data: Group, world: Group) -> RowOp:
+        return collectives.across_ranks(self._launcher, op, data, world)
+
+    def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
+        return collectives.gather_vocab(self._launcher, group, vocab_size)
+
+    def capture(self, forward: PassOp) -> PassOp:
+        return Captured(self._launcher, forward)
+
+    def block_bytes(self, shape: specs.CacheShape) -> int:
+        return self._cache.block_bytes((shape.num_layers, shape.num_kv_heads, shape.head_dim))
+
+    def free_memory(self) -> int:
+        limits = self.options.limits
+        activations = _LIVE_MATRICES * limits.max_num_batched_tokens * self._widest_layer
+        logits = (2 * limits.max_output_rows + _LIVE_MATRICES * self.threads) * self._widest_head
+        share = host.available_memory() // self.options.local_ranks
+        return max(0, share - 4 * (activations + logits))
+
+    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
+        dims = (shape.num_layers, shape.num_kv_heads, shape.head_dim)
+        try:
+            self._cache.allocate(dims, num_blocks + 1)
+        except MemoryError:
+            size = num_blocks * self.block_bytes(shape) / 2**30
+            raise ConfigError(f"there is no room for {size:.1f} GiB of KV cache") from None
+
+    def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
+        self._cache.fill(list(blocks), value)
+
+    def upload(self, step: Step, *, overlapped: bool = False) -> None:
+        self._launcher.step += 1
+        if step.source:
+            self._upload_pass(step.source)
+        self._upload_pass(step.meta)
+        if len(step.block_copies):
+            self._cache.copy(step.block_copies)
+        self._first_output = step.outputs[0] if step.outputs else None
+
+    def _upload_pass(self, meta: ForwardMeta) -> None:
+        meta.device = _native.Pass(meta, self._block_size)
+        meta.ids_remove_padding = self._ids.take(meta.token_ids.shape, self._launcher.step)
+        ids = view(meta.ids_remove_padding)
+        ids[:] = meta.token_ids
+        if meta.feed_rows is not None:
+            fed = np.flatnonzero(meta.feed_rows >= 0)
+            ids[meta.encoder.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
+
+    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
+        states = view(hidden)
+        rows = self._rows.take((len(output.rows), states.shape[1]), self._launcher.step)
+        states.take(output.rows, 0, view(rows))
+        return rows
+
+    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
+        states = view(hidden)
+        runs = zip(pooled.starts, pooled.starts + pooled.lengths, strict=True)
+        return wrap(np.stack([states[np.arange(*run)].mean(axis=0) for run in runs]))
+
+    def sample(self, logits: Tensor, output: OutputRows) -> Samples:
+        rows, top = len(output.rows), output.sampling.num_logprobs
+        samples = Samples(np.empty(rows, np.int32))
+        if top is not None:
+            samples.logprobs, samples.ranks = np.zeros(rows, np.float32), np.ones(rows, np.int32)
+            samples.top_tokens = np.zeros((rows, top), np.int32)
+            samples.top_logprobs = np.zeros((rows, top), np.float32)
+        _native.sample(self._machine, view(logits), output.sampling, samples)
+        if output is self._first_output:
+            self._last_tokens = samples.tokens.copy()
+        return samples
+
+    def read_samples(self, handle: Samples) -> Samples:
+        return handle
+
+    def to_host(self, x: Tensor) -> Floats:
+        return view(x).copy()
+
+    def from_host(self, x: Floats) -> Tensor:
+        return wrap(np.array(x, np.float32, order="C"))

@@ -1,0 +1,106 @@
+"""From specs to native ops, which own packed copies of the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.ops import specs
+from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.cpu import _native
+from hpu_runner.ops.specs import Projection, Weights
+
+
+class Packer:
+    def __init__(
+        self, machine: _native.Machine, cache: _native.KvCache, options: BackendOptions
+    ) -> None:
+        self._machine, self._cache = machine, cache
+        self._format = _native.Format[options.quantization or options.dtype]
+        self._unquantized = _native.Format[options.dtype]
+        self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
+
+    def linear(
+        self,
+        parts: Sequence[Projection],
+        activation: str = "none",
+        *,
+        gated: bool = False,
+        format: _native.Format | None = None,
+    ) -> _native.Linear:
+        bias = None
+        if any(part.bias is not None for part in parts):
+            bias = np.concatenate(
+                [np.zeros(len(p.weight)) if p.bias is None else _floats(p.bias) for p in parts]
+            )
+        return _native.Linear(
+            self._machine,
+            self._format if format is None else format,
+            [_stored(part.weight) for part in parts],
+            _floats(bias),
+            _native.Activation[activation],
+            gated,
+        )
+
+    def embedding(self, spec: specs.EmbeddingSpec, tokens: _native.Linear) -> _native.Embedding:
+        positions, types = (
+            None if table is None else self.linear([Projection(table)], format=self._unquantized)
+            for table in (spec.positions, spec.token_types)
+        )
+        return _native.Embedding(tokens, spec.first_token, positions, types)
+
+    def norm(self, spec: specs.NormSpec) -> _native.AddNorm:
+        weight, bias = _floats(spec.weight), _floats(spec.bias)
+        return _native.AddNorm(self._machine, weight, bias, spec.eps, spec.centered)
+
+    def mlp(self, spec: specs.MlpSpec) -> _native.Mlp:
+        parts = [spec.gate, spec.up] if spec.gate else [spec.up]
+        up = self.linear(parts, spec.activation, gated=spec.gate is not None)
+        return _native.Mlp(up, self.linear([spec.down]))
+
+    def experts(self, spec: specs.ExpertsSpec) -> _native.Experts:
+        return _native.Experts(
+            self.linear([Projection(spec.router)], format=_native.Format.float32),
+            [self.mlp(expert) for expert in spec.experts],
+            spec.first_expert,
+            spec.top_k,
+            spec.normalize,
+            _floats(spec.routing_bias),
+        )
+
+    def attention(self, spec: specs.AttentionSpec) -> _native.Attention:
+        own = spec.key_value
+        heads = _native.Heads(
+            self.linear([spec.query, own.key, own.value] if own else [spec.query]),
+            self._cache,
+            spec.cache_layer,
+            (spec.num_heads, spec.num_kv_heads, spec.head_dim),
+            spec.scale,
+            query_norm=self.norm(spec.query_norm) if spec.query_norm else None,
+            key_norm=self.norm(own.key_norm) if own and own.key_norm else None,
+            rotary=self._rotary(spec.rotary) if spec.rotary else None,
+        )
+        causal = spec.span is specs.Span.CAUSAL
+        output = self.linear([spec.output])
+        return _native.Attention(heads, output, causal, _floats(spec.position_bias))
+
+    def cache_writer(self, spec: specs.KeyValueSpec, layer: int) -> _native.CacheWriter:
+        key_norm = self.norm(spec.key_norm) if spec.key_norm else None
+        projection = self.linear([spec.key, spec.value])
+        return _native.CacheWriter(projection, self._cache, layer, key_norm)
+
+    def _rotary(self, spec: specs.Rotary) -> _native.Rotary:
+        if spec not in self._rotaries:
+            self._rotaries[spec] = _native.Rotary(spec.cos, spec.sin, spec.interleaved)
+        return self._rotaries[spec]
+
+
+def _floats(weights: Weights | None) -> Floats:
+    return np.ascontiguousarray(() if weights is None else weights, np.float32)
+
+
+def _stored(weights: Weights) -> Weights:
+    return weights.view(np.uint16) if weights.dtype.name == "bfloat16" else weights

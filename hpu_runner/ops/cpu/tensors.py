@@ -1,0 +1,49 @@
+"""Paddle tensors and NumPy arrays over the same memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+_CACHE_LINE = 64
+_PLACE = paddle.CPUPlace()
+
+
+def empty(shape: tuple[int, ...], dtype: type[np.float32 | np.int32] = np.float32) -> NDArray[Any]:
+    """An array that starts on a cache line."""
+    size = math.prod(shape)
+    spacious = np.empty(size + _CACHE_LINE // 4, dtype)
+    start = -spacious.ctypes.data % _CACHE_LINE // 4
+    return spacious[start : start + size].reshape(shape)
+
+
+def wrap(array: NDArray[Any]) -> Tensor:
+    tensor = Tensor(value=array, place=_PLACE, zero_copy=True)  # type: ignore[call-overload]
+    tensor._array = array  # asking Paddle for it again would take longer than many a kernel
+    return tensor  # type: ignore[no-any-return]
+
+
+def view(tensor: Tensor) -> NDArray[Any]:
+    array: NDArray[Any] | None = getattr(tensor, "_array", None)
+    return np.from_dlpack(tensor.contiguous()) if array is None else array
+
+
+class Results:
+    """One op's results. These last only until the next upload, so a step reuses its forerunner's."""
+
+    def __init__(self, dtype: type[np.float32 | np.int32] = np.float32) -> None:
+        self._dtype = dtype
+        self._step = -1
+        self._shape: tuple[int, ...] | None = None
+        self._tensor: Tensor
+
+    def take(self, shape: tuple[int, ...], step: int) -> Tensor:
+        if step == self._step or shape != self._shape:
+            self._tensor = wrap(empty(shape, self._dtype))
+        self._step, self._shape = step, shape
+        return self._tensor
