@@ -3,8 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+VLLM_VENV := .venv-vllm
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint setup-vllm test-vllm
 
 setup: $(INSTALLED)
 
@@ -25,3 +26,15 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+setup-vllm: $(VLLM_VENV)/.installed
+
+$(VLLM_VENV)/.installed: pyproject.toml scripts/install_vllm.py $(NATIVE)
+	test -d $(VLLM_VENV) || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --editable . pytest pytest-timeout
+	$(VLLM_VENV)/bin/python scripts/install_vllm.py
+	touch $@
+
+# Without cached bytecode, each of vLLM's processes takes several times as long to start.
+test-vllm: setup-vllm
+	PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/pytest -q tests/vllm

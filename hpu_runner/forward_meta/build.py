@@ -86,7 +86,7 @@ def build_forward_meta(
 
 
 def _starts_of(counts: Ints) -> Ints:
-    return counts.cumsum(dtype=np.int32) - counts
+    return np.subtract(counts.cumsum(), counts, dtype=np.int32)
 
 
 def _place_tokens(meta: ForwardMeta, tables: Tables, at: int, slots: Ints, positions: Ints) -> Ints:
@@ -142,7 +142,8 @@ def _block_list(tables: Tables, slots: Ints, counts: Ints, window: int) -> tuple
 
     # Each window takes as many whole rows as fit.
     ends = starts + counts
-    windows, first = [], 0
+    windows: list[Ints] = []
+    first = 0
     while first < len(slots) or not windows:
         padded = np.full(window, tables.pad_block, np.int32)
         if len(slots):

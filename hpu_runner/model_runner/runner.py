@@ -165,7 +165,7 @@ class ModelRunner:
         A bad batch raises `RequestError`, and changes nothing.
         """
         step = self.submit(model_forward_batch)
-        return step and step.result()
+        return step.result() if step else None
 
     def submit(self, model_forward_batch: AnyBatch = None) -> PendingStep | None:
         """`execute_model` without the wait: the next step can be submitted before this is read."""

@@ -97,7 +97,7 @@ class Sampler:
             for row in np.flatnonzero(edited).tolist():
                 rules, output = self.rules[slots[row]], self.output_of(slots[row], lengths[row])
                 allowed[row], bias[row] = rules.allowed, rules.bias(output)
-                history[row] = rules.history and rules.history.entries(output)
+                history[row] = rules.history.entries(output) if rules.history else None
             meta.allowed, meta.bias, meta.history = (
                 _table(entries, size) for entries in (allowed, bias, history)
             )

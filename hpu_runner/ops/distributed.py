@@ -77,7 +77,7 @@ class Rendezvous:
             identity = 1000 + self._number * (2 * size + 1) + index  # clear of a host engine's
             with self.guard():
                 host = core.ProcessGroupGloo.create(self._store, group.rank, group.size, identity)
-                device = host
+                device: Any = host
                 if backend == "hpu":
                     device = core.ProcessGroupCustom.create(
                         self._store, "intel_hpu", group.rank, group.size, identity

@@ -40,9 +40,7 @@ class Replicas:
         min(self._schedulers, key=lambda each: (each.num_waiting, each.num_jobs)).add(job)
 
     def remove(self, job: Job) -> None:
-        runs = job.runs  # `remove` clears them, and the job's own scheduler has to see them
         for scheduler in self._schedulers:
-            job.runs = runs
             scheduler.remove(job)
 
     def schedule(self) -> ModelForwardBatch | None:

@@ -118,4 +118,5 @@ class Attention:
 
         scores = paddle.matmul(floats(queries.swapaxes(0, 1)), keys, transpose_y=True)
         weights = paddle.nn.functional.softmax(scores * floats(self.scale) + floats(bias))
-        return np.swapaxes(paddle.matmul(weights, values).numpy(), 0, 1)
+        attended: Tensor = paddle.matmul(weights, values)
+        return attended.numpy().swapaxes(0, 1)
