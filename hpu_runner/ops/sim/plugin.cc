@@ -24,25 +24,28 @@ void PyErr_SetObject(PyObject* type, PyObject* value);
 void PyErr_SetString(PyObject* type, const char* message);
 }
 
-// plugin.py mirrors Tally and Shared.
+// plugin.py mirrors these three.
 struct Tally {
   int64_t launches, host_syncs, h2d_copies, d2h_copies, cpu_fallbacks;
   int64_t waited;            // nothing was launched since the last wait
   int64_t upload_in_flight;  // the staging buffer is still being read
 };
 
-constexpr size_t kWords = 20, kReals = 4;
+constexpr size_t kWords = 20;
+
+struct Call {
+  uint64_t words[kWords];  // a kernel's pointers and integers, in order
+  double reals[4];         // and its floating-point registers
+  int64_t done;            // set by Python
+};
 
 struct Shared {
   Tally* tally;
   uint64_t memory_total, memory_used;
   void (*on_load)();
   void (*on_fallback)(const char* kernel);
-  void (*on_kernel)(int slot);
-  uint64_t words[kWords];  // the current kernel call's pointers and integers, in order
-  double reals[kReals];    // and its floating-point registers
-  int64_t done;            // Python finished the call
-  PyObject *error_type, *error;  // or else raised this
+  void (*on_kernel)(int slot, Call* call);
+  PyObject *error_type, *error;  // what a call that is not done has raised
   PyObject* device_error;        // the class of a refusal
 };
 
@@ -123,14 +126,11 @@ using Word = uint64_t;
 
 template <int slot, size_t... i>
 void Kernel(Word<i>... words, double r0, double r1, double r2, double r3) {
-  ((sim_shared.words[i] = words), ...);
-  const double reals[kReals] = {r0, r1, r2, r3};
-  std::memcpy(sim_shared.reals, reals, sizeof reals);
-  sim_shared.done = 0;
+  Call call = {{words...}, {r0, r1, r2, r3}, 0};
   sim_shared.error_type = PyExc_KeyboardInterrupt;  // all that can escape the callback's handler
   sim_shared.error = nullptr;
-  sim_shared.on_kernel(slot);
-  if (!sim_shared.done) {
+  sim_shared.on_kernel(slot, &call);
+  if (!call.done) {
     throw PythonError("a simulated kernel failed", sim_shared.error_type, sim_shared.error);
   }
 }

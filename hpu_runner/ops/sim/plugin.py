@@ -34,9 +34,17 @@ class Tally(ctypes.Structure):
     )
 
 
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("words", ctypes.c_uint64 * 20),
+        ("reals", ctypes.c_double * 4),
+        ("done", ctypes.c_int64),
+    )
+
+
 OnLoad = ctypes.CFUNCTYPE(None)
 OnFallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-OnKernel = ctypes.CFUNCTYPE(None, ctypes.c_int)
+OnKernel = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)
 
 
 class Shared(ctypes.Structure):
@@ -47,9 +55,6 @@ class Shared(ctypes.Structure):
         ("on_load", OnLoad),
         ("on_fallback", OnFallback),
         ("on_kernel", OnKernel),
-        ("words", ctypes.c_uint64 * 20),
-        ("reals", ctypes.c_double * 4),
-        ("done", ctypes.c_int64),
         ("error_type", ctypes.py_object),
         ("error", ctypes.py_object),
         ("device_error", ctypes.py_object),
@@ -67,7 +72,7 @@ class Plugin:
         self.kernel_address.restype = ctypes.c_void_p
         self.shared = Shared.in_dll(library, "sim_shared")
         self.shared.device_error = DeviceError
-        self.shared.memory_total = _memory_size()
+        self.shared.memory_total = memory_size()
 
 
 @functools.cache
@@ -97,7 +102,8 @@ def load() -> Plugin:
     return plugin
 
 
-def _memory_size() -> int:
+def memory_size() -> int:
+    """A quarter of this machine's memory, unless the variable says otherwise."""
     setting = os.environ.get(MEMORY_VARIABLE)
     if not setting:
         return min(_GAUDI2_MEMORY, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)

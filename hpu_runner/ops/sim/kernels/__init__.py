@@ -1,5 +1,6 @@
-"""The ordinary Paddle kernels that the vendor registers."""
+"""The ordinary Paddle kernels that the vendor's plugin registers, with the same dtypes."""
 
+from hpu_runner.ops.sim.kernels import elementwise, indexing, layout, reductions  # noqa: F401
+from hpu_runner.ops.sim.kernels.dispatch import register as register_all
 
-def register_all() -> None:
-    pass
+__all__ = ["register_all"]

@@ -1,0 +1,193 @@
+"""Attention for one new token a row, over a flat list of cache blocks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hpu_runner.ops.sim import unproven
+from hpu_runner.ops.sim.arrays import BF16, F16, F32, I64, Array, dot, rounded, wide
+from hpu_runner.ops.sim.card import Card, check_index, refuse
+from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+from hpu_runner.ops.sim.fused.qkv import project_and_rotate
+
+
+def fused_block_attention(
+    src: Array,
+    rotary_embs: Array,
+    key_cache: Array,
+    value_cache: Array,
+    block_groups: Array,
+    block_list: Array,
+    block_mapping: Array,
+    block_bias: Array,
+    block_indices: Array,
+    block_offsets: Array,
+    qkv_weights: Array,
+    qkv_biases: Array | None,
+    linear_weights: Array,
+    q_norm_weights: Array | None,
+    k_norm_weights: Array | None,
+    src_scale: Array | None,
+    qkv_weights_scale: Array | None,
+    q_scale: Array | None,
+    k_scale: Array | None,
+    a_scale: Array | None,
+    v_scale: Array | None,
+    o_linear_scale_x: Array | None,
+    o_linear_scale_y: Array | None,
+    head_dim: int,
+    num_head: int,
+    scaling_factor: float,
+    transpose: bool,
+    use_neox_style: bool,
+    epsilon: float,
+) -> Array:
+    """[B, H] -> [B, H]. Writes each row's key and value to the caches before it reads them."""
+    expect_no_scales(src_scale, qkv_weights_scale, q_scale, k_scale, a_scale, v_scale)
+    expect_no_scales(o_linear_scale_x, o_linear_scale_y)
+    _expect_bfloat16("src", src, 2)
+    expect("rotary_embs", rotary_embs, BF16, (2, len(src), 1, head_dim))
+    norms = None  # one without the other is ignored
+    if q_norm_weights is not None and k_norm_weights is not None:
+        norms = (q_norm_weights, k_norm_weights)
+    queries, keys, values = project_and_rotate(
+        src, qkv_weights, qkv_biases, rotary_embs, norms,
+        head_dim, num_head, transpose, use_neox_style, epsilon,
+    )  # fmt: skip
+    reading = (key_cache, value_cache, block_groups, block_list, block_mapping, block_bias)
+    _check_reading(queries, *reading, linear_weights)
+    blocks, block_size = key_cache.shape[:2]
+    expect("key_cache", key_cache, BF16, (blocks, block_size, *keys.shape[1:]))
+    check_index("block_indices", block_indices, blocks)
+    check_index("block_offsets", block_offsets, block_size)
+    expect("block_indices", block_indices, block_indices.dtype, (len(src),))
+    expect("block_offsets", block_offsets, block_indices.dtype, (len(src),))
+
+    card = Card.in_use
+    card.check_writes(
+        key_cache, block_indices.astype(I64) * block_size + block_offsets, keys[0].size
+    )
+    card.launch(
+        "fused_block_attention",
+        (qkv_biases is None, norms is None, num_head == keys.shape[1]),
+        (src.shape, rotary_embs.shape, key_cache.shape, value_cache.shape, block_groups.shape),
+        {
+            "num_head": num_head,
+            "scaling_factor": float(np.float32(scaling_factor)),
+            "transpose": transpose,
+            "use_neox_style": use_neox_style,
+            "epsilon": epsilon if norms else None,
+            "the shapes of the weights": (qkv_weights.shape, linear_weights.shape),
+            "index dtypes": (block_groups.dtype, block_list.dtype, block_indices.dtype),
+        },
+    )
+    key_cache[block_indices, block_offsets] = keys
+    value_cache[block_indices, block_offsets] = values
+    return dot(_attend(queries, *reading, scaling_factor), linear_weights).astype(BF16)
+
+
+def fused_flatpa_proj(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    block_groups: Array,
+    block_list: Array,
+    block_mapping: Array,
+    block_bias: Array,
+    linear_weights: Array,
+    scaling_factor: float,
+) -> Array:
+    """[B, 1, Nq, D] -> [B, 1, H]"""
+    _expect_bfloat16("query", query, 4)
+    expect("query", query, BF16, (len(query), 1, *query.shape[2:]))
+    queries = wide(query[:, 0])
+    reading = (key_cache, value_cache, block_groups, block_list, block_mapping, block_bias)
+    _check_reading(queries, *reading, linear_weights)
+    Card.in_use.launch(
+        "fused_flatpa_proj",
+        (),
+        [x.shape for x in (query, *reading, linear_weights)],
+        {
+            "scaling_factor": float(np.float32(scaling_factor)),
+            "index dtypes": (block_groups.dtype, block_list.dtype),
+        },
+    )
+    return dot(_attend(queries, *reading, scaling_factor), linear_weights).astype(BF16)[:, None]
+
+
+def _expect_bfloat16(name: str, x: Array, rank: int) -> None:
+    if x.dtype == F16:
+        refuse("its graph holds a bfloat16 constant, and whether float16 compiles is unknown")
+    expect_rank(name, x, rank, BF16)
+
+
+def _check_reading(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    groups: Array,
+    blocks: Array,
+    mapping: Array,
+    bias: Array,
+    linear_weights: Array,
+) -> None:
+    rows, heads, head_dim = queries.shape
+    expect_rank("key_cache", keys, 4)
+    expect_rank("block_list", blocks, 1)
+    expect_rank("linear_weights", linear_weights, 2)
+    if heads % keys.shape[2]:
+        refuse(f"{heads} query heads cannot share {keys.shape[2]} KV heads")
+    expect("key_cache", keys, BF16, (*keys.shape[:3], head_dim))
+    expect("value_cache", values, BF16, keys.shape)
+    expect("block_groups", groups, groups.dtype, blocks.shape)
+    expect("block_mapping", mapping, BF16, (len(blocks), rows))
+    expect("block_bias", bias, BF16, (len(blocks), keys.shape[1]))
+    expect("linear_weights", linear_weights, BF16, (heads * head_dim, linear_weights.shape[1]))
+    check_index("block_list", blocks, len(keys))
+    check_index("block_groups", groups, rows + 1)
+    trusted = Card.in_use.unproven
+    trusted.update(unproven.of_head_size(head_dim), unproven.of_block_size(keys.shape[1]))
+    if (groups == rows).any():
+        trusted.add(unproven.SPARE_GROUP)
+
+
+def _attend(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    groups: Array,
+    blocks: Array,
+    mapping: Array,
+    bias: Array,
+    scale: float,
+) -> Array:
+    """float32 [B, Nq, D] -> [B, Nq * D]. Rows and entries meet through products with the
+    mapping, as on the card, so one entry's NaN reaches every row."""
+
+    def node(x: Array) -> Array:
+        return rounded(x, BF16)
+
+    mapping, bias = wide(mapping), wide(bias)
+    # An entry of no row that repeats the one before it changes nothing. Most padding is such.
+    unmapped = ~mapping.any(axis=1)
+    needed = np.ones(len(blocks), bool)
+    needed[1:] = ~(unmapped[1:] & unmapped[:-1]) | (bias[1:] != bias[:-1]).any(axis=1)
+    needed[1:] |= (blocks[1:] != blocks[:-1]) | (groups[1:] != groups[:-1])
+    groups, blocks, mapping, bias = groups[needed], blocks[needed], mapping[needed], bias[needed]
+
+    rows, entries, (kv_heads, head_dim) = len(queries), len(blocks), keys.shape[2:]
+    scaled = node(queries * node(np.array(scale, F32))).reshape(rows, -1)
+    mapped = node(mapping @ scaled).reshape(entries, kv_heads, -1, head_dim)
+    scores = node(mapped @ wide(keys[blocks]).transpose(0, 2, 3, 1))  # [N, Nk, Nq / Nk, Z]
+    scores = node(scores + bias[:, None, None])
+    block_max = scores.max(axis=-1, keepdims=True)
+    weights = node(np.exp(node(scores - block_max)))
+    weighted = node(weights @ wide(values[blocks]).transpose(0, 2, 1, 3))
+
+    group_max = np.full((rows + 1, *block_max.shape[1:]), -np.inf, F32)
+    np.maximum.at(group_max, groups, block_max)
+    adjustment = node(np.exp(node(block_max - group_max[groups])))
+    sums = node(node(weights.sum(axis=-1, keepdims=True)) * adjustment)
+    group_sums = node(mapping @ node(mapping.T @ sums.reshape(entries, -1))).reshape(sums.shape)
+    rescaled = node(node(adjustment / np.maximum(group_sums, sums)) * weighted)
+    return node(mapping.T @ rescaled.reshape(entries, -1))

@@ -1,0 +1,157 @@
+"""Project tokens to queries, keys and values, and write those to a cache."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hpu_runner.ops.sim import unproven
+from hpu_runner.ops.sim.arrays import (
+    BF16,
+    F16,
+    FLOATS,
+    I8,
+    U8,
+    Array,
+    dot,
+    rms_norm,
+    rounded,
+    wide,
+)
+from hpu_runner.ops.sim.card import Card, check_index, refuse
+from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+
+
+def project_and_rotate(
+    src: Array,
+    weights: Array,
+    biases: Array | None,
+    rotation: Array,
+    norms: tuple[Array, Array] | None,
+    head_dim: int,
+    num_head: int,
+    transpose: bool,
+    neox: bool,
+    epsilon: float,
+) -> tuple[Array, Array, Array]:
+    """[T, H] and [2, T, 1, D] -> float32 queries [T, Nq, D], keys and values [T, Nk, D]."""
+    dtype = src.dtype
+    expect_rank("qkv_weights", weights, 2)
+    width = weights.shape[0 if transpose else 1]
+    kv_heads, spare = divmod(width - num_head * head_dim, 2 * head_dim)
+    if spare or kv_heads < 1 or num_head % kv_heads or head_dim % 2:
+        refuse(f"{width} outputs are not {num_head} heads of {head_dim} with their keys and values")
+    expect("qkv_weights", weights, dtype, (src.shape[1], width)[:: -1 if transpose else 1])
+    expect("qkv_biases", biases, dtype, (width,))
+    Card.in_use.unproven.update(unproven.of_head_size(head_dim))
+
+    projected = rounded(dot(wide(src), weights, transposed=transpose), dtype)
+    if biases is not None:
+        projected = rounded(projected + wide(biases), dtype)
+    heads = projected.reshape(len(src), -1, head_dim)
+    both, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    if norms:
+        for norm, part in zip(norms, (both[:, :num_head], both[:, num_head:]), strict=True):
+            expect("a norm's weights", norm, dtype, (head_dim,))
+            part[...] = rounded(rms_norm(part, norm, epsilon), dtype)
+
+    half = head_dim // 2
+    first, second = (np.s_[:half], np.s_[half:]) if neox else (np.s_[::2], np.s_[1::2])
+    turned = np.empty_like(both)
+    turned[..., first], turned[..., second] = -both[..., second], both[..., first]
+    cos, sin = wide(rotation)
+    both = rounded(both * cos + turned * sin, dtype)
+    return both[:, :num_head], both[:, num_head:], values
+
+
+def fused_qkv_rope_bf16(
+    src: Array,
+    qkv_weights: Array,
+    qkv_biases: Array | None,
+    rotary_embs: Array,
+    q_norm_weights: Array | None,
+    k_norm_weights: Array | None,
+    head_dim: int,
+    num_head: int,
+    total_batch: int,
+    transpose: bool,
+    use_neox_style: bool,
+    epsilon: float,
+) -> list[Array]:
+    """[B * S, H] -> [B, S, Nq, D] and [2, B, S, Nk, D]"""
+    expect_rank("src", src, 2, BF16, F16)
+    if total_batch < 1 or len(src) % total_batch:
+        refuse(f"{len(src)} tokens are not {total_batch} equal rows")
+    if (q_norm_weights is None) != (k_norm_weights is None):
+        refuse("it needs both norm weights or neither")
+    norms = None
+    if q_norm_weights is not None and k_norm_weights is not None:
+        norms = (q_norm_weights, k_norm_weights)
+    rows = (total_batch, len(src) // total_batch)
+    per_token = (2, *rows, 1, head_dim)
+    expect("rotary_embs", rotary_embs, src.dtype, per_token, (2, 1, *per_token[2:]))
+
+    rotation = np.broadcast_to(rotary_embs, per_token).reshape(2, -1, 1, head_dim)
+    queries, keys, values = project_and_rotate(
+        src, qkv_weights, qkv_biases, rotation, norms,
+        head_dim, num_head, transpose, use_neox_style, epsilon,
+    )  # fmt: skip
+    Card.in_use.launch(
+        "fused_qkv_rope",
+        (src.dtype, qkv_biases is None, norms is None),
+        (rows, src.shape[1:], qkv_weights.shape),
+        {
+            "head_dim": head_dim,
+            "num_head": num_head,
+            "transpose": transpose,
+            "use_neox_style": use_neox_style,
+            "epsilon": epsilon if norms else None,
+            "the shape of rotary_embs": rotary_embs.shape,
+        },
+    )
+    return [
+        queries.astype(src.dtype).reshape(*rows, -1, head_dim),
+        np.stack([keys, values]).astype(src.dtype).reshape(2, *rows, -1, head_dim),
+    ]
+
+
+def fused_qkv_rope(
+    src: Array,
+    qkv_weights: Array,
+    qkv_biases: Array | None,
+    rotary_embs: Array,
+    scale_input: Array | None,
+    scale_weight: Array | None,
+    scale_q: Array | None,
+    scale_k: Array | None,
+    scale_v: Array | None,
+    q_rmsnorm_weights: Array | None,
+    k_rmsnorm_weights: Array | None,
+    head_dim: int,
+    num_head: int,
+    total_batch: int,
+    transpose: bool,
+    use_neox_style: bool,
+    epsilon: float,
+) -> list[Array]:
+    expect_no_scales(scale_input, scale_weight, scale_q, scale_k, scale_v)
+    return fused_qkv_rope_bf16(
+        src, qkv_weights, qkv_biases, rotary_embs, q_rmsnorm_weights, k_rmsnorm_weights,
+        head_dim, num_head, total_batch, transpose, use_neox_style, epsilon,
+    )  # fmt: skip
+
+
+def index_copy_(input: Array, index: Array, source: Array, dim: int) -> Array:
+    if input.dtype not in (*FLOATS, U8, I8):
+        refuse(f"it does not copy {input.dtype}")
+    if not 0 <= dim < input.ndim:
+        refuse(f"dim must be from 0 to {input.ndim - 1}, not {dim}")
+    expect_rank("index", index, 1)
+    check_index("index", index, input.shape[dim])
+    expect("source", source, input.dtype, (*input.shape[:dim], len(index), *input.shape[dim + 1 :]))
+    card = Card.in_use
+    card.check_writes(input, index, input.strides[dim] // input.itemsize)
+    shapes = (input.shape, index.shape, source.shape)
+    frozen = {"the dtype of index": index.dtype, "shapes": shapes}
+    card.launch("index_copy_", (input.dtype, dim), shapes, frozen)
+    input[(slice(None),) * dim + (index,)] = source
+    return input

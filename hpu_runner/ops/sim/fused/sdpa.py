@@ -1,0 +1,125 @@
+"""Attention under a mask, and the output projection."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from hpu_runner.ops.sim import unproven
+from hpu_runner.ops.sim.arrays import (
+    BF16,
+    F16,
+    F32,
+    Array,
+    dot,
+    rounded,
+    softmax,
+    wide,
+)
+from hpu_runner.ops.sim.card import Card, refuse
+from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+
+_QUERIES_AT_ONCE = 128
+
+
+def fused_sdpa_proj_t(
+    query_states: Array,
+    key_value_states: Array,
+    attn_mask: Array | None,
+    valid_seq_len: Array | None,
+    linear_weights: Array,
+    scaling_factor: float,
+    causal: bool,
+    softmax_mode: int,
+) -> Array:
+    """[B, S, Nq, D] and [2, B, K, Nk, D] -> [B * S, H]"""
+    expect_rank("query_states", query_states, 4, BF16, F16)
+    expect_rank("key_value_states", key_value_states, 5)
+    expect_rank("linear_weights", linear_weights, 2)
+    dtype, (rows, length, heads, head_dim) = query_states.dtype, query_states.shape
+    keys, kv_heads, hidden = *key_value_states.shape[2:4], linear_weights.shape[1]
+    expect("key_value_states", key_value_states, dtype, (2, rows, keys, kv_heads, head_dim))
+    expect("linear_weights", linear_weights, dtype, (heads * head_dim, hidden))
+    if heads % kv_heads:
+        refuse(f"{heads} query heads cannot share {kv_heads} KV heads")
+    if valid_seq_len is not None:
+        refuse("with valid_seq_len it returns uninitialised memory")
+    if softmax_mode:
+        refuse(f"softmax_mode {softmax_mode} is unknown")
+    if causal:  # any mask is ignored
+        if keys != length:
+            refuse("where the causal diagonal lies is unknown unless keys and queries are as many")
+        attn_mask = np.triu(np.full((rows, length, keys), -np.inf, F32), 1).astype(dtype)
+    elif attn_mask is None:
+        refuse("it needs attn_mask unless it is causal")
+    else:
+        head_axes = (1,) if heads == kv_heads else (1, 1)
+        expect("attn_mask", attn_mask, dtype, (rows, *head_axes, length, keys))
+
+    masks = attn_mask.reshape(rows, length, keys)
+    attended = [
+        _attend(query_states[row], key_value_states[:, row], masks[row], scaling_factor)
+        for row in range(rows)
+    ]
+    card = Card.in_use
+    card.unproven.update(unproven.of_head_size(head_dim))
+    card.launch(
+        "fused_sdpa_proj",
+        (dtype, np.float32(scaling_factor), causal),
+        (query_states.shape, key_value_states.shape, (rows * length, hidden)),
+        {},
+    )
+    return dot(rounded(np.concatenate(attended), dtype), linear_weights).astype(dtype)
+
+
+def _attend(queries: Array, keys_values: Array, mask: Array, scale: float) -> Array:
+    """[S, Nq, D], [2, K, Nk, D], [S, K] -> float32 [S, Nq * D]"""
+    is_open = mask.view(np.uint16) != np.array(-np.inf, mask.dtype).view(np.uint16)
+    if not is_open.any(axis=1).all():
+        refuse("a query has every key masked, and its result is unknown")
+    # A masked key counts for exactly nothing unless it makes a NaN, so most can be left out.
+    can_skip = _is_moderate(queries) and _is_moderate(keys_values)
+    kv_heads, head_dim = keys_values.shape[2:]
+    results = []
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        some = slice(start, start + _QUERIES_AT_ONCE)
+        seen = np.flatnonzero(is_open[some].any(axis=0) | (not can_skip))
+        keys, values = wide(keys_values.take(seen, 1)).transpose(0, 2, 1, 3)[:, :, None]
+        grouped = wide(queries[some]).reshape(len(queries[some]), kv_heads, -1, head_dim)
+        scores = grouped.transpose(1, 2, 0, 3) @ keys.swapaxes(-1, -2)
+        scores *= np.float32(scale)
+        scores += wide(mask[some].take(seen, 1))
+        results.append((softmax(scores) @ values).transpose(2, 0, 1, 3))
+    return np.concatenate(results).reshape(len(queries), -1)
+
+
+def _is_moderate(x: Array) -> bool:
+    """Finite, and so small that no sum of products can overflow."""
+    limit = np.array(min(2.0**50, float(ml_dtypes.finfo(x.dtype).max)), x.dtype)
+    return bool((x.view(np.uint16) & 0x7FFF).max() <= limit.view(np.uint16))
+
+
+def fused_sdpa_proj(
+    query_states: Array,
+    key_value_states: Array,
+    attn_mask: Array | None,
+    valid_seq_len: Array | None,
+    linear_weights: Array,
+    d_scale_q: Array | None,
+    d_scale_k: Array | None,
+    d_scale_v: Array | None,
+    q_scale_s: Array | None,
+    q_scale_o: Array | None,
+    d_scale_s: Array | None,
+    linear_in_scale: Array | None,
+    weight_scale: Array | None,
+    scaling_factor: float,
+    causal: bool,
+    softmax_mode: int,
+) -> Array:
+    expect_no_scales(d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s)
+    expect_no_scales(linear_in_scale, weight_scale)
+    return fused_sdpa_proj_t(
+        query_states, key_value_states, attn_mask, valid_seq_len, linear_weights,
+        scaling_factor, causal, softmax_mode,
+    )  # fmt: skip

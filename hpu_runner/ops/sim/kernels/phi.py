@@ -1,0 +1,135 @@
+"""Paddle's C interface for kernels: registering one, and reading and writing its arguments."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from hpu_runner.ops.sim.arrays import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    Array,
+    Dtype,
+    view,
+)
+from hpu_runner.ops.sim.card import refuse
+from hpu_runner.ops.sim.plugin import DEVICE_TYPE
+
+# Each dtype's number in the C interface, and in C++, which is how attributes arrive.
+_NUMBERS = {
+    BOOL: (1, 1), U8: (2, 2), I8: (6, 3), I16: (7, 5), I32: (8, 7), I64: (9, 9),
+    F16: (10, 15), F32: (11, 10), F64: (12, 11), BF16: (13, 16),
+}  # fmt: skip
+_OF_TENSOR = {numbers[0]: dtype for dtype, numbers in _NUMBERS.items()}
+_OF_ATTRIBUTE = {numbers[1]: dtype for dtype, numbers in _NUMBERS.items()}
+
+# PD_KernelArgumentType
+TENSOR, OPTIONAL_TENSOR, TENSOR_LIST = 1, 24, 25
+
+_NO_ADJUSTMENTS = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(lambda key, kernel: None)
+
+
+class Phi:
+    """Tensors, scalars and contexts are the addresses of Paddle's own objects."""
+
+    def __init__(self) -> None:
+        library = ctypes.PyDLL("libphi_core.so")  # loaded by now, so its name is enough
+
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.PYFUNCTYPE(result, *arguments)((f"PD_{name}", library))
+
+        def getter(name: str, result: Any, *arguments: Any) -> Any:
+            """These end in a pointer to a status, which may be null."""
+            return function(name, result, c_void_p, *arguments, c_void_p)
+
+        self._rank = getter("TensorGetNumDims", c_int64)
+        self._size = getter("TensorGetDim", c_int64, c_size_t)
+        self._stride = getter("TensorGetStride", c_int64, c_size_t)
+        self._offset = getter("TensorGetOffset", c_size_t)
+        self._count = getter("TensorGetElementCount", c_int64)
+        self._dtype = getter("TensorGetPDDataType", c_int)
+        self._data = getter("TensorGetDataPointer", c_void_p)
+        self._has_data = getter("TensorIsInitialized", ctypes.c_bool)
+        self._set_shape = getter("TensorSetDims", None, c_int64, c_void_p)
+        self._allocate = getter("DeviceContextAllocateTensor", c_void_p, c_void_p, c_size_t, c_int)
+        self._int_data = function("IntArrayGetDataPointer", _List, c_void_p)
+        self.optional = function("OptionalTensorGetPointer", c_void_p, c_void_p)
+        self.scalar = function("ScalarGetFloat64Data", c_double, c_void_p)
+        self._register = function(
+            "RegisterPhiKernel", None, c_char_p, c_char_p, c_int, c_int,
+            *(c_size_t, c_void_p) * 3, c_void_p, c_void_p, c_void_p,
+        )  # fmt: skip
+
+    def register(
+        self, name: str, dtype: Dtype, inputs: Sequence[int], outputs: int, address: int
+    ) -> None:
+        """Attributes go unnamed: only a static graph would need them, and the card runs none."""
+        self._register(
+            name.encode(), DEVICE_TYPE.encode(), _NUMBERS[dtype][0], 0,
+            len(inputs), (c_int * len(inputs))(*inputs), 0, None,
+            outputs, (c_int * outputs)(*[TENSOR] * outputs),
+            _NO_ADJUSTMENTS, None, address,
+        )  # fmt: skip
+
+    def address(self, tensor: int) -> int:
+        """Of the first element; 0 if there is none yet."""
+        return (self._data(tensor, None) or 0) if self._has_data(tensor, None) else 0
+
+    def array(self, tensor: int, *, strided: bool = False) -> Array:
+        axes = range(self._rank(tensor, None))
+        dtype = _OF_TENSOR.get(self._dtype(tensor, None))
+        if dtype is None:
+            refuse("its dtype is not simulated")
+        shape = [self._size(tensor, axis, None) for axis in axes]
+        strides = None
+        if strided:
+            strides = [self._stride(tensor, axis, None) * dtype.itemsize for axis in axes]
+        return view(self.address(tensor), shape, dtype, strides)
+
+    def offset(self, tensor: int) -> int:
+        return int(self._offset(tensor, None))
+
+    def ints(self, int_array: int) -> tuple[int, ...]:
+        found = self._int_data(int_array)
+        return tuple(view(found.data, [found.size], I64).tolist())
+
+    def store(self, context: int, tensor: int, values: Array) -> None:
+        """Give an output its memory and these values. Paddle has usually inferred its shape."""
+        if self._count(tensor, None) != values.size:
+            self._set_shape(tensor, values.ndim, (c_int64 * values.ndim)(*values.shape), None)
+        address = self._allocate(context, tensor, 0, _NUMBERS[values.dtype][0], None)
+        view(address, values.shape, values.dtype)[...] = values
+
+
+class _List(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("data", c_void_p))
+
+
+def vector(address: int, dtype: Dtype) -> list[int]:
+    """The elements of a std::vector, which starts with the addresses of its two ends."""
+    begin, end = view(address, [2], I64).tolist()
+    elements: list[int] = view(begin, [(end - begin) // dtype.itemsize], dtype).tolist()
+    return elements
+
+
+def dtype_attribute(number: int) -> Dtype | None:
+    """None is Paddle's "undefined"."""
+    if number and number not in _OF_ATTRIBUTE:
+        refuse("the dtype that it asks for is not simulated")
+    return _OF_ATTRIBUTE.get(number)
+
+
+@functools.cache
+def phi() -> Phi:
+    return Phi()
