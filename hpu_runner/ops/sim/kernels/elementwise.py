@@ -54,16 +54,9 @@ def _register(
         kernel(name, dtypes, *[Arg.DATA] * operands, may_alias=may_alias)(compute)
 
 
-def _divide(x: Array, y: Array) -> Array:
-    if x.dtype == I32:
-        refuse("which way it rounds integers is unknown")
-    result: Array = x / y
-    return result
-
-
 # Whether the card's maximum and minimum keep a NaN is unknown. Losing it is the worse case.
 _register(
-    {"add": np.add, "subtract": np.subtract, "divide": _divide}
+    {"add": np.add, "subtract": np.subtract, "divide": np.divide}
     | {"maximum": np.fmax, "minimum": np.fmin},
     (*FLOATS, I32),
     2,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpu_runner.ops.sim.arrays import BOOL, FLOATS, I32, I64, Array
+from hpu_runner.ops.sim.arrays import BOOL, FLOATS, I32, I64, Array, wide
 from hpu_runner.ops.sim.card import Card, check_index, refuse
 from hpu_runner.ops.sim.kernels.dispatch import Arg, kernel, not_simulated
 
@@ -51,10 +51,10 @@ def scatter(x: Array, index: Array, updates: Array, overwrite: bool) -> Array:
     if overwrite:
         return index_put(x, [index], updates, accumulate=False)
     check_index("the index", index, len(x))
-    result = x.copy()
+    result = wide(x).copy()
     result[index] = 0
-    np.add.at(result, index, updates)
-    return result
+    np.add.at(result, index, wide(updates))
+    return result.astype(x.dtype)
 
 
 not_simulated("gather_nd", (*FLOATS, I32, BOOL), inputs=2)

@@ -1,0 +1,55 @@
+"""Putting the plugin in place, each time in a process of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+INSTALL = "from hpu_runner.ops import sim; sim.install(); "
+
+
+def start(code, **variables):
+    return subprocess.Popen(
+        [sys.executable, "-W", "ignore", "-c", code],
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_the_card_loads_in_silence_and_is_not_passed_on_to_children():
+    code = INSTALL + (
+        "import os, sys; sim.install(); print('paddle' in sys.modules); import paddle; "
+        "print(paddle.empty([1]).item(), paddle.device.get_device(), "
+        "repr(os.environ['CUSTOM_DEVICE_ROOT']))"
+    )
+    # Fresh memory holds NaN.
+    assert start(code, CUSTOM_DEVICE_ROOT="").communicate() == ("False\nnan sim_hpu:0 ''\n", "")
+
+
+def test_processes_that_compile_at_once_leave_one_library(tmp_path):
+    for process in [start(INSTALL, XDG_CACHE_HOME=tmp_path) for _ in range(2)]:
+        assert process.communicate() == ("", "")
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["libsim_hpu.so"]
+    assert start(INSTALL, XDG_CACHE_HOME=tmp_path, CXX="absent").communicate() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("before", "variables", "message"),
+    [
+        ("", {"CXX": "absent"}, "no C++ compiler called 'absent'"),
+        ("", {"CXX": "false"}, "did not compile"),
+        ("", {"XDG_CACHE_HOME": __file__}, "point XDG_CACHE_HOME at a folder"),
+        (
+            "import sys; sys.modules['paddle'] = sys; ",
+            {},
+            "call hpu_runner.ops.sim.install() first",
+        ),
+    ],
+)
+def test_what_stands_in_the_way_is_named(tmp_path, before, variables, message):
+    _, errors = start(before + INSTALL, **{"XDG_CACHE_HOME": tmp_path} | variables).communicate()
+    assert "ConfigError" in errors
+    assert message in errors
