@@ -75,4 +75,5 @@ def bench(
         write_json(figures)
     else:
         write(printable(as_table(figures)))
-    exit_if_failed(figures.get("failed", 0), figures.get("requests", 0))
+    if workload is not None:
+        exit_if_failed(figures["failed"], figures["requests"])

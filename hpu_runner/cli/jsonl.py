@@ -20,6 +20,7 @@ MAX_LINE_CHARACTERS = 2**24
 MAX_NESTING = 32
 
 _CHUNK_BYTES = 2**16
+_FORM = "each line should be one JSON object"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the surrogates stand for bytes that are not UTF-8
 
 
@@ -103,7 +104,7 @@ def _parse(text: str) -> dict[str, Any]:
         value = json.loads(text.lstrip("\ufeff").strip(), object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         what = error.msg.removesuffix(" at")
-        raise RequestError(f"not valid JSON: {what} at column {error.colno}") from None
+        raise RequestError(f"not valid JSON: {what} at column {error.colno}; {_FORM}") from None
     except RecursionError:
         raise too_deep from None
     except RequestError:
@@ -111,7 +112,7 @@ def _parse(text: str) -> dict[str, Any]:
     except ValueError:
         raise RequestError("a number has too many digits") from None
     if not isinstance(value, dict):
-        raise RequestError("each line should be one JSON object, {...}")
+        raise RequestError(_FORM)
     if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
         raise too_deep
     return value

@@ -44,6 +44,8 @@ def reserve_stdout() -> None:
 
 
 def exit_if_failed(failed: int, total: int) -> None:
+    if not total:
+        warn("the input has no requests")
     if failed:
         warn(f"{failed} of {total} requests failed")
         sys.exit(EXIT_FAILED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -105,7 +105,7 @@ class Engine:
 
     def perplexity(
         self,
-        text: str,
+        text: str | Sequence[int],
         *,
         window: int | None = None,
         stride: int | None = None,
@@ -119,7 +119,7 @@ class Engine:
         window = limit if window is None else window
         if not 2 <= window <= limit:
             raise RequestError(f"window should be from 2 to max_model_len ({limit}); got {window}")
-        tokens = self._intake.tokenizer_for("perplexity").encode(text)
+        tokens = self._intake.tokenizer_for("text").encode(text) if isinstance(text, str) else text
         windows = sliding_windows(len(tokens), window, stride)
         prompts = (tokens[start:end] for start, end, _ in windows)
         params, sums = SamplingParams(max_tokens=1, prompt_logprobs=0), []

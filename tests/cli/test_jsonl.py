@@ -59,7 +59,7 @@ def test_a_bad_line_is_named_and_the_next_is_read(bad, cause, monkeypatch):
 
 def test_a_silent_pipe_does_not_block_while_there_is_work():
     reader, writer = os.pipe()
-    with open(reader, "rb") as source, open(writer, "wb", buffering=0) as sink:
+    with os.fdopen(reader, "rb") as source, os.fdopen(writer, "wb", buffering=0) as sink:
         lines = read_jsonl(source, ["text"], may_wait=lambda: False)
         sink.write(b'{"text": "a"}\n{"text": "b"}\n{"te')
         assert [next(lines).id, next(lines).id, next(lines)] == [0, 1, None]

@@ -30,7 +30,17 @@ def test_a_flag_beats_the_file(tmp_path):
 
 
 def test_lists_repeat_and_structures_are_json():
-    flags = "--stop a --stop b --stop-token-sequences [1,2] --seed 0 --logit-bias".split()
+    flags = [
+        "--stop",
+        "a",
+        "--stop",
+        "b",
+        "--stop-token-sequences",
+        "[1,2]",
+        "--seed",
+        "0",
+        "--logit-bias",
+    ]
     assert SamplingParams(**parse(*flags, '{"5":1}')["sampling"]) == SamplingParams(
         stop=["a", "b"], stop_token_sequences=[[1, 2]], seed=0, logit_bias={5: 1}
     )

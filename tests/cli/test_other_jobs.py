@@ -1,0 +1,39 @@
+import pytest
+
+from hpu_runner import Engine
+
+LINES = '{"id": "a", "text": "one"}\n{"text": 2}\n{"text": "%s"}\n{"text": "two"}\n' % ("x" * 200)
+
+
+@pytest.mark.parametrize(
+    ("command", "model", "key", "query"),
+    [("embed", "bert", "embedding", []), ("rerank", "bert-rerank", "score", ["q"])],
+)
+def test_a_line_for_each_text(run, checkpoint, monkeypatch, command, model, key, query):
+    monkeypatch.setattr("hpu_runner.cli.text_lines._GROUP", 3)
+    with Engine.from_pretrained(checkpoint(model), backend="cpu") as engine:
+        one, two = (getattr(r, key) for r in getattr(engine, command)(*query, ["one", "two"]))
+    arguments = [command, *(f"--query={text}" for text in query), "--input", "-"]
+    done = run(*arguments, model=model, stdin=LINES)
+    assert (done.rows[0], done.rows[3]) == ({"id": "a", key: one}, {"id": 3, key: two})
+    assert done.rows[1] == {"id": 1, "error": "line 2: text is required, as a string"}
+    assert "truncate" in done.rows[2]["error"] and done.exit_code == 1
+    assert key in run(*arguments, "--truncate", model=model, stdin=LINES).rows[2]
+
+
+def test_perplexity_of_a_file_as_people_save_it(run, checkpoint):
+    text = "First line.\n第二行。\n"
+    with Engine.from_pretrained(checkpoint("llama"), backend="cpu") as engine:
+        result = engine.perplexity(text, window=8, stride=3)
+    for saved in (text, "\ufeff" + text.replace("\n", "\r\n")):
+        done = run("perplexity", "--input", "-", "--window", 8, "--stride", 3, stdin=saved.encode())
+        assert done.rows == [{"perplexity": result.perplexity, "tokens": len(text.encode()) - 2}]
+
+
+@pytest.mark.parametrize(
+    ("command", "stdin", "cause"),
+    [("perplexity", b"caf\xe9", "UTF-8"), ("perplexity", b"", "2 tokens"), ("embed", b"", "embed")],
+)
+def test_a_job_that_cannot_run_exits_with_2(run, command, stdin, cause):
+    done = run(command, "--input", "-", stdin=stdin)
+    assert (done.exit_code, done.stdout) == (2, "") and cause in done.stderr
