@@ -8,13 +8,13 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.hpu.biased import biased_attention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Field
 from hpu_runner.ops.hpu.inputs import BlockWindow, PartInputs, PassInputs
-from hpu_runner.ops.hpu.layers import Linear, Norm
+from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.plain_qkv import KeysValues, PlainQkv
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
 from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, Span
 
@@ -38,21 +38,19 @@ class Attention:
         self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
         self._heads, self._head_dim = spec.num_heads, spec.head_dim
         self._span, self._rotary, self._position_bias = spec.span, rotary, position_bias
-        # The decode op always writes, and its bias has no axis for heads.
-        self._fused_decode = bool(
-            spec.key_value and spec.span is Span.CAUSAL and position_bias is None
-        )
+        # The fused ops always write keys, and rotate them in pairs, if only by zero.
+        fused = spec.key_value if spec.head_dim % 2 == 0 else None
+        # The decode op's bias has no axis for heads.
+        self._fused_decode = bool(fused and spec.span is Span.CAUSAL and position_bias is None)
         self._scale = spec.head_dim**-0.5 if self._fused_decode else spec.scale
-        self._qkv: PackedQkv | Linear
-        if spec.key_value:
-            self._qkv = PackedQkv(self._device, spec, spec.key_value, spec.scale / self._scale)
-        elif spec.rotary or spec.query_norm:
-            raise ConfigError("on a Gaudi, cross-attention can neither rotate nor norm its queries")
+        self._qkv: PackedQkv | PlainQkv
+        if fused:
+            self._qkv = PackedQkv(self._device, spec, fused, spec.scale / self._scale)
         else:
-            self._qkv = Linear(self._device, spec.query)
+            self._qkv = PlainQkv(self._device, spec)
         self._output = Linear(self._device, spec.output)
         # Layers of one kind need the same inputs.
-        self.kind = (spec.span, self._fused_decode, position_bias is None, not spec.key_value)
+        self.kind = (spec.span, self._fused_decode, position_bias is None)
 
     def request(self, inputs: PassInputs) -> list[object]:
         """Ask for the inputs that this layer will read, so that they join the step's upload."""
@@ -88,14 +86,16 @@ class Attention:
     def _write(self, x: Tensor, part: PartInputs) -> Tensor:
         """Cache the keys and values of x [n, H]. Returns its queries, [1, n, Nq, D]."""
         qkv = self._qkv
-        if isinstance(qkv, Linear):
-            return qkv(x).reshape([1, part.size, self._heads, self._head_dim])
-        queries: Tensor
-        queries, keys_values = self._device.vendor.fused_qkv_rope_bf16(
+        if isinstance(qkv, PlainQkv):
+            if qkv.keys_values:
+                self._cache.write(self._layer, part.write_index.tensor, qkv.keys_values(x))
+            return qkv.queries(x).reshape([1, part.size, self._heads, self._head_dim])
+        results: list[Tensor] = self._device.vendor.fused_qkv_rope_bf16(
             x, qkv.weight, qkv.bias, self._rotation(part, (2, 1, part.size, 1, self._head_dim)),
             qkv.query_norm, qkv.key_norm,
             self._head_dim, self._heads, 1, TRANSPOSE, NEOX_STYLE, EPSILON,
         )  # fmt: skip
+        queries, keys_values = results
         self._cache.write(self._layer, part.write_index.tensor, keys_values)
         return queries
 
@@ -122,7 +122,7 @@ class Attention:
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
         qkv = self._qkv
-        if not self._fused_decode or isinstance(qkv, Linear):
+        if not self._fused_decode or isinstance(qkv, PlainQkv):
             return self._attend(self._write(x, part), part)
         layer = self._cache.layers[self._layer]
         rotation = self._rotation(part, (2, part.size, 1, self._head_dim))
@@ -150,17 +150,12 @@ class CacheWriter:
 
     def __init__(self, spec: KeyValueSpec, cache: Cache, layer: int) -> None:
         self._cache, self._layer = cache, layer
-        self._key, self._value = Linear(cache.device, spec.key), Linear(cache.device, spec.value)
-        self._key_norm = spec.key_norm and Norm(cache.device, spec.key_norm)
+        self._keys_values = KeysValues(cache.device, spec)
 
     def request(self, inputs: PassInputs) -> list[object]:
         return [inputs.write_index]
 
     def __call__(self, x: Tensor, meta: ForwardMeta, /) -> Tensor:
-        clean = without_nan(self._cache.device, x)
-        keys, values = self._key(clean), self._value(clean)
-        if self._key_norm:
-            keys = self._key_norm(keys.reshape([-1, self._key_norm.width]))[0].reshape(keys.shape)
-        both = paddle.concat([keys, values])
+        both = self._keys_values(without_nan(self._cache.device, x))
         self._cache.write(self._layer, meta.device.write_index.tensor, both)
         return x

@@ -80,7 +80,7 @@ class Norm:
         def put(values: Array) -> Tensor:
             return device.put(values.astype(np.float32)) if spec.centered else device.weight(values)
 
-        self.width, self._eps, self._centered = len(spec.weight), spec.eps, spec.centered
+        self._eps, self._centered = spec.eps, spec.centered
         self._weight = put(spec.weight)
         self._bias = None if spec.bias is None else put(spec.bias[None])
 

@@ -31,8 +31,6 @@ class PackedQkv:
         self, device: Device, spec: AttentionSpec, key_value: KeyValueSpec, query_gain: float
     ) -> None:
         size = spec.head_dim
-        if size % 2:
-            raise ConfigError(f"the vendor's attention ops rotate pairs; head_dim {size} is odd")
         # Reordering a head's values in both queries and keys leaves their product as it was.
         interleaved = spec.rotary is not None and spec.rotary.interleaved
         order = np.r_[0:size:2, 1:size:2] if interleaved else None

@@ -1,0 +1,214 @@
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from hpu_runner import ConfigError
+from hpu_runner.cli.main import main
+from hpu_runner.forward_meta.plan import BucketPlan
+from hpu_runner.forward_meta.planner import plan_buckets
+from hpu_runner.forward_meta.planner_traffic import fit_to_traffic, padding_cost
+from hpu_runner.forward_meta.shapes import Limits, StepShape
+
+SERVER = Limits(max_model_len=32768, max_num_seqs=128, max_num_batched_tokens=2048, block_size=128)
+SMALL = Limits(max_model_len=256, max_num_seqs=20, max_num_batched_tokens=100, block_size=8)
+STEP_VARIABLES = (
+    "SEQUENCE_STEP_PREFILL",
+    "CONTEXT_BLOCK_STEP_PREFILL",
+    "BATCH_STEP_DECODE",
+    "BLOCK_STEP_DECODE",
+)
+
+
+def up_to(rng, most):
+    """Small values and the bound itself come up often."""
+    return rng.choice([most, rng.randint(1, most), int(most ** rng.random())])
+
+
+def random_limits(rng):
+    return Limits(1 + up_to(rng, 5000), up_to(rng, 200), up_to(rng, 3000), rng.choice([1, 7, 128]))
+
+
+def random_step(rng, limits, longest=None, most_prefills=None):
+    """A step that `limits` allow, and the blocks of the longest request in each of its parts."""
+    longest = longest or limits.max_model_len
+    budget, size = limits.max_num_batched_tokens, limits.block_size
+    rows = up_to(rng, min(limits.max_num_seqs, budget))
+    prefills = min(rng.choice([0, rows, rng.randint(0, rows)]), most_prefills or rows)
+    ends = [up_to(rng, longest) for _ in range(rows)]
+    tokens = min(sum(ends[:prefills]), budget - (rows - prefills))
+    tokens = prefills and max(prefills, up_to(rng, tokens))
+    blocks = [-(-end // size) for end in ends]
+    encoder, decoder = blocks[:prefills], blocks[prefills:]
+    need = StepShape(tokens, sum(encoder), len(decoder), sum(decoder))
+    return need, max(encoder, default=0), max(decoder, default=0)
+
+
+def compiled_by(shapes):
+    parts = ([("encoder", *s[:2]), ("decoder", *s[2:]), ("tokens", s[0], s[2])] for s in shapes)
+    return set(itertools.chain(*parts)) - {("encoder", 0, 0), ("decoder", 0, 0)}
+
+
+def assert_covers(plan, rng, **bounds):
+    warmed = compiled_by(plan.warmup_shapes())
+    for _ in range(40):
+        need, longest_encoder, longest_decoder = random_step(rng, plan.limits, **bounds)
+        bucket = plan.fit(need)
+        assert compiled_by([bucket]) <= warmed
+        assert bucket.encoder_tokens >= need.encoder_tokens
+        assert bucket.decoder_rows >= need.decoder_rows
+        assert bucket.encoder_blocks >= longest_encoder
+        assert bucket.decoder_blocks >= longest_decoder
+        assert [size > 0 for size in bucket] == [size > 0 for size in need]
+        rows = up_to(rng, plan.limits.max_output_rows)
+        assert rows <= plan.fit_outputs(rows) in plan.output_sizes()
+
+
+def test_every_allowed_step_lands_in_a_warmed_bucket():
+    rng = random.Random(0)
+    for _ in range(60):
+        environ = {name: str(rng.randint(30, 200)) for name in STEP_VARIABLES if rng.random() < 0.2}
+        assert_covers(plan_buckets(random_limits(rng), environ), rng)
+
+
+def test_the_largest_needs_of_different_ranks_fit_one_bucket():
+    plan = plan_buckets(SERVER, {})
+    bucket = plan.fit(StepShape(2048, 128 * 256, 128, 128 * 256))
+    assert compiled_by([bucket]) <= compiled_by(plan.warmup_shapes())
+
+
+def test_a_server_needs_at_most_130_buckets():
+    plan = plan_buckets(SERVER, {})
+    assert len(plan.warmup_shapes()) + len(plan.output_sizes()) <= 130
+    assert len(plan.mixed_rows) == 2
+
+
+def test_a_bounded_warmup_is_shorter_and_covers_what_is_within_its_bounds():
+    rng = random.Random(1)
+    bounded = plan_buckets(SERVER, {"HPU_WARMUP_MODEL_LEN": "500", "MAX_PREFILL_NUM": "3"})
+    assert len(bounded.warmup_shapes()) < 0.6 * len(plan_buckets(SERVER, {}).warmup_shapes())
+    for _ in range(10):
+        assert_covers(bounded, rng, longest=500, most_prefills=3)
+    assert bounded.fit(StepShape(2048, 256)) == StepShape(2048, 256)
+
+
+def test_steps_give_fastdeploys_sizes():
+    plan = plan_buckets(
+        Limits(max_model_len=1024, max_num_seqs=18, max_num_batched_tokens=700, block_size=128),
+        dict(zip(STEP_VARIABLES, ("256", "6", "4", "16"), strict=True)),
+    )
+    assert list(plan.encoder) == [128, 384, 640, 700]
+    assert plan.encoder[128] == (6, 12, 18, 19)
+    assert list(plan.decoder) == [1, 2, 4, 8, 12, 16, 18]
+    assert plan.decoder[8] == (16, 32, 48, 64)
+
+
+@pytest.mark.parametrize("value", ["0", "-4", "four", "1.5", "9" * 5000])
+def test_a_bad_variable_is_named(value):
+    with pytest.raises(ConfigError, match="BLOCK_STEP_DECODE must be a positive whole number"):
+        plan_buckets(SERVER, {"BLOCK_STEP_DECODE": value})
+
+
+def test_a_plan_survives_saving_and_an_editor(tmp_path):
+    plan, path = plan_buckets(SERVER, {}), tmp_path / "plan.json"
+    plan.save(path)
+    assert BucketPlan.load(path, SERVER) == plan
+    path.write_text(path.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert BucketPlan.load(path, SERVER) == plan
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2; this release reads 1"),
+        ({"limits": {"max_model_len": 64}}, "made for max_model_len 64, not 256"),
+        ({"encoder": {"64": [32]}}, "sizes end at 64, but a step may need 100"),
+        ({"encoder": {"100": [4, 31]}}, "windows end at 31, but a step may need 32"),
+        ({"encoder": {"100": [999]}}, "memory is set aside for 32"),
+        ({"encoder": {"100": [0, 32]}}, "positive"),
+        ({"decoder": {}}, "one or more"),
+        ({"mixed_rows": [5, 20]}, "one of the decoder's sizes"),
+        ({"outputs": ["many"]}, "outputs.0"),
+        ({"output": []}, "did you mean 'outputs'"),
+    ],
+)
+def test_a_plan_that_does_not_cover_the_limits_is_refused(tmp_path, change, message):
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(plan_buckets(SMALL, {}).to_json() | change))
+    with pytest.raises(ConfigError, match=f"bucket plan .*plan.json: .*{message}"):
+        BucketPlan.load(path, SMALL)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "not JSON"),
+        (b"\xff\x00\xfe", "not JSON"),
+        (b"[]", "not a plan"),
+    ],
+)
+def test_another_file_is_refused(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "plan.json").write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        BucketPlan.load(tmp_path / "plan.json", SMALL)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_fitted_plan_keeps_its_budget_and_still_covers_everything(seed):
+    rng = random.Random(seed)
+    limits = random_limits(rng)
+    needs = {random_step(rng, limits)[0]: rng.randint(1, 50) for _ in range(30 * seed)}
+    default, costs = plan_buckets(limits, {}), []
+    for budget in sorted({3, 10, len(default.warmup_shapes())}):
+        plan = fit_to_traffic(limits, needs, budget)
+        assert len(plan.warmup_shapes()) <= budget
+        assert_covers(plan, rng)
+        costs.append(padding_cost(plan, needs))
+    assert costs == sorted(costs, reverse=True)
+    assert costs[-1] <= padding_cost(default, needs)
+
+
+def test_a_fitted_plan_matches_an_exhaustive_search_of_token_sizes():
+    limits = Limits(max_model_len=128, max_num_seqs=1, max_num_batched_tokens=100, block_size=128)
+    counts = {3: 40, 11: 7, 12: 30, 40: 2, 41: 1, 77: 9, 90: 3}
+
+    def padding(sizes):
+        return sum(n * (sizes[np.searchsorted(sizes, t)] - t) for t, n in counts.items())
+
+    # Each encoder size takes two buckets, alone and mixed; the decoder takes one.
+    plan = fit_to_traffic(limits, {StepShape(t, 1): n for t, n in counts.items()}, budget=9)
+    least = min(padding([*sizes, 100]) for sizes in itertools.combinations(counts, 3))
+    assert padding(list(plan.encoder)) == least
+
+
+def test_repeated_shapes_get_buckets_of_their_own():
+    needs = {StepShape(300, 3): 500, StepShape(0, 0, 24, 200): 9000, StepShape(700, 9, 23, 190): 80}
+    plan = fit_to_traffic(SERVER, needs, budget=30)
+    assert [plan.fit(need) for need in needs] == list(needs)
+
+
+def test_traffic_that_cannot_be_planned_is_refused():
+    with pytest.raises(ConfigError, match="at least 3 buckets"):
+        fit_to_traffic(SMALL, {}, 2)
+    with pytest.raises(ConfigError, match="larger than these limits"):
+        fit_to_traffic(SMALL, {StepShape(101, 13): 1}, 10)
+
+
+def test_the_command_prints_and_saves_the_plan_that_a_runner_would_use(checkpoint, tmp_path):
+    path, limits = tmp_path / "plan.json", Limits(1024, 16, 512, 128)
+    arguments = ["buckets", "--model", str(checkpoint("llama")), "--save", str(path)]
+    printed = CliRunner().invoke(main, arguments)
+    plan = BucketPlan.load(path, limits)
+    assert printed.stdout.startswith(f"{len(plan.warmup_shapes())} buckets")
+
+    arguments = ["buckets", "--max-model-len", "1024", "--bucket-plan", str(path), "--json"]
+    counts = json.loads(CliRunner().invoke(main, arguments).stdout)["buckets"]
+    assert sum(counts.values()) == len(plan.warmup_shapes())
+
+    refused = CliRunner().invoke(main, ["buckets"])
+    assert (refused.exit_code, "--max-model-len" in refused.stderr) == (2, True)

@@ -1,0 +1,74 @@
+import gc
+
+import pytest
+
+from hpu_runner import ConfigError, Engine, SamplingParams
+from hpu_runner.ops.sim import backend as sim_backend
+from tests.support.driving import prompt_of
+from tests.support.on_card import (
+    assert_greedy_as_reference,
+    card_engine,
+    reference_engine,
+    runner_of,
+    write_variant,
+)
+
+
+def test_without_the_plugin_the_error_says_what_to_do(checkpoint):
+    with pytest.raises(ConfigError, match=r"PaddleCustomDevice.*docs/gaudi.md.*--backend sim"):
+        Engine.from_pretrained(checkpoint("llama"), backend="hpu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [({"dtype": "float32"}, "bfloat16 alone"), ({"quantization": "int8"}, "no integer matmul")],
+)
+def test_what_the_vendors_ops_cannot_serve_is_refused(checkpoint, settings, reason):
+    with pytest.raises(ConfigError, match=reason):
+        card_engine(checkpoint("llama"), **settings)
+
+
+def test_the_cache_takes_most_of_the_cards_memory_and_leaves_room_to_run(checkpoint, monkeypatch):
+    monkeypatch.setenv("HPU_RUNNER_SIM_MEMORY_MB", "1024")
+    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
+    gc.collect()  # earlier tests' tensors would count as taken
+    taken = (1024 << 20) - runner_of(card_engine(checkpoint("llama"))).backend.free_memory()
+    monkeypatch.setenv("HPU_RUNNER_SIM_MEMORY_MB", str((taken >> 20) + 96))
+    limits = {"max_model_len": 1024, "max_num_seqs": 512, "num_blocks": None}
+    engine = card_engine(checkpoint("llama"), strict_shapes=False, **limits)
+    cache = engine.config.num_blocks * runner_of(engine).block_bytes
+    assert 48 << 20 < cache < 96 << 20
+    assert engine.generate([prompt_of(50)], SamplingParams(max_tokens=2))[0].error is None
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    """From here on, back ends share their recipes, as they would on a real card."""
+    card = sim_backend.Card()
+    vendor = sim_backend.Vendor(card)
+    monkeypatch.setattr(sim_backend, "Card", lambda: card)
+    monkeypatch.setattr(sim_backend, "Vendor", lambda _: vendor)
+    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
+
+
+@pytest.mark.parametrize(
+    "models",
+    [
+        [("llama", {}), ("ernie4_5", {"head_dim": 12, "use_bias": False})],  # the rotary style
+        [("qwen3", {"rms_norm_eps": 1e-6}), ("qwen3", {"rms_norm_eps": 0.5})],
+        [("gpt2", {}), ("gpt2", {"scale_attn_by_inverse_layer_idx": True})],
+    ],
+)
+def test_models_of_equal_sizes_share_a_process(one_process, tmp_path, models):
+    prompts, params = [prompt_of(20)], SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0)
+    for at, (name, config) in enumerate(models):
+        folder = write_variant(name, tmp_path / str(at), **config)
+        results = card_engine(folder, strict_shapes=False).generate(prompts, params)
+        assert_greedy_as_reference(reference_engine(folder), prompts, results)
+
+
+def test_a_model_that_would_get_anothers_recipes_is_refused(one_process, checkpoint, tmp_path):
+    card_engine(checkpoint("llama"))
+    other = write_variant("llama", tmp_path, num_attention_heads=3, num_key_value_heads=1)
+    with pytest.raises(ConfigError, match=r"3 heads of size 24.*6 heads of size 12"):
+        card_engine(other)

@@ -1,0 +1,92 @@
+"""Seeded random traffic. HPU_RUNNER_TRAFFIC_STEPS=10000 makes it the long run."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+from hpu_runner import SamplingParams
+from tests.support.on_card import (
+    NEAR_TIE,
+    assert_compiled_nothing,
+    card_engine,
+    disagreements,
+    reference_engine,
+    runner_of,
+)
+
+STEPS = int(os.environ.get("HPU_RUNNER_TRAFFIC_STEPS", "250"))
+OPTIONS = {
+    "temperature": lambda rng: rng.uniform(0.1, 2),
+    "top_k": lambda rng: rng.randint(1, 300),
+    "top_p": lambda rng: rng.uniform(0.05, 1),
+    "min_p": lambda rng: rng.uniform(0, 0.5),
+    "seed": lambda rng: rng.getrandbits(32),
+    "repetition_penalty": lambda rng: rng.uniform(0.8, 1.5),
+    "presence_penalty": lambda rng: rng.uniform(-1, 1),
+    "frequency_penalty": lambda rng: rng.uniform(-1, 1),
+    "logit_bias": lambda rng: dict.fromkeys(tokens(rng, 9), rng.uniform(-5, 5)),
+    "allowed_token_ids": lambda rng: tokens(rng, 40),
+    "bad_words_token_ids": lambda rng: [tokens(rng, 1), tokens(rng, 2)],
+    "stop_token_ids": lambda rng: tokens(rng, 3),
+    "min_tokens": lambda rng: 1,
+    "prompt_logprobs": lambda rng: rng.randint(0, 5),
+}
+
+
+def tokens(rng, count):
+    return [rng.randrange(10, 200) for _ in range(count)]
+
+
+def random_request(rng, stems):
+    prompt = rng.choice(stems)[: rng.choice([0, rng.randint(0, 60)])] + tokens(
+        rng, rng.randint(1, 14)
+    )
+    lengths = {"max_tokens": rng.randint(1, 20)}
+    if rng.random() < 0.05:
+        return prompt, SamplingParams(**lengths, num_beams=rng.randint(2, 3))
+    share = rng.choice([0, 0.4])
+    options = {name: make(rng) for name, make in OPTIONS.items() if rng.random() < share}
+    return prompt, SamplingParams(**lengths, **options, logprobs=rng.choice([None, 0, 7]))
+
+
+def watch_steps(runner):
+    """The card's counters as each step is uploaded, and the most windows that each part took."""
+    upload, counters, windows = runner.backend.upload, [], [0, 0]
+
+    def watching(step, **options):
+        counters.append(dict(runner.backend.counters()))
+        for at, part in enumerate((step.meta.encoder, step.meta.decoder)):
+            windows[at] = max(windows[at], len(part.block_list) // (part.window or 1))
+        upload(step, **options)
+
+    runner.backend.upload = watching
+    return counters, windows
+
+
+@pytest.mark.timeout(300 + STEPS)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overlap):
+    rng, folder = random.Random(overlap), checkpoint("llama")
+    engine = card_engine(folder, num_blocks=20, enable_overlap=overlap)
+    reference = reference_engine(folder)
+    counters, windows = watch_steps(runner_of(engine))
+    stems = [tokens(rng, 60) for _ in range(3)]
+
+    while engine.stats()["steps"] < STEPS:
+        prompts, params = zip(*(random_request(rng, stems) for _ in range(24)), strict=True)
+        results = engine.generate(prompts, params)
+        assert [result.error for result in results] == [None] * len(results)
+        scored = [pair for pair in zip(prompts, results, strict=True) if pair[1].logprobs]
+        assert disagreements(reference, *zip(*scored, strict=True))[0].max() < NEAR_TIE
+
+    assert_compiled_nothing(engine)
+    stats = engine.stats()
+    assert stats["mixed_steps"] and stats["preemptions"] and stats["prefix_cache_hit_tokens"]
+    assert windows[0] > 1
+    assert stats["device"]["h2d_copies"] == stats["steps"]
+    assert stats["device"]["host_syncs"] <= stats["steps"]
+    # A step with no token to read leaves its wait to the next upload. Only one is saved up.
+    excess = np.array([totals["host_syncs"] - at for at, totals in enumerate(counters)])
+    assert (excess - np.minimum.accumulate(excess)).max() <= 1
