@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from hpu_runner.forward_meta.meta import ForwardMeta, Ints, Part
+from hpu_runner.forward_meta.meta import ForwardMeta, Indices, Ints, Part
 from hpu_runner.forward_meta.shapes import StepShape
 
 _NONE: Ints = np.empty(0, np.int32)
@@ -29,11 +32,11 @@ class Tables:
 class Rows(NamedTuple):
     """Row r runs `counts[r]` tokens of the request in `slots[r]`, from position `starts[r]`."""
 
-    slots: Ints = _NONE
+    slots: Indices = _NONE.astype(np.intp)
     starts: Ints = _NONE
     counts: Ints = _NONE
 
-    def where(self, chosen: np.typing.NDArray[np.bool_]) -> Rows:
+    def where(self, chosen: NDArray[np.bool_]) -> Rows:
         return Rows(self.slots[chosen], self.starts[chosen], self.counts[chosen])
 
     def block_counts(self, block_size: int) -> Ints:
@@ -42,9 +45,9 @@ class Rows(NamedTuple):
 
 def needed_shape(encoder: Rows, decoder: Rows, block_size: int) -> StepShape:
     def blocks(rows: Rows) -> int:
-        return int(rows.block_counts(block_size).sum()) if len(rows.slots) else 0
+        return int(np.add.reduce(rows.block_counts(block_size))) if len(rows.slots) else 0
 
-    tokens = int(encoder.counts.sum()) if len(encoder.slots) else 0
+    tokens: int = sum(encoder.counts.tolist())
     return StepShape(tokens, blocks(encoder), len(decoder.slots), blocks(decoder))
 
 
@@ -52,15 +55,15 @@ def build_forward_meta(
     tables: Tables, encoder: Rows, decoder: Rows, shape: StepShape
 ) -> ForwardMeta:
     """`shape` is the bucket: `needed_shape` itself, or anything that `Buckets.fit` makes of it."""
-    size = tables.block_size
+    size, tokens = tables.block_size, shape.tokens
     meta = ForwardMeta(
         encoder=_ABSENT,
         decoder=_ABSENT,
-        token_ids=np.zeros(shape.tokens, np.int32),
-        positions=np.zeros(shape.tokens, np.int32),
-        cache_slots=np.full(shape.tokens, tables.pad_block * size, np.int32),
+        token_ids=np.zeros(tokens, np.int32),
+        positions=np.zeros(tokens, np.int32),
+        cache_slots=np.array([tables.pad_block * size], np.int32).repeat(tokens),
         seq_lens_encoder=np.zeros(len(tables.source_lens), np.int32),
-        token_types=None if tables.token_types is None else np.zeros(shape.tokens, np.int32),
+        token_types=None if tables.token_types is None else np.zeros(tokens, np.int32),
     )
     if shape.encoder_tokens:
         starts = _starts_of(encoder.counts)
@@ -86,19 +89,22 @@ def build_forward_meta(
 
 
 def _starts_of(counts: Ints) -> Ints:
-    return np.subtract(counts.cumsum(), counts, dtype=np.int32)
+    starts: Ints = np.add.accumulate(counts, dtype=np.int32) - counts
+    return starts
 
 
-def _place_tokens(meta: ForwardMeta, tables: Tables, at: int, slots: Ints, positions: Ints) -> Ints:
+def _place_tokens(
+    meta: ForwardMeta, tables: Tables, at: int, slots: Indices, positions: Ints
+) -> Ints:
     """Fill the per-token arrays from `at` on. Returns the block that each token writes."""
-    real = slice(at, at + len(slots))
-    columns, offsets = np.divmod(positions, tables.block_size)
+    real, places = slice(at, at + len(slots)), positions.astype(np.intp)
+    columns, offsets = np.divmod(places, tables.block_size)
     blocks: Ints = tables.block_tables[slots, columns]
-    meta.token_ids[real] = tables.token_ids[slots, positions]
+    meta.token_ids[real] = tables.token_ids[slots, places]
     meta.positions[real] = positions
     meta.cache_slots[real] = blocks * tables.block_size + offsets
     if meta.token_types is not None and tables.token_types is not None:
-        meta.token_types[real] = tables.token_types[slots, positions]
+        meta.token_types[real] = tables.token_types[slots, places]
     return blocks
 
 
@@ -115,7 +121,7 @@ def _part(
     block_counts = rows.block_counts(tables.block_size)
     block_list, block_starts = _block_list(tables, rows.slots, block_counts, window)
     return Part(
-        batch_ids=rows.slots,
+        batch_ids=rows.slots.astype(np.int32),
         token_starts=token_starts,
         token_counts=rows.counts,
         context_lens=rows.starts,
@@ -130,12 +136,16 @@ def _part(
     )
 
 
-def _block_list(tables: Tables, slots: Ints, counts: Ints, window: int) -> tuple[Ints, Ints]:
+@lru_cache(maxsize=4)
+def _staircase(width: int) -> NDArray[np.bool_]:
+    """[width + 1, width]: row n starts with n trues. Copying rows beats comparing each entry."""
+    return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
+
+
+def _block_list(tables: Tables, slots: Indices, counts: Ints, window: int) -> tuple[Ints, Ints]:
     """The rows' blocks end to end in whole windows, and where each row's begin."""
-    width = int(counts.max(initial=0))
-    blocks: Ints = tables.block_tables[slots, :width][
-        np.arange(width, dtype=np.int32) < counts[:, None]
-    ]
+    width = int(np.maximum.reduce(counts, initial=0))
+    blocks: Ints = tables.block_tables[slots, :width][_staircase(width)[counts]]
     starts = _starts_of(counts)
     if len(blocks) == window:
         return blocks, starts

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
 Ints = NDArray[np.int32]
+Indices = NDArray[np.intp]  # for host tables: NumPy indexes several times faster with these
 Floats = NDArray[np.float32]
 
 

@@ -44,15 +44,17 @@ class PostProcessor:
         self, prepared: Prepared, samples: list[Samples], pooled: Floats | None
     ) -> ModelRunnerOutput:
         names = prepared.req_ids
-        out = ModelRunnerOutput(names, [[] for _ in names])
+        out = ModelRunnerOutput(names, [])
         # Under overlap, a request may have left or ended since this step was submitted.
         stays = np.empty(len(names), np.bool_)
         stays[prepared.index] = self._inputs.tenancy[prepared.slots] == prepared.tenancy
 
+        if pooled is None and len(prepared.yielding.slots):
+            self._file_tokens(out, prepared.yielding, samples[0], stays)
+        else:
+            out.sampled_token_ids = [[] for _ in names]
         if pooled is not None:
             self._file_pooled(out, prepared.yielding, pooled, stays)
-        elif len(prepared.yielding.slots):
-            self._file_tokens(out, prepared.yielding, samples[0], stays)
         scores = samples[len(samples) - len(prepared.scored) :]
         for owners, scored in zip(prepared.scored, scores, strict=True):
             self._file_scores(out, owners, scored, stays)
@@ -77,10 +79,13 @@ class PostProcessor:
         inputs, sampler = self._inputs, self._sampler
         rows = stays[owners.index].nonzero()[0]
         slots, index, positions = owners.slots[rows], owners.index[rows], owners.positions[rows]
-        tokens = samples.tokens[rows]
+        tokens = samples.tokens[rows].astype(np.intp)
         inputs.tables.token_ids[slots, positions] = tokens
-        for at, token in zip(index.tolist(), tokens.tolist(), strict=True):
-            out.sampled_token_ids[at].append(token)
+        column = np.array([FAILED]).repeat(len(stays))
+        column[index] = tokens
+        out.sampled_token_ids = column[:, None].tolist()
+        for silent in (column == FAILED).nonzero()[0].tolist():
+            out.sampled_token_ids[silent] = []
 
         if samples.logprobs is not None:
             alternatives = sampler.logprobs[slots]

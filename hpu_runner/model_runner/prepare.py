@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.build import Rows, build_forward_meta
-from hpu_runner.forward_meta.meta import ForwardMeta, Ints
+from hpu_runner.forward_meta.meta import ForwardMeta, Indices, Ints
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.forward_meta.step import OutputRows, PooledRows, Step
 from hpu_runner.model_runner.sampler import Sampler
@@ -23,9 +23,9 @@ from hpu_runner.ops.rebuild_padding import last_token_rows
 class Owners:
     """Whose each real row of an output is. Enough to file its result, however late that comes."""
 
-    slots: Ints
-    index: Ints  # into the schedule's `req_ids`
-    positions: Ints  # of the token that the row yields
+    slots: Indices
+    index: Indices  # into the schedule's `req_ids`
+    positions: Indices  # of the token that the row yields
 
 
 @dataclass(slots=True)
@@ -34,8 +34,8 @@ class Prepared:
 
     step: Step
     req_ids: list[str]  # [n]
-    slots: Ints  # [n] encoder rows, then decoder rows
-    index: Ints  # [n] each row's place in `req_ids`
+    slots: Indices  # [n] encoder rows, then decoder rows
+    index: Indices  # [n] each row's place in `req_ids`
     tenancy: NDArray[np.int64]  # [n]
     yielding: Owners  # the rows that reach the end of their tokens, and so are sampled or pooled
     new_shape: bool
@@ -70,11 +70,11 @@ class StepBuilder:
             meta.feed_rows = self._feed_rows(meta, unread)
 
         if plan.order is None:
-            rows, index = plan.decoder, np.arange(len(plan.req_ids), dtype=np.int32)
+            rows, index = plan.decoder, np.arange(len(plan.req_ids))
         else:
             rows = Rows(*map(np.concatenate, zip(plan.encoder, plan.decoder, strict=True)))
             index = plan.order
-        slots, ends = rows.slots, rows.starts + rows.counts
+        slots, ends = rows.slots, (rows.starts + rows.counts).astype(np.intp)
         inputs.num_computed[slots] = ends
         last_rows = last_token_rows(
             meta.encoder.token_starts,
@@ -138,7 +138,7 @@ class StepBuilder:
         if self.sampler.prompt_logprobs[encoder.batch_ids].max() < 0:
             return
         row = np.repeat(np.arange(len(encoder.batch_ids)), encoder.token_counts)
-        slots, following = encoder.batch_ids[row], meta.positions[: len(row)] + 1
+        slots, following = prepared.slots[row], meta.positions[: len(row)].astype(np.intp) + 1
         wanted = (self.sampler.prompt_logprobs[slots] >= 0) & (following < inputs.num_prompt[slots])
         tokens = np.flatnonzero(wanted).astype(np.int32)
         size = inputs.limits.max_output_rows

@@ -7,7 +7,7 @@ import random
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_runner.forward_meta.meta import Floats, Ints
+from hpu_runner.forward_meta.meta import Floats, Indices, Ints
 from hpu_runner.forward_meta.step import SamplingMeta, TokenTable
 from hpu_runner.model_runner.request_checks import CheckedRequest
 from hpu_runner.model_runner.shared_inputs import SharedInputs
@@ -28,7 +28,7 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def noise(keys: NDArray[np.uint64], positions: Ints) -> Floats:
+def noise(keys: NDArray[np.uint64], positions: Indices) -> Floats:
     """Uniform in [0, 1), and a function of key and position alone: there is no state to lose."""
     bits = _mix(keys + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2.0**-24)
@@ -41,7 +41,7 @@ class Sampler:
         size = inputs.limits.max_num_seqs + 1
         self._inputs, self._info = inputs, info
         self._seeds = random.Random(seed)  # ranks that share requests must draw alike
-        self._values = np.tile(np.array(_PLAIN, np.float32)[:, None], size)  # [6, S + 1]
+        self._values = [np.full(size, value, np.float32) for value in _PLAIN]
         self._top_k = np.zeros(size, np.int32)
         self._keys = np.zeros(size, np.uint64)
         self._edits_until = np.zeros(size, np.int32)  # the length up to which rules edit logits
@@ -54,7 +54,7 @@ class Sampler:
 
     def join(self, slot: int, request: CheckedRequest) -> None:
         params, vocab_size = request.params, self._info.vocab_size
-        self._values[:, slot] = (
+        own = (
             params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
             max(params.top_p, _LEAST_TOP_P),
             params.min_p,
@@ -62,6 +62,8 @@ class Sampler:
             params.presence_penalty,
             params.frequency_penalty,
         )
+        for values, value in zip(self._values, own, strict=True):
+            values[slot] = value
         self._top_k[slot] = params.top_k if 0 < params.top_k < vocab_size else 0
         if params.temperature:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
@@ -83,12 +85,12 @@ class Sampler:
     def output_of(self, slot: int, length: int) -> Ints:
         return self._inputs.tables.token_ids[slot, self._inputs.num_prompt[slot] : length]
 
-    def for_sampling(self, slots: Ints, lengths: Ints, size: int) -> SamplingMeta:
+    def for_sampling(self, slots: Indices, lengths: Indices, size: int) -> SamplingMeta:
         """`size` rows, of which the first sample the next token of `slots`, now `lengths` long."""
         meta = self._settings(slots, size)
         if np.count_nonzero(meta.temperature):
             meta.noise[: len(slots)] = noise(self._keys[slots], lengths)
-        most_logprobs = int(self.logprobs[slots].max())
+        most_logprobs = max(self.logprobs[slots].tolist())
         meta.num_logprobs = None if most_logprobs < 0 else most_logprobs
 
         edited = lengths < self._edits_until[slots]
@@ -103,17 +105,19 @@ class Sampler:
             )
         return meta
 
-    def for_scoring(self, slots: Ints, targets: Ints, size: int) -> SamplingMeta:
+    def for_scoring(self, slots: Indices, targets: Ints, size: int) -> SamplingMeta:
         """`size` rows, of which the first report the log-probabilities of `targets`."""
         meta = self._settings(slots[:0], size)
         meta.forced = np.pad(targets, (0, size - len(targets)))
         meta.num_logprobs = int(self.prompt_logprobs[slots].max())
         return meta
 
-    def _settings(self, slots: Ints, size: int) -> SamplingMeta:
+    def _settings(self, slots: Indices, size: int) -> SamplingMeta:
         if size > len(slots):
-            slots = np.concatenate([slots, np.full(size - len(slots), -1, np.int32)])
-        temperature, top_p, min_p, repetition, presence, frequency = self._values.take(slots, 1)
+            slots = np.concatenate([slots, np.full(size - len(slots), -1)])
+        temperature, top_p, min_p, repetition, presence, frequency = (
+            values[slots] for values in self._values
+        )
         return SamplingMeta(
             temperature=temperature,
             top_k=self._top_k[slots],

@@ -11,13 +11,14 @@ import numpy as np
 
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.build import Rows
-from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.forward_meta.meta import Indices, Ints
 from hpu_runner.forward_meta.step import NO_COPIES
 from hpu_runner.model_runner.batch import ModelForwardBatch, Request
 from hpu_runner.model_runner.request_checks import CheckedRequest, RequestChecker, as_ints
 from hpu_runner.model_runner.shared_inputs import SharedInputs
 
 AnyBatch = ModelForwardBatch | Sequence[Request] | None
+_NO_ROWS = Rows()
 
 
 @dataclass(slots=True)
@@ -29,10 +30,10 @@ class Schedule:
     new_blocks: list[tuple[int, list[int]]] = field(default_factory=list)  # by slot
     block_copies: Ints = field(default_factory=lambda: NO_COPIES)
     req_ids: list[str] = field(default_factory=list)  # [n] in the engine's order
-    source: Rows = field(default_factory=Rows)  # an encoder-decoder model's source texts
-    encoder: Rows = field(default_factory=Rows)
-    decoder: Rows = field(default_factory=Rows)
-    order: Ints | None = None  # [n] the index in `req_ids` of each encoder, then decoder row
+    source: Rows = _NO_ROWS  # an encoder-decoder model's source texts
+    encoder: Rows = _NO_ROWS
+    decoder: Rows = _NO_ROWS
+    order: Indices | None = None  # [n] the index in `req_ids` of each encoder, then decoder row
     tokens: int = 0
 
 
@@ -140,14 +141,14 @@ class BatchChecker:
             raise RequestError("block_copies names a target twice, or as a source too")
         self._plan.block_copies = np.column_stack([sources, targets]).astype(np.int32)
 
-    def _reach(self, slots: Ints) -> Ints:
+    def _reach(self, slots: Indices) -> Ints:
         """The position up to which each request has both tokens and blocks."""
         known = np.minimum(self._tokens[slots], self._limits.max_model_len)
         return np.minimum(known, self._blocks[slots] * self._limits.block_size)
 
     def _advance_all(self) -> dict[str, int]:
         """Decoding requests first, then prompts in order of joining, as far as the budget goes."""
-        slots = np.fromiter(self._slot_of.values(), np.int32, len(self._slot_of))
+        slots = np.fromiter(self._slot_of.values(), np.intp, len(self._slot_of))
         computed, prompt = self._computed[slots], self._prompt[slots]
         ready = (self._reach(slots) - computed) * ~self._ended[slots]
         decoding = (ready == 1) & (computed >= prompt)
@@ -164,7 +165,7 @@ class BatchChecker:
     def _run(self, scheduled: Mapping[str, int]) -> None:
         plan, names = self._plan, list(scheduled)
         try:
-            slots = np.fromiter(map(self._slot_of.__getitem__, names), np.int32, len(names))
+            slots = np.fromiter(map(self._slot_of.__getitem__, names), np.intp, len(names))
         except KeyError as unknown:
             raise RequestError("it is scheduled, but is not running", unknown.args[0]) from None
         rows = Rows(slots, self._computed[slots], as_ints(scheduled.values(), "token counts"))
@@ -179,7 +180,7 @@ class BatchChecker:
         if np.count_nonzero(wrong):
             row = int(wrong.argmax())
             raise RequestError(self._why_not(*(int(column[row]) for column in rows)), names[row])
-        plan.req_ids, plan.tokens = names, int(rows.counts.sum())
+        plan.req_ids, plan.tokens = names, sum(rows.counts.tolist())
         if plan.tokens > self._limits.max_num_batched_tokens:
             raise RequestError(
                 f"the batch schedules {plan.tokens} tokens, and max_num_batched_tokens is "
@@ -208,7 +209,7 @@ class BatchChecker:
             plan.decoder = rows
             return
         plan.encoder, plan.decoder = rows.where(~decoding), rows.where(decoding)
-        plan.order = np.argsort(decoding, kind="stable").astype(np.int32)
+        plan.order = np.argsort(decoding, kind="stable")
         if self._requests.info.decoder_start_token_id is not None:
             slots, starts, counts = plan.encoder
             source = (prompt[~decoding] - 1) * (starts == 0)

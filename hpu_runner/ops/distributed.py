@@ -26,7 +26,9 @@ from hpu_runner.ops.groups import Group, Ranks
 
 _JOIN_SECONDS = 300
 _POLL_SECONDS = 0.01
-_connections = itertools.count()  # every rank connects equally often, so these numbers agree
+_FIRST_GROUP = 1_000_000  # Paddle never frees a group's number, and a host engine has its own
+_connections = itertools.count()
+_launched_connections = itertools.count()  # these share one store; all ranks count alike
 
 
 def _is_running(pid: int) -> bool:
@@ -47,7 +49,7 @@ class Rendezvous:
         self._pids: dict[int, int] = {}
         self._meetings = itertools.count()
         if address is None:
-            self._number = next(_connections)
+            self._number = next(_launched_connections)
             self._store = core.create_or_get_global_tcp_store()
             return
         host, _, port = address.rpartition(":")
@@ -63,6 +65,8 @@ class Rendezvous:
         layout, self._pids = self._layout, pids or {}
         rank, size, stride = layout.world.rank, layout.world.size, layout.tensor.size
         self.publish(f"pid/{rank}", str(os.getpid()))
+        if rank == 0:
+            self.publish("first group", str(_FIRST_GROUP + next(_connections) * (2 * size + 1)))
         self.wait_for_all(_JOIN_SECONDS)
         self._pids = {other: int(self.look_up(f"pid/{other}")) for other in range(size)}
 
@@ -74,7 +78,7 @@ class Rendezvous:
             """`index` tells this group from all others in the world."""
             if group.size == 1:
                 return group
-            identity = 1000 + self._number * (2 * size + 1) + index  # clear of a host engine's
+            identity = int(self.look_up("first group")) + index
             with self.guard():
                 host = core.ProcessGroupGloo.create(self._store, group.rank, group.size, identity)
                 device: Any = host
@@ -122,7 +126,7 @@ class Rendezvous:
             raise
         except (RuntimeError, OSError, EOFError, ValueError) as error:
             time.sleep(0.2)  # a dying process closes its sockets first
-            cause = self._lost() or f"another rank did not answer ({str(error).strip()[:200]})"
+            cause = self._lost() or f"communication failed ({str(error).strip()[:200]})"
             raise DeviceError(f"rank {self._layout.world.rank} cannot go on: {cause}") from None
 
     def _lost(self) -> str | None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from functools import cache, partial
 from multiprocessing.connection import Connection, Listener
@@ -69,7 +69,8 @@ class Leader(ModelRunner):
         self._rendezvous = Rendezvous(layout, address)
         others = range(1, layout.world.size)
         # A socket in a folder that only this user can open, since what crosses it is pickled.
-        with Listener(family="AF_UNIX", backlog=len(others)) as listener:
+        with Listener(family="AF_UNIX", backlog=len(others)) as listener, ExitStack() as on_failure:
+            on_failure.callback(self._end_children)
             self._rendezvous.publish(follower.CHANNEL_KEY, str(listener.address))
             if address:
                 self._children.update((rank, self._start(rank, address)) for rank in others)
@@ -78,6 +79,7 @@ class Leader(ModelRunner):
             with self._rendezvous.guard():
                 accepted = [listener.accept() for _ in others]
                 self._channels = {channel.recv(): channel for channel in accepted}
+            on_failure.pop_all()
         return ranks
 
     def _start(self, rank: int, address: str) -> subprocess.Popen[bytes]:

@@ -1,0 +1,157 @@
+"""Real processes on gloo, against transformers' greedy tokens."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hpu_runner import ConfigError, DeviceError, Engine, RunnerError, SamplingParams
+from tests.oracle import expected
+from tests.support.driving import make_runner
+
+TENSOR = {"tensor_parallel_size": 2}
+TENSOR_EXPERTS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+DATA_EXPERTS = {"data_parallel_size": 2, "enable_expert_parallel": True}
+SMALL = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+ON_CPU = SMALL | {"backend": "cpu", "dtype": "float32"}
+NEW = 8
+GREEDY = SamplingParams(max_tokens=NEW, ignore_eos=True)
+ROOT = Path(__file__).parents[2]
+
+
+def cases_of(name):
+    cases = expected("greedy")[name]
+    return [case["prompt"] for case in cases], [case["tokens"][:NEW] for case in cases]
+
+
+def followers(parent=None):
+    children = psutil.Process(parent).children(recursive=True)
+    return [child for child in children if "hpu_runner.engine.ranks.follower" in child.cmdline()]
+
+
+def launch(tmp_path, *arguments):
+    command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
+    command += ["--host", "127.0.0.1", "--log_dir", tmp_path, *arguments]
+    # This process's plugin would make the launcher look for cards.
+    environment = os.environ | {"CUSTOM_DEVICE_ROOT": "", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, timeout=120)
+    assert done.returncode == 0, [log.read_text() for log in tmp_path.glob("workerlog*")]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("llama", TENSOR | {"enable_overlap": True}),
+        ("qwen3_moe", TENSOR_EXPERTS),
+        ("ernie4_5_moe", DATA_EXPERTS),
+        ("ernie4_5_moe", TENSOR | DATA_EXPERTS | {"enable_overlap": True}),
+    ],
+    ids=["tensor", "tensor-experts", "data-experts", "four-ranks"],
+)
+def test_the_engine_starts_its_ranks_and_ends_them(checkpoint, name, layout):
+    prompts, tokens = cases_of(name)
+    with Engine.from_pretrained(checkpoint(name), **ON_CPU, **layout) as engine:
+        ranks = followers()
+        assert len(ranks) + 1 == layout.get("tensor_parallel_size", 1) * layout.get(
+            "data_parallel_size", 1
+        )
+        assert [result.token_ids for result in engine.generate(prompts, GREEDY)] == tokens
+        # Ranks that drew different unseeded tokens would spoil each other's sums.
+        (drawn,) = engine.generate(prompts[:1], GREEDY.replace(temperature=1, logprobs=0))
+        (scored,) = engine.generate(
+            [prompts[0] + drawn.token_ids], GREEDY.replace(prompt_logprobs=0)
+        )
+        assert scored.prompt_logprobs[-NEW:] == pytest.approx(drawn.logprobs, abs=1e-4)
+    assert not any(rank.is_running() for rank in ranks)
+
+
+@pytest.mark.parametrize("layout", [TENSOR, DATA_EXPERTS], ids=["tensor", "data-experts"])
+def test_ranks_of_simulated_cards_compile_nothing_after_warmup(checkpoint, layout):
+    prompts, _ = cases_of("qwen3_moe")
+    settings = SMALL | {"backend": "sim", "strict_shapes": True, "max_num_batched_tokens": 16}
+    with Engine.from_pretrained(checkpoint("qwen3_moe"), **settings, **layout) as engine:
+        results = engine.generate(prompts, GREEDY.replace(logprobs=0))
+        device = engine.stats()["device"]
+    assert (device["recipes_after_warmup"], device["cpu_fallbacks"]) == (0, 0)
+    for result, case in zip(results, expected("greedy")["qwen3_moe"], strict=True):
+        assert result.logprobs[0] == pytest.approx(case["logprobs"][0], abs=0.15)
+
+
+def test_launched_replicas_go_idle_come_back_and_shut_down(checkpoint, tmp_path):
+    prompts, tokens = cases_of("qwen3_moe")
+    script = Path(__file__).with_name("replica.py")
+    launch(tmp_path, script, checkpoint("qwen3_moe"), json.dumps(prompts), tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    assert first == {"idle": True, "tokens": [tokens[0], tokens[0][:2], [], tokens[0]]}
+    assert second == {"idle": True, "tokens": [[], tokens[1], tokens[1][:3]]}
+
+
+def generate_command(folder, requests):
+    flags = [
+        "--backend",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--tensor-parallel-size",
+        "2",
+        "--ignore-eos",
+    ]
+    return ["generate", "--json", "--model", folder, "--input", requests, *flags]
+
+
+def test_the_command_runs_under_paddles_launcher(checkpoint, tmp_path):
+    prompts, tokens = cases_of("qwen2")
+    requests = tmp_path / "requests.jsonl"
+    requests.write_text(json.dumps({"prompt_token_ids": prompts[0], "max_tokens": NEW}))
+    launch(
+        tmp_path, ROOT / "hpu_runner/__main__.py", *generate_command(checkpoint("qwen2"), requests)
+    )
+    printed = [
+        [json.loads(line)["token_ids"] for line in log.read_text().splitlines() if line[:1] == "{"]
+        for log in sorted(tmp_path.glob("workerlog.*"))
+    ]
+    assert printed == [[tokens[0]], []]
+
+
+def test_a_killed_rank_is_named_and_the_others_end(checkpoint):
+    engine = Engine.from_pretrained(checkpoint("llama"), **ON_CPU, **TENSOR)
+    (rank,) = followers()
+    stream = engine.stream([[5, 6]], SamplingParams(max_tokens=200, ignore_eos=True))
+    next(stream)
+    rank.kill()
+    with pytest.raises(DeviceError, match=rf"rank 1 \(process {rank.pid}\) has ended"):
+        list(stream)
+    assert not rank.is_running()
+    with pytest.raises(RunnerError):
+        engine.generate([[5]])
+    engine.close()
+
+
+def test_killing_rank_0_leaves_no_process_behind(checkpoint, tmp_path):
+    requests = tmp_path / "requests.jsonl"
+    requests.write_text('{"prompt_token_ids": [5], "max_tokens": 20}\n' * 5000)
+    command = [sys.executable, "-m", "hpu_runner", *generate_command(checkpoint("llama"), requests)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as leader:
+        leader.stdout.readline()
+        (rank,) = followers(leader.pid)
+        leader.send_signal(signal.SIGKILL)
+        _, errors = leader.communicate(timeout=30)  # the follower holds the pipe until it ends
+    assert "rank 0" in errors and "has ended" in errors and "Traceback" not in errors
+    while rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+
+
+def test_what_cannot_run_is_refused_before_any_rank_starts(checkpoint):
+    with pytest.raises(RunnerError, match="heads"):
+        Engine.from_pretrained(checkpoint("llama"), **ON_CPU, tensor_parallel_size=4)
+    with pytest.raises(ConfigError, match="2 ranks need a process each"):
+        make_runner(checkpoint("llama"), **TENSOR)
+    assert not followers()
