@@ -40,8 +40,8 @@ class TimedStep:
     number: int  # warmup and serving each count from 0
     warmup: bool
     began: float  # seconds since the epoch
-    wall_ns: int
-    overlapped: bool  # another step ran within `wall_ns`
+    wall_ns: int  # the stages and the gaps between them, but for gaps in which another step ran
+    overlapped: bool  # there was such a gap
     stage_ns: dict[str, int]
     facts: StepFacts
     device: Mapping[str, Mapping[str, int]] | None  # stage -> counter -> increase, if above 0
@@ -55,7 +55,7 @@ def to_ms(ns: int) -> float:
 def json_line(step: TimedStep, run: Run) -> bytes:
     """Each line stands alone, so a file may be cut, filtered or joined to another."""
     facts = step.facts
-    record = {
+    record: dict[str, object] = {
         "version": VERSION,
         "step": step.number,
         "time": int(step.began * 1e6) / 1e6,
@@ -64,6 +64,7 @@ def json_line(step: TimedStep, run: Run) -> bytes:
         "stages_ms": {stage: to_ms(ns) for stage, ns in step.stage_ns.items()},
         "real": facts.real,
         "padded": facts.padded,
+        "block_lists": facts.block_list_lengths[::2],
         "output_rows": (facts.output_rows, facts.padded_output_rows),
         "running": facts.running,
         "kv_blocks": (facts.kv_blocks_held, facts.kv_blocks_total),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from multiprocessing.util import Finalize
@@ -25,7 +24,7 @@ class StepTimer:
     """Times one step. This base, which does nothing, serves while profiling is off."""
 
     def stage(self, name: str) -> AbstractContextManager[None]:
-        """A stage may be entered any number of times, but not within another."""
+        """A stage may be entered many times. Only another step's stages may run within it."""
         return _NOTHING
 
     def end(self, make_facts: Callable[[], StepFacts]) -> None:
@@ -56,7 +55,7 @@ class StepProfiler:
         ]
         self._launched = 0  # serving steps that reached the model; runs ahead under overlap
         self._ended = {False: 0, True: 0}  # by whether they were warmup
-        self._events = 0  # beginnings and ends, by which a step sees that another came between
+        self._latest: _Timer | None = None  # the last to begin, or to leave a stage
         self._in_stage: _Timer | None = None
 
     @classmethod
@@ -94,7 +93,6 @@ class StepProfiler:
             self._closers.pop()()
 
     def _finish(self, step: TimedStep) -> None:
-        self._events += 1
         self._ended[step.warmup] += 1
         if self._writer:
             self._writer.put(step)
@@ -111,42 +109,32 @@ class _Timer(StepTimer):
         self.trace = window if window and not warmup and window.covers(profiler._launched) else None
         self.ops: list[OpTime] | None = [] if profiler.times_ops and not warmup else None
         self._stage_ns = dict.fromkeys(STAGES, 0)
-        self._device: dict[str, Counter[str]] = {}
-        self._events = profiler._events = profiler._events + 1
+        self._device: dict[str, dict[str, int]] = {}
+        self._wall_ns = 0
+        self._overlapped = False
         self._began = time.time()
-        self._began_ns = perf_counter_ns()
+        profiler._latest = self
+        self._mark_ns = perf_counter_ns()
 
     def stage(self, name: str) -> AbstractContextManager[None]:
         self._stage = name
         return self
 
     def __enter__(self) -> None:
-        self._entered_ns = perf_counter_ns()
-        profiler = self._profiler
-        profiler._in_stage = self
+        self._outer = self._profiler._in_stage
+        if self._outer:  # it needs this step's token, and stands still meanwhile
+            self._outer._overlapped = True
+            self._outer._pause(wait=False)
         if self._stage == MODEL:
             self._launch()
-        if self.trace:
-            self._range = self.trace.named_range(self._stage)
-            self._range.__enter__()
-        if profiler._counters:
-            self._totals = dict(profiler._counters() or {})
+        self._resume()
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        profiler = self._profiler
-        if profiler._counters:  # before sync mode's wait, which is not the stage's doing
-            for name, total in (profiler._counters() or {}).items():
-                if (increase := total - self._totals.get(name, 0)) > 0:
-                    self._device.setdefault(self._stage, Counter())[name] += increase
-        if profiler._wait and error_type is None:
-            profiler._wait()
-        if self.trace:
-            self._range.__exit__(None, None, None)
-        profiler._in_stage = None
-        self._stage_ns[self._stage] += perf_counter_ns() - self._entered_ns
+        self._pause(wait=error_type is None)
+        if self._outer:
+            self._outer._resume()
 
     def end(self, make_facts: Callable[[], StepFacts]) -> None:
-        wall_ns = perf_counter_ns() - self._began_ns
         profiler = self._profiler
         self._launch()
         profiler._finish(
@@ -154,14 +142,45 @@ class _Timer(StepTimer):
                 number=profiler._ended[self._warmup],
                 warmup=self._warmup,
                 began=self._began,
-                wall_ns=wall_ns,
-                overlapped=profiler._events != self._events,
+                wall_ns=self._wall_ns,
+                overlapped=self._overlapped,
                 stage_ns=self._stage_ns,
                 facts=make_facts(),
                 device=self._device if profiler._counters else None,
                 ops=self.ops,
             )
         )
+
+    def _resume(self) -> None:
+        profiler, now = self._profiler, perf_counter_ns()
+        if profiler._latest is self:
+            self._wall_ns += now - self._mark_ns
+        else:
+            self._overlapped = True
+        self._mark_ns = now
+        profiler._in_stage = self
+        if self.trace:
+            self._range = self.trace.named_range(self._stage)
+            self._range.__enter__()
+        if profiler._counters:
+            self._totals = dict(profiler._counters() or {})
+
+    def _pause(self, *, wait: bool) -> None:
+        profiler = self._profiler
+        profiler._in_stage, profiler._latest = None, self
+        if profiler._counters:  # before sync mode's wait, which is not the stage's doing
+            for name, total in (profiler._counters() or {}).items():
+                if (increase := total - self._totals.get(name, 0)) > 0:
+                    counts = self._device.setdefault(self._stage, {})
+                    counts[name] = counts.get(name, 0) + increase
+        if wait and profiler._wait:
+            profiler._wait()
+        if self.trace:
+            self._range.__exit__(None, None, None)
+        spent = perf_counter_ns() - self._mark_ns
+        self._stage_ns[self._stage] += spent
+        self._wall_ns += spent
+        self._mark_ns += spent
 
     def _launch(self) -> None:
         if not self._launched:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import math
 import os
+import re
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,6 +17,8 @@ from hpu_runner.errors import ConfigError
 if TYPE_CHECKING:
     from paddle.profiler import Profiler
 
+_GAUDI = "intel_hpu"
+_LENGTH = re.compile(r"\[[\d.]+ [num]?s\]$")
 _log = logging.getLogger(__name__)
 
 
@@ -34,19 +39,31 @@ class TraceWindow:
         if self._over or step not in self.steps:
             return False
         if self._profiler is None:
-            from paddle.profiler import Profiler, ProfilerTarget
-
-            self._profiler = Profiler(
-                targets=[ProfilerTarget.CPU, ProfilerTarget.CUSTOM_DEVICE],
-                on_trace_ready=lambda _: None,  # the default writes a copy to ./profiler_log
-            )
-            self._profiler.start()
-        return True
+            self._start()
+        return not self._over
 
     def named_range(self, name: str) -> AbstractContextManager[Any]:
         from paddle.profiler import RecordEvent
 
         return RecordEvent(name)
+
+    def _start(self) -> None:
+        from paddle.device import get_all_custom_device_type
+        from paddle.profiler import Profiler, ProfilerTarget
+
+        # Paddle fails, for the rest of the process, on a plugin that has no tracer of its own.
+        has_gaudi = _GAUDI in (get_all_custom_device_type() or ())
+        profiler = Profiler(
+            targets=[ProfilerTarget.CPU, *[ProfilerTarget.CUSTOM_DEVICE] * has_gaudi],
+            custom_device_types=[_GAUDI] * has_gaudi,
+            on_trace_ready=lambda _: None,  # the default writes a copy to ./profiler_log
+        )
+        if profiler.profiler is None:
+            _log.warning("No trace: Paddle's profiler is already in use in this process")
+            self._over = True
+            return
+        profiler.start()
+        self._profiler = profiler
 
     def stop(self) -> None:
         """Write what was traced. A second call does nothing."""
@@ -56,5 +73,34 @@ class TraceWindow:
         if self._profiler is None:
             _log.warning("No trace: the run ended before PROFILE_START=%d", self.steps.start)
             return
-        self._profiler.stop()
-        self._profiler.export(str(self._path), "json")
+        profiler, self._profiler = self._profiler, None  # Paddle allows one at a time
+        profiler.stop()
+        try:
+            self._path.touch()  # Paddle would not say why it cannot write
+            profiler.export(str(self._path), "json")
+            trace = json.loads(self._path.read_bytes())
+            self._path.write_text(json.dumps(for_perfetto(trace)), encoding="utf-8")
+        except (OSError, ValueError) as error:
+            _log.warning("The trace in %s is missing or incomplete: %s", self._path, error)
+
+
+def for_perfetto(trace: dict[str, Any]) -> dict[str, Any]:
+    """Paddle's trace, mended.
+
+    Paddle rounds an event's start and not its length, so that neighbours overlap and Perfetto drops
+    them. It also puts the length in each name, which keeps like events from being added up, and
+    ends with an empty event.
+    """
+    events = [event for event in trace["traceEvents"] if event]
+    origin = None
+    for event in events:
+        if event.get("ph") != "X":
+            continue
+        event["name"] = _LENGTH.sub("", event["name"])
+        event.pop("cname", None)  # one colour for nearly all; without it, one for each name
+        times = [event.get("args", {}).pop(key, "") for key in ("start_time", "end_time")]
+        if all(text.endswith(" us") for text in times):
+            start, end = (math.floor(float(text.removesuffix(" us"))) for text in times)
+            origin = event["ts"] - start if origin is None else origin
+            event["ts"], event["dur"] = origin + start, end - start
+    return {"displayTimeUnit": "ms", "traceEvents": events}

@@ -1,0 +1,143 @@
+"""`hpu-runner profile`: read what profiling recorded. Nothing here needs Paddle or a model."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from hpu_runner.cli.options import json_option
+from hpu_runner.cli.output import EXIT_FAILED, printable, warn, write, write_json
+from hpu_runner.errors import ConfigError
+
+_INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OUTPUT = click.Path(dir_okay=False, path_type=Path)
+_logs_argument = click.argument("logs", metavar="LOG...", nargs=-1, required=True, type=_INPUT)
+
+
+@click.group()
+def profile() -> None:
+    """Find where the time went, and what to change.
+
+    Record with HPU_PROFILE_LOG=FILE, under any command or engine. On a Gaudi add
+    HPU_PERF_BREAKDOWN_SYNC_MODE=1, so that time lands on the stage that spent it.
+    """
+
+
+@profile.command()
+@_logs_argument
+@click.option("--html", type=_OUTPUT, help="Also write the report as one page, with charts.")
+@json_option
+def report(logs: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
+    """Summarize a profile, and say what stands out.
+
+    LOG is the file that HPU_PROFILE_LOG named, its .jsonl records, or FastDeploy's own
+    hpu_model_runner_profile.log.
+    """
+    from hpu_runner.profiling.reports.findings import full_report
+    from hpu_runner.profiling.reports.page import render_page, require_matplotlib
+    from hpu_runner.profiling.reports.read import read_steps
+    from hpu_runner.profiling.reports.tables import report_text
+
+    if html:
+        require_matplotlib()
+    steps = read_steps(logs)
+    figures = full_report(steps)
+    if html:
+        _refuse_overwrite(html, [*logs, *steps.files])
+        html.write_text(render_page(steps, figures), encoding="utf-8", errors="backslashreplace")
+    if as_json:
+        write_json(figures)
+    else:
+        write(f"{printable(report_text(figures))}\n")
+
+
+@profile.command()
+@click.argument("a", type=_INPUT)
+@click.argument("b", type=_INPUT)
+@click.option(
+    "--threshold",
+    type=click.IntRange(min=0),
+    default=10,
+    show_default=True,
+    metavar="PERCENT",
+    help="The least change in a stage's time that counts.",
+)
+@json_option
+def compare(a: Path, b: Path, threshold: int, as_json: bool) -> None:
+    """Tell whether B is worse than A, stage by stage.
+
+    Only steps of the same shape are compared. The exit status is 1 if a stage got slower beyond
+    noise, or waits for the device, copies or compiles more often.
+    """
+    from hpu_runner.profiling.reports.compare import compare_steps
+    from hpu_runner.profiling.reports.read import read_steps
+    from hpu_runner.profiling.reports.tables import comparison_text
+
+    before, after = read_steps([a]), read_steps([b])
+    _mention_skipped(before.skipped_lines + after.skipped_lines)
+    comparison = compare_steps(before, after, threshold / 100)
+    if as_json:
+        write_json(comparison)
+    else:
+        write(f"{comparison_text(comparison)}\n")
+    if comparison["regressions"]:
+        sys.exit(EXIT_FAILED)
+
+
+@profile.command()
+@_logs_argument
+@click.option(
+    "--budget", type=int, help="Most buckets to warm up. Default: as many as the default plan."
+)
+@click.option("--save", type=_OUTPUT, help="Write the plan to this file, for --bucket-plan.")
+@json_option
+def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json: bool) -> None:
+    """Fit the buckets to recorded traffic.
+
+    The plan still covers every step that the recorded run's limits allow.
+    """
+    from hpu_runner.cli.profile_plan import Traffic
+    from hpu_runner.forward_meta.planner import plan_buckets
+    from hpu_runner.forward_meta.planner_traffic import fit_to_traffic
+    from hpu_runner.profiling.reports.read import read_steps
+    from hpu_runner.profiling.reports.tables import padding_table
+
+    steps = read_steps(logs)
+    _mention_skipped(steps.skipped_lines)
+    traffic = Traffic.of(steps)
+    default = plan_buckets(traffic.limits, {})
+    default_size = len(default.warmup_shapes())
+    fitted = fit_to_traffic(
+        traffic.limits, traffic.needs, default_size if budget is None else budget
+    )
+    if save:
+        _refuse_overwrite(save, [*logs, *steps.files])
+        fitted.save(save)
+    padding = {
+        "recorded": traffic.recorded_padding,
+        "default": traffic.replay(default),
+        "fitted": traffic.replay(fitted),
+    }
+    if as_json:
+        buckets = {"default": default_size, "fitted": len(fitted.warmup_shapes())}
+        write_json(
+            {"steps": len(steps), "buckets": buckets, "padding": padding, "plan": fitted.to_json()}
+        )
+        return
+    then = f"Run with --bucket-plan {save}" if save else "--save FILE writes it, for --bucket-plan"
+    write(
+        f"{fitted}\n\nA replay of {len(steps):,} steps (the default plan has {default_size} "
+        f"buckets):\n\n{padding_table(padding)}\n\n{printable(then)}\n"
+    )
+
+
+def _mention_skipped(lines: int) -> None:
+    if lines:
+        warn(f"Skipped {lines:,} foreign or cut-off line{'s' * (lines > 1)}.")
+
+
+def _refuse_overwrite(output: Path, inputs: list[Path]) -> None:
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise ConfigError(f"{output} is part of the profile; write to another file")

@@ -1,0 +1,1 @@
+"""Reading a stored profile, and saying what it shows."""

@@ -1,0 +1,153 @@
+"""Two profiles, stage by stage: which differences are changes, and which are noise.
+
+Steps are paired within each shape, so a different mix of traffic is no change. Neighbouring steps
+are slow together (a busy core, a clock's frequency), so their scatter understates the noise.
+Instead the pairs are cut into a few long stretches, and the stretches have to agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Final
+
+import numpy as np
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.profiling.facts import STAGES
+from hpu_runner.profiling.reports.steps import KINDS, Array, Steps, group_rows
+from hpu_runner.profiling.reports.summary import Data, ratio
+
+VERSION: Final = 1
+STRETCHES: Final = 8
+WHOLE_STEP: Final = "step"
+_T_999: Final = 5.408  # Student's t for a 99.9% interval, at STRETCHES - 1 degrees of freedom
+_LEAST_SHARE: Final = 0.01  # of the step; a smaller change is none, however sure
+_TICK_MS: Final = 1e-4  # the log's resolution
+# Counts do not vary from run to run, so any rise in one of these is a change.
+_COSTLY: Final = ("host_syncs", "recipes", "cpu_fallbacks", "h2d_copies", "d2h_copies")
+
+
+def compare_steps(a: Steps, b: Steps, threshold: float) -> Data:
+    """`threshold`: the least relative change in a stage's time that counts."""
+    if {a.sync_mode, b.sync_mode} == {True, False}:
+        raise ConfigError("only one profile was recorded in sync mode: their stages are not alike")
+    if a.details and b.details and bool(a.details.ops) != bool(b.details.ops):
+        raise ConfigError("only one profile was recorded with HPU_PROFILE_OPS, which slows it")
+    in_a, in_b = _pairs(a, b)
+    if not len(in_a):
+        raise ConfigError("the profiles have no shape in common: record the same workload twice")
+    times, counts = list(_times(a, b, in_a, in_b, threshold)), list(_counts(a, b, in_a, in_b))
+    worse = [row["stage"] for row in times if row["verdict"] == "slower"]
+    worse += [row["stage"] for row in counts if row["b"] > row["a"]]
+    return {
+        "version": VERSION,
+        "steps": {"a": len(a), "b": len(b), "paired": len(in_a)},
+        "skipped_lines": {"a": a.skipped_lines, "b": b.skipped_lines},
+        "sync_mode": {"a": a.sync_mode, "b": b.sync_mode},
+        "threshold": threshold,
+        "times": times,
+        "counts": counts,
+        "regressions": list(dict.fromkeys(worse)),
+    }
+
+
+def _pairs(a: Steps, b: Steps) -> tuple[Array, Array]:
+    """Indices into each: the n-th step of a shape in A with the n-th in B, in A's order."""
+    columns = 5 if a.details and b.details else 4  # a text log has no output rows
+    keys = [np.c_[steps.kind, steps.shape[:, :columns]] for steps in (a, b)]
+    _, ids = group_rows(np.concatenate(keys))
+    _, in_a, in_b = np.intersect1d(
+        _numbered(ids[: len(a)]), _numbered(ids[len(a) :]), assume_unique=True, return_indices=True
+    )
+    order = np.argsort(in_a)
+    return in_a[order], in_b[order]
+
+
+def _numbered(ids: Array) -> Array:
+    """Each id, made unique by how often it has come before."""
+    order = np.argsort(ids, kind="stable")
+    before = np.empty(len(ids), np.int64)
+    before[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    before <<= 32
+    before |= ids
+    return before
+
+
+def _times(a: Steps, b: Steps, in_a: Array, in_b: Array, threshold: float) -> Iterator[Data]:
+    compiled = np.zeros(len(in_a), bool)
+    if a.details or b.details:
+        compiled = a.new_shape[in_a] | b.new_shape[in_b]
+    for code, kind in enumerate(KINDS):
+        chosen = (a.kind[in_a] == code) & ~compiled
+        if not chosen.any():
+            continue
+        of_a, of_b = in_a[chosen], in_b[chosen]
+        stages = {
+            stage: (a.own_ms(stage)[of_a], b.own_ms(stage)[of_b])
+            for stage in a.stage_ms
+            if stage in b.stage_ms
+        }
+        stages[WHOLE_STEP] = a.step_ms[of_a], b.step_ms[of_b]
+        for stage, (before, after) in stages.items():
+            verdict = _judge(before, after, stages[WHOLE_STEP][0], threshold)
+            yield {"kind": kind, "stage": stage, "pairs": len(before), **verdict}
+
+
+def _judge(before: Array, after: Array, step_ms: Array, threshold: float) -> Data:
+    """Medians see through a few stalls; means see a change that hits only some of the steps."""
+    by_median, by_mean = (
+        _estimate(before + _TICK_MS, after + _TICK_MS, step_ms, threshold, statistic)
+        for statistic in ("median", "mean")
+    )
+    changed = ("slower", "faster")
+    if by_mean["verdict"] in changed and by_median["verdict"] not in changed:
+        return by_mean
+    return by_median
+
+
+def _estimate(
+    before: Array, after: Array, step_ms: Array, threshold: float, statistic: str
+) -> Data:
+    def log_ratio(first: Array, second: Array) -> float:
+        if statistic == "median":
+            return float(np.median(np.log(second / first)))
+        return float(np.log(second.sum() / first.sum()))
+
+    centre = getattr(np, statistic)
+    a_ms, b_ms = float(centre(before)), float(centre(after))
+    row = {"statistic": statistic, "a_ms": ratio(a_ms, 1), "b_ms": ratio(b_ms, 1)}
+    if len(before) < STRETCHES:
+        change = float(np.expm1(log_ratio(before, after)))
+        return {**row, "change": change, "interval": None, "verdict": "too few"}
+    stretches = (np.array_split(values, STRETCHES) for values in (before, after))
+    ratios = np.array(list(map(log_ratio, *stretches)))
+    middle, margin = ratios.mean(), _T_999 * _standard_error(ratios)
+    change, low, high = np.expm1([middle, middle - margin, min(middle + margin, 50)]).tolist()
+    if abs(change) < threshold or abs(change) * a_ms < _LEAST_SHARE * centre(step_ms):
+        verdict = "same"
+    else:
+        verdict = "slower" if low > 0 else "faster" if high < 0 else "noise"
+    return {**row, "change": change, "interval": [low, high], "verdict": verdict}
+
+
+def _standard_error(series: Array) -> float:
+    """Of the mean, widened as for a first-order autoregression if even the stretches drift."""
+    deviations = series - series.mean()
+    if not (squares := deviations @ deviations):
+        return 0.0
+    # So short a series understates its correlation by about (1 + 3 r) / n.
+    correlation = deviations[1:] @ deviations[:-1] / squares
+    correlation = np.clip(correlation + (1 + 3 * correlation) / len(series), 0, 0.8)
+    variance = squares / (len(series) - 1) / len(series)
+    return float(np.sqrt(variance * (1 + correlation) / (1 - correlation)))
+
+
+def _counts(a: Steps, b: Steps, in_a: Array, in_b: Array) -> Iterator[Data]:
+    if not (a.details and a.details.counts and b.details and b.details.counts):
+        return
+    for stage in STAGES:
+        for counter in _COSTLY:
+            before = int(a.details.counted(stage, counter)[in_a].sum())
+            after = int(b.details.counted(stage, counter)[in_b].sum())
+            if before != after:
+                yield {"stage": stage, "counter": counter, "a": before, "b": after}

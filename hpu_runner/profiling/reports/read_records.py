@@ -1,0 +1,185 @@
+"""Reads the JSON Lines records that `record.json_line` writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from operator import itemgetter
+from typing import Annotated, Final, Literal
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import NotRequired, TypedDict
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.profiling.facts import STAGES
+from hpu_runner.profiling.record import VERSION
+from hpu_runner.profiling.reports.steps import KINDS, Array, Columns, Details, Steps
+
+RECORD_MARK: Final = '"stages_ms"'
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+_Amount = Annotated[float, Field(ge=0, lt=1e30)]
+
+
+class _Stages(TypedDict):
+    _prepare_inputs: _Amount
+    Model: _Amount
+    RebuildPadding: _Amount
+    ComputeLogits: _Amount
+    Sampler: _Amount
+    PostProcessing: _Amount
+
+
+class _Limits(TypedDict):
+    max_model_len: Annotated[_Count, Field(gt=0)]
+    max_num_seqs: Annotated[_Count, Field(gt=0)]
+    max_num_batched_tokens: Annotated[_Count, Field(gt=0)]
+    block_size: Annotated[_Count, Field(gt=0)]
+
+
+class _Record(TypedDict):
+    """The keys that reports use. Others are ignored, so adding one needs no new version."""
+
+    version: Literal[1]
+    step: Annotated[int, Field(ge=0, lt=2**53)]
+    time: _Amount
+    kind: Literal["prefill", "decode", "mixed", "idle"]
+    wall_ms: _Amount
+    stages_ms: _Stages
+    real: tuple[_Count, _Count, _Count, _Count]
+    padded: tuple[_Count, _Count, _Count, _Count]
+    block_lists: tuple[_Count, _Count]
+    output_rows: tuple[_Count, _Count]
+    kv_blocks: tuple[_Count, _Count]
+    new_shape: bool
+    warmup: bool
+    sync: bool
+    pid: _Count
+    rank: _Count
+    limits: _Limits
+    device: NotRequired[dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]]]
+    ops: NotRequired[list[tuple[str, _Count | None, _Amount, _Amount, _Amount]]]
+
+
+_SCALARS: Final = {
+    "step": np.int64,
+    "time": np.float64,
+    "wall_ms": np.float32,
+    "new_shape": np.bool_,
+    "sync": np.bool_,
+    "pid": np.int32,
+    "rank": np.int32,
+}
+
+
+class RecordReader:
+    def __init__(self) -> None:
+        self._parse = TypeAdapter(_Record).validator.validate_json
+        self._columns = Columns()
+        self._count_ids: dict[tuple[tuple[tuple[str, str], int], ...], int] = {}
+        self._counting = False
+        self._limits: list[_Limits] = []
+        self._ops: dict[tuple[str, str, int | None], list[float]] = defaultdict(lambda: [0] * 4)
+        self._warmup_steps = 0
+        self._warmup_ms = 0.0
+
+    def read(self, chunk: str) -> int:
+        """Take in these lines. Returns how many were skipped."""
+        skipped, serving = 0, []
+        for line in filter(str.strip, chunk.split("\n")):
+            try:
+                record: _Record = self._parse(line)
+            except ValidationError as error:
+                _refuse_newer(line, error)
+                skipped += 1
+                continue
+            if record["warmup"]:
+                self._warmup_steps += 1
+                self._warmup_ms += record["wall_ms"]
+            else:
+                serving.append(record)
+        if serving:
+            self._add(serving)
+        return skipped
+
+    def _add(self, records: list[_Record]) -> None:
+        sizes = np.array(
+            [
+                r["real"] + r["padded"] + r["block_lists"] + r["output_rows"] + r["kv_blocks"]
+                for r in records
+            ],
+            np.int32,
+        )
+        stage_ms = np.array([*map(itemgetter(*STAGES), (r["stages_ms"] for r in records))])
+        columns: dict[str, Array] = {
+            key: np.fromiter(map(itemgetter(key), records), dtype, len(records))
+            for key, dtype in _SCALARS.items()
+        }
+        self._columns.extend(
+            {
+                **columns,
+                **dict(zip(STAGES, stage_ms.T, strict=True)),
+                "kind": np.array([KINDS.index(r["kind"]) for r in records], np.uint8),
+                "real": sizes[:, :4],
+                "padded": sizes[:, 4:8],
+                "shape": sizes[:, [4, 8, 6, 9, 11]],
+                "kv_share": (sizes[:, 12] / np.maximum(sizes[:, 13], 1)).astype(np.float32),
+                "count_ids": np.array([self._count_id(r) for r in records], np.int32),
+            }
+        )
+        for record in records:
+            if record["limits"] not in self._limits:
+                self._limits.append(record["limits"])
+            for op, layer, *amounts in record.get("ops", ()):
+                totals = self._ops[record["kind"], op, layer]
+                for index, amount in enumerate((1, *amounts)):
+                    totals[index] += amount
+
+    def _count_id(self, record: _Record) -> int:
+        """Steps have few distinct sets of counts, so each is kept once."""
+        self._counting |= "device" in record
+        counts = tuple(
+            ((stage, counter), increase)
+            for stage, counters in record.get("device", {}).items()
+            for counter, increase in counters.items()
+        )
+        return self._count_ids.setdefault(counts, len(self._count_ids))
+
+    def finish(self) -> Steps | None:
+        if not self._columns:
+            return None
+        pop = self._columns.pop
+        details = Details(
+            number=pop("step"),
+            rank=pop("rank"),
+            wall_ms=pop("wall_ms"),
+            real=pop("real"),
+            padded=pop("padded"),
+            kv_share=pop("kv_share"),
+            sync=pop("sync"),
+            count_ids=pop("count_ids"),
+            counts=[dict(counts) for counts in self._count_ids] if self._counting else [],
+            limits=[dict(limits) for limits in self._limits],  # type: ignore[arg-type]
+            ops=dict(self._ops),
+        )
+        return Steps(
+            began=pop("time"),
+            pid=pop("pid"),
+            kind=pop("kind"),
+            shape=pop("shape"),
+            new_shape=pop("new_shape"),
+            stage_ms={stage: pop(stage) for stage in STAGES},
+            warmup_steps=self._warmup_steps,
+            warmup_ms=self._warmup_ms,
+            details=details,
+        )
+
+
+def _refuse_newer(line: str, error: ValidationError) -> None:
+    first = error.errors()[0]
+    version = first["input"] if first["loc"] == ("version",) else None
+    if isinstance(version, int) and version > VERSION and RECORD_MARK in line:
+        raise ConfigError(
+            f"these profile records have format version {version}, and this hpu-runner reads up "
+            f"to {VERSION}: upgrade it"
+        )

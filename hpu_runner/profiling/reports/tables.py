@@ -1,0 +1,209 @@
+"""A report's figures as tables of words, which the terminal and the page both show."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hpu_runner.profiling.reports.findings import counted
+from hpu_runner.profiling.reports.summary import SIZES, Data, ratio
+
+_SPREAD = ("count", "total ms", "p50", "p90", "p99", "max")
+_WIDTH = 96
+_ROWS = 8  # of a list that grows with the log; `--json` has more
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    labels: int = 1  # leading columns of words; the rest are numbers
+
+    def __str__(self) -> str:
+        lines = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(
+            "  ".join(
+                cell.ljust(width) if index < self.labels else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+            ).rstrip()
+            for line in lines
+        )
+
+
+def figure(value: float | None) -> str:
+    """At least three digits, down to a thousandth."""
+    if value is None:
+        return "-"
+    return f"{value:,.{sum(value < bound for bound in (100, 10, 1))}f}"
+
+
+def headline(report: Data) -> str:
+    sync = {True: "on", False: "off", None: "unknown"}[report["sync_mode"]]
+    parts = [
+        f"{counted(report['steps'], 'step')} in {figure(report['step']['total_ms'] / 1000)} s",
+        f"sync mode {sync}",
+    ]
+    if (warmup := report["warmup"])["steps"]:
+        seconds = figure(warmup["total_ms"] / 1000)
+        parts.append(f"{counted(warmup['steps'], 'warmup step')} ({seconds} s) left out")
+    return ", ".join([*parts, f"{counted(report['skipped_lines'], 'line')} skipped"])
+
+
+def report_text(report: Data) -> str:
+    blocks = [f"{', '.join(report['files'])}\n{headline(report)}"]
+    blocks += map(str, report_tables(report).values())
+    if note := nesting_note(report):
+        blocks.insert(2, textwrap.fill(note, _WIDTH))
+    findings = (
+        textwrap.fill(text, _WIDTH, initial_indent="- ", subsequent_indent="  ")
+        for text in report["findings"]
+    )
+    return "\n\n".join([*blocks, "\n".join(["Findings", *findings])])
+
+
+def report_tables(report: Data) -> dict[str, Table]:
+    """Those that have rows."""
+    kinds, total = report["kinds"], report["step"]["total_ms"]
+    tables = {
+        "stages": Table(
+            ("stage", *_SPREAD, "share"),
+            [
+                (stage, *_spread(figures), f"{figures['share']:.1%}")
+                for stage, figures in report["stages"].items()
+            ],
+        ),
+        "kinds": Table(
+            ("kind of step", *_SPREAD, "share"),
+            [
+                (kind, *_spread(figures), f"{ratio(figures['total_ms'], total):.1%}")
+                for kind, figures in kinds.items()
+            ],
+        ),
+        "padding": Table(
+            ("bucket", "steps", "tokens", "padding", "share"), list(_buckets(report))[:_ROWS]
+        ),
+        "new_shapes": Table(
+            ("first-time shape", "step", "ms", "usual ms"),
+            [
+                (_shape(row["shape"]), str(row["step"]), figure(row["ms"]), figure(row["usual_ms"]))
+                for row in report["new_shapes"]["slowest"][:_ROWS]
+            ],
+        ),
+        "device": Table(
+            ("device counter", "stage", "total", "per step"),
+            [
+                (counter, stage, f"{count:,}", figure(count / report["steps"]))
+                for counter, stages in report["device"].items()
+                for stage, count in stages.items()
+            ],
+            labels=2,
+        ),
+        "ops": Table(
+            ("kind", "op", "calls", "total ms", "share", "GB/s", "GFLOP/s", "slowest layer"),
+            [_op(op, kinds[op["kind"]]["total_ms"]) for op in report["ops"]],
+            labels=2,
+        ),
+    }
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def nesting_note(report: Data) -> str | None:
+    inner = [stage for stage, figures in report["stages"].items() if figures["within"]]
+    if not inner:
+        return None
+    return (
+        "FastDeploy's timers nest: PostProcessing spans all that follows Model, and PostProcessHpu "
+        "the two post_process_hpu stages. Times are as logged; shares count each moment once."
+    )
+
+
+def bucket_name(bucket: Data) -> str:
+    return _shape([bucket["encoder_tokens"], 0, bucket["decoder_rows"], 0])
+
+
+def _shape(sizes: Sequence[int]) -> str:
+    return " + ".join(
+        f"{name} {count}" + (f" on {counted(blocks, 'block')}" if blocks else "")
+        for name, (count, blocks) in (("prefill", sizes[:2]), ("decode", sizes[2:]))
+        if count
+    )
+
+
+def _spread(figures: Data) -> list[str]:
+    keys = ("total_ms", "p50_ms", "p90_ms", "p99_ms", "max_ms")
+    return [f"{figures['count']:,}", *(figure(figures[key]) for key in keys)]
+
+
+def _buckets(report: Data) -> Iterator[Sequence[str]]:
+    for bucket in report["padding"]["buckets"] if report["padding"] else ():
+        counts = (f"{bucket[key]:,}" for key in ("steps", "tokens", "padding_tokens"))
+        share = ratio(bucket["padding_tokens"], bucket["tokens"])
+        yield bucket_name(bucket), *counts, f"{share:.1%}"
+
+
+def _op(op: Data, kind_ms: float) -> Sequence[str]:
+    slowest = max(op["layers"], key=lambda layer: layer["total_ms"], default=None)
+    return (
+        op["kind"],
+        op["op"],
+        f"{op['calls']:,}",
+        figure(op["total_ms"]),
+        f"{ratio(op['total_ms'], kind_ms):.1%}",
+        figure(op["gb_per_s"]),
+        figure(op["gflop_per_s"]),
+        f"{slowest['layer']} ({figure(slowest['total_ms'])} ms)" if slowest else "-",
+    )
+
+
+def comparison_text(comparison: Data) -> str:
+    return "\n".join([str(_comparison_table(comparison)), "", *_verdicts(comparison)])
+
+
+def padding_table(columns: dict[str, Data]) -> Table:
+    """Each column is a `summary.padding_shares`."""
+    names = ("prefill tokens", "prefill KV blocks", "decode rows", "decode KV blocks")
+    rows = [
+        (name, *(f"{column[size]['share']:.1%}" for column in columns.values()))
+        for name, size in zip(names, SIZES, strict=True)
+    ]
+    return Table(("padding in", *columns), rows)
+
+
+def _comparison_table(comparison: Data) -> Table:
+    return Table(
+        ("kind", "stage", "pairs", "A ms", "B ms", "change", "99.9% interval", "verdict"),
+        [
+            (
+                row["kind"],
+                row["stage"] + (" (mean)" if row["statistic"] == "mean" else ""),
+                f"{row['pairs']:,}",
+                figure(row["a_ms"]),
+                figure(row["b_ms"]),
+                f"{row['change']:+.1%}",
+                "{:+.0%} to {:+.0%}".format(*row["interval"]) if row["interval"] else "-",
+                row["verdict"],
+            )
+            for row in comparison["times"]
+        ],
+        labels=2,
+    )
+
+
+def _verdicts(comparison: Data) -> Iterator[str]:
+    paired = counted(comparison["steps"]["paired"], "like step")
+    for row in comparison["counts"]:
+        way = "rose" if row["b"] > row["a"] else "fell"
+        yield f"{row['stage']}: {row['counter']} {way} from {row['a']} to {row['b']} in {paired}."
+    for row in comparison["times"]:
+        if row["verdict"] in ("slower", "faster"):
+            yield (
+                f"{row['stage']}: {row['verdict']} in {row['kind']} steps, from "
+                f"{figure(row['a_ms'])} to {figure(row['b_ms'])} ms."
+            )
+    if all(row["verdict"] == "too few" for row in comparison["times"]):
+        yield f"{paired} are too few to judge times by: record longer runs."
+    elif not comparison["regressions"]:
+        yield f"B is no worse than A, beyond noise, in {paired}."
+    if comparison["regressions"] and False in comparison["sync_mode"].values():
+        yield "Sync mode was off, so a Gaudi's time may have landed on a later stage."
