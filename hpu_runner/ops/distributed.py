@@ -22,8 +22,9 @@ from paddle.base import core
 
 from hpu_runner.errors import ConfigError, DeviceError
 from hpu_runner.forward_meta.meta import Ints
-from hpu_runner.ops.groups import Group, Ranks
+from hpu_runner.ops.groups import Group, Ranks, free_port
 
+_LOOPBACK = "127.0.0.1"
 _JOIN_SECONDS = 300
 _POLL_SECONDS = 0.01
 _FIRST_GROUP = 1_000_000  # Paddle never frees a group's number, and a host engine has its own
@@ -80,11 +81,12 @@ class Rendezvous:
                 return group
             identity = int(self.look_up("first group")) + index
             with self.guard():
-                host = core.ProcessGroupGloo.create(self._store, group.rank, group.size, identity)
+                store = self._store_for(group, f"port/{index}")
+                host = core.ProcessGroupGloo.create(store, group.rank, group.size, identity)
                 device: Any = host
                 if backend == "hpu":
                     device = core.ProcessGroupCustom.create(
-                        self._store, "intel_hpu", group.rank, group.size, identity
+                        store, "intel_hpu", group.rank, group.size, identity
                     )
             return _ProcessGroup(group, host, device, self)
 
@@ -95,6 +97,15 @@ class Rendezvous:
             tensor=world if stride == size else joined(layout.tensor, 1 + layout.data.rank),
             data=world if stride == 1 else joined(layout.data, 1 + size + layout.tensor.rank),
         )
+
+    def _store_for(self, group: Group, key: str) -> Any:
+        """Gloo groups that share a store read one another's addresses, so each gets its own."""
+        if group.rank:
+            return core.TCPStore(_LOOPBACK, int(self.look_up(key)), False, 0, _JOIN_SECONDS)
+        port = free_port()
+        store = core.TCPStore(_LOOPBACK, port, True, 0, _JOIN_SECONDS)
+        self.publish(key, str(port))
+        return store
 
     def publish(self, key: str, value: str) -> None:
         with self.guard():

@@ -11,15 +11,13 @@ import sys
 import threading
 from collections import deque
 from multiprocessing.connection import Client
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
-
-if TYPE_CHECKING:
-    from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.groups import Ranks
 
 # Rank 0 sends a batch to submit, or one of these.
 READ, STATS, CLOSE = "read", "stats", "close"
@@ -64,7 +62,7 @@ def follow(config: RunnerConfig, rank: int | None = None, rendezvous: str | None
 
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # rank 0 writes no more, so this returns when it is gone
-    os.write(2, b"error: a rank cannot go on: rank 0 has ended\n")
+    os.write(2, b"Error: a rank cannot go on: rank 0 has ended\n")
     os._exit(1)
 
 
@@ -75,7 +73,7 @@ def _main() -> int:
         follow(RunnerConfig(**settings["config"]), settings["rank"], settings["rendezvous"])
     except RunnerError as error:
         where = "" if isinstance(error, DeviceError) else f"rank {settings['rank']}: "
-        print(f"error: {where}{error}", file=sys.stderr)
+        print(f"Error: {where}{error}", file=sys.stderr)
         return 1
     return 0
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import json
-import socket
 import subprocess
 import sys
 import weakref
@@ -13,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
 from functools import cache, partial
 from multiprocessing.connection import Connection, Listener
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.ranks import follower
@@ -24,9 +23,7 @@ from hpu_runner.model_runner.lockstep import launched_rank
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.model_runner.schedule import AnyBatch
-
-if TYPE_CHECKING:
-    from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.groups import Ranks, free_port
 
 _EXIT_SECONDS = 10
 
@@ -40,10 +37,7 @@ def start_ranks(config: RunnerConfig) -> ModelRunner:
         leader = Leader(config)
         atexit.register(leader.close)  # or the others would take the exit for a crash
     else:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        leader = Leader(config, rank=0, rendezvous=address)
+        leader = Leader(config, rank=0, rendezvous=f"127.0.0.1:{free_port()}")
     with leader.all_or_none():
         leader.load_model()
         leader.allocate_cache()
