@@ -1,0 +1,53 @@
+"""100,000 steps of random traffic on a tiny model: memory must stay flat, and no block get lost.
+
+python -m benchmarks.soak
+"""
+
+import random
+import tempfile
+
+import psutil
+
+from hpu_runner import Engine, SamplingParams
+from tests.support.checkpoints import write_checkpoint
+
+STEPS, REPORTS, BLOCKS, BLOCK_SIZE = 100_000, 10, 24, 8
+
+
+def wave(dice):
+    starts = [[dice.randrange(4, 200) for _ in range(40)] for _ in range(3)]
+    for _ in range(40):
+        prompt = dice.choice(starts)[: dice.randrange(40)] + [dice.randrange(4, 200)] * 3
+        options = dice.choice(
+            [
+                {},
+                {"temperature": 1, "top_p": 0.9},
+                {"frequency_penalty": 1, "logprobs": 2},
+                {"num_beams": 2},
+            ]
+        )
+        yield prompt, SamplingParams(max_tokens=dice.randint(1, 40), **options)
+
+
+def main(folder):
+    limits = {"num_blocks": BLOCKS, "block_size": BLOCK_SIZE, "max_num_batched_tokens": 24}
+    model, dice = write_checkpoint("llama", folder), random.Random(0)
+    engine = Engine.from_pretrained(
+        model, backend="cpu", max_num_seqs=6, enable_overlap=True, **limits
+    )
+    for report in range(1, REPORTS + 1):
+        while engine.stats()["steps"] < report * STEPS // REPORTS:
+            stream = engine.stream(*zip(*wave(dice), strict=True))
+            for _ in zip(range(dice.randrange(2000)), stream, strict=False):
+                pass
+            stream.close()  # often with requests still running
+        stats, rss = engine.stats(), psutil.Process().memory_info().rss / 2**20
+        print(f"{stats['steps']} steps, {stats['preemptions']} preemptions, {rss:.1f} MiB")
+    # Only with every block free again can a request as large as the cache run.
+    (whole,) = engine.generate([[7] * (BLOCKS * BLOCK_SIZE)], SamplingParams(max_tokens=1))
+    print("a prompt that fills the whole cache:", whole.error or "ran")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)
