@@ -5,11 +5,13 @@ import re
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
 
 from hpu_runner import Engine, SamplingParams
 from tests.fastdeploy.isolation import needs_fastdeploy, start
+from tests.support.byte_tokenizer import END, STOP
 from tests.support.driving import prompt_of
 
 pytestmark = [needs_fastdeploy, pytest.mark.timeout(900)]
@@ -55,10 +57,10 @@ def serving(model, folder, flags, **variables):
         relay.communicate()
 
 
-def standalone(model, prompts, max_tokens, **settings):
+def standalone(model, prompts, max_tokens):
     """One token fewer: FastDeploy counts the end token that closes a request."""
     params = SamplingParams(max_tokens=max_tokens - 1, min_tokens=max_tokens - 1)
-    engine = Engine.from_pretrained(model, **{"backend": "cpu"} | settings)
+    engine = Engine.from_pretrained(model, backend="cpu")
     return [result.token_ids for result in engine.generate(prompts, params)]
 
 
@@ -75,74 +77,80 @@ def test_config_scheduler_and_token_reader_in_one_process(tmp_path):
     assert tests.returncode == 0, output
 
 
-class TestSmolLM:
-    @pytest.fixture(scope="class")
-    def model(self):
-        return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-
-    @pytest.fixture(scope="class")
-    def server(self, model, tmp_path_factory):
-        flags = "--max-model-len 256 --block-size 16 --max-num-batched-tokens 50"
-        folder = tmp_path_factory.mktemp("server")
-        with serving(model, folder, f"{flags} --num-gpu-blocks-override 36") as server:
-            yield server
-
-    def test_tokens_survive_chunks_prefix_hits_and_preemption(self, model, server):
-        prompts = [STORY * (2 + i % 4) + topic for i, topic in enumerate(TOPICS * 2)]
-        assert served(server, prompts, 80) == standalone(model, prompts, 80)
-        assert "Preemption is triggered" in server.log("fastdeploy.log")
-        assert server.stats()["mixed_steps"]
-        assert "Model execution time(ms)" in server.log("hpu_model_runner_profile.log")
-
-    def test_a_long_prompt_runs_in_chunks_and_then_from_the_cache(self, server):
-        body, steps = {"prompt": list(range(1000, 1120)), "max_tokens": 1}, []
-        server.post({"prompt": "Hello", "max_tokens": 1})
-        for cached in (0, 112):
-            before = server.stats()["steps"]
-            [(_, answer)] = server.post(body)
-            assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
-            steps.append(server.stats()["steps"] - before)
-        assert steps == [3, 1]
-
-    def test_a_chat_streams_the_same_text_and_ends_by_itself(self, server):
-        (_, whole), (_, events) = server.post(
-            {"messages": QUESTION}, {"messages": QUESTION, "stream": True}
-        )
-        text = whole["choices"][0]["message"]["content"]
-        assert "Paris" in text and len(events) > 3
-        assert "".join(event["choices"][0]["delta"]["content"] for event in events) == text
-        assert events[-1]["choices"][0]["finish_reason"] == "stop"
-
-    def test_stops(self, server):
-        count = {"prompt": "one, two, three, four,", "max_tokens": 30}
-        plain, *stopped = server.choices(
-            count, count | {"stop": " six, seven"}, count | {"stop": ["never said this", " six"]}
-        )
-        assert plain["text"].startswith(" five, six, seven, eight")
-        assert [choice["text"] for choice in stopped] == [" five, six, seven", " five, six"]
-        assert {choice["finish_reason"] for choice in stopped} == {"stop"}
-
-    def test_a_seed_repeats(self, server):
-        body = {"prompt": STORY, "max_tokens": 20, "temperature": 1, "top_p": 1}
-        first, again, other = server.choices(*(body | {"seed": seed} for seed in (1, 1, 2)))
-        assert first["text"] == again["text"] != other["text"]
-
-    def test_refusals_say_why_and_spare_their_neighbours(self, model, server):
-        image = [
-            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
-        ]
-        bad = {
-            "structured output": {"messages": QUESTION, "response_format": {"type": "json_object"}},
-            "reads only text": {"messages": image},
-            "outside the vocabulary": {"prompt": [5, 10**6]},
-        }
-        good = {"prompt": STORY, "max_tokens": 20, "min_tokens": 20}
-        (_, answer), *refusals = server.post(good, *bad.values())
-        for why, (status, refusal) in zip(bad, refusals, strict=True):
-            assert status >= 400 and why in refusal["error"]["message"]
-        assert [answer["choices"][0]["completion_token_ids"][:-1]] == standalone(model, [STORY], 20)
+@pytest.fixture(scope="module")
+def model():
+    return snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    flags = "--max-model-len 256 --block-size 16 --max-num-batched-tokens 50"
+    folder = tmp_path_factory.mktemp("server")
+    with serving(model, folder, f"{flags} --num-gpu-blocks-override 36") as server:
+        yield server
+
+
+def test_smollm_tokens_survive_chunks_prefix_hits_and_preemption(model, server):
+    prompts = [STORY * (2 + i % 4) + topic for i, topic in enumerate(TOPICS * 2)]
+    assert served(server, prompts, 80) == standalone(model, prompts, 80)
+    assert "Preemption is triggered" in server.log("fastdeploy.log")
+    assert server.stats()["mixed_steps"]
+    assert "Model execution time(ms)" in server.log("hpu_model_runner_profile.log")
+
+
+def test_smollm_a_long_prompt_runs_in_chunks_and_then_from_the_cache(server):
+    def cost(prompt):
+        server.choices({"prompt": prompt, "max_tokens": 1})
+        stats = server.stats()
+        return np.array([stats["steps"], stats["scheduled_tokens"]])
+
+    before, prompt = cost("Hello"), list(range(1000, 1120))
+    first, second = cost(prompt), cost(prompt)
+    assert (first - before).tolist() == [3, 120]
+    assert (second - first).tolist() == [1, 120 % 16]
+
+
+def test_smollm_a_chat_streams_the_same_text_and_ends_by_itself(server):
+    (_, whole), (_, events) = server.post(
+        {"messages": QUESTION}, {"messages": QUESTION, "stream": True}
+    )
+    text = whole["choices"][0]["message"]["content"]
+    assert "Paris" in text and len(events) > 3
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events) == text
+    assert events[-1]["choices"][0]["finish_reason"] == "stop"
+
+
+def test_smollm_stops(server):
+    count = {"prompt": "one, two, three, four,", "max_tokens": 30}
+    plain, *stopped = server.choices(
+        count, count | {"stop": " six, seven"}, count | {"stop": ["never said this", " six"]}
+    )
+    assert plain["text"].startswith(" five, six, seven, eight")
+    assert [choice["text"] for choice in stopped] == [" five, six, seven", " five, six"]
+    assert {choice["finish_reason"] for choice in stopped} == {"stop"}
+
+
+def test_smollm_a_seed_repeats(server):
+    body = {"prompt": STORY, "max_tokens": 20, "temperature": 1, "top_p": 1}
+    first, again, other = server.choices(*(body | {"seed": seed} for seed in (1, 1, 2)))
+    assert first["text"] == again["text"] != other["text"]
+
+
+def test_smollm_refusals_say_why_and_spare_their_neighbours(model, server):
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
+    bad = {
+        "structured output": {"messages": QUESTION, "response_format": {"type": "json_object"}},
+        "reads only text": {"messages": image},
+        "outside the vocabulary": {"prompt": [5, 10**6]},
+    }
+    good = {"prompt": STORY, "max_tokens": 20, "min_tokens": 20}
+    (_, answer), *refusals = server.post(good, *bad.values())
+    for why, (status, refusal) in zip(bad, refusals, strict=True):
+        assert status >= 400 and why in refusal["error"]["message"]
+    assert [answer["choices"][0]["completion_token_ids"][:-1]] == standalone(model, [STORY], 20)
+
+
+NEAR_TIE = 0.25  # as in the tests against transformers
 TINY = "--max-model-len 128 --block-size 16 --max-num-batched-tokens 40 --max-num-seqs 4"
 PROMPTS = [prompt_of(length, length % 2) for length in (70, 9, 50, 33, 61, 18)]
 
@@ -153,7 +161,15 @@ def test_the_simulated_card_compiles_nothing_after_warmup(checkpoint, tmp_path):
         tokens, device = served(server, PROMPTS, 40), server.stats()["device"]
         assert "Preemption is triggered" in server.log("fastdeploy.log")
     assert device["recipes_in_warmup"] and not device["recipes_after_warmup"]
-    assert tokens == standalone(model, PROMPTS, 40, backend="sim", max_model_len=128, block_size=16)
+
+    # In bfloat16 a near tie can go either way, so each token is scored in float32.
+    texts = [prompt + output for prompt, output in zip(PROMPTS, tokens, strict=True)]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=3)
+    for scored in Engine.from_pretrained(model, backend="cpu").generate(texts, params):
+        steps = zip(scored.prompt_logprobs[-39:], scored.prompt_top_logprobs[-39:], strict=True)
+        for logprob, top in steps:
+            best = max(value for token, value in top.items() if token not in (END, STOP))
+            assert best - logprob < NEAR_TIE
 
 
 @pytest.mark.parametrize(

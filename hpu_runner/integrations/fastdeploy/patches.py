@@ -20,6 +20,8 @@ _WITH_SIMULATED_CARD = """
 import runpy, sys
 from hpu_runner.ops import sim
 sim.install()
+import paddle
+paddle.set_device("cpu")  # for FastDeploy's own tensors; the runner's name their place
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
