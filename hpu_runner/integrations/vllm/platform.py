@@ -1,0 +1,84 @@
+"""What vLLM asks of a platform: the worker to start, and the settings and requests to refuse."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms import Platform, PlatformEnum
+
+from hpu_runner import RequestError
+from hpu_runner.integrations.vllm import chosen_backend
+
+# vLLM loads this module partway through its own import, so the rest of it is imported late.
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.config import VllmConfig
+    from vllm.inputs import EngineInput
+
+
+class HpuRunnerPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "hpu-runner"
+    device_type = "cpu"  # torch's device. The card is Paddle's, and torch never sees it
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """In this order `--dtype auto` means what it does to the runner alone."""
+        on_host = chosen_backend() in ("cpu", "reference")
+        return [torch.float32, torch.bfloat16] if on_host else [torch.bfloat16]
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return chosen_backend()
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """None of vLLM's kernels run."""
+
+    @classmethod
+    def set_device(cls, device: torch.device | None) -> None:
+        """Each runner chooses its own."""
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        raise ValueError(
+            f"hpu-runner does not support {quant} quantization. To quantize a float checkpoint "
+            """while loading, give --additional-config '{"quantization": "int8"}'"""
+        )
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        from vllm.utils.network_utils import get_open_port
+
+        from hpu_runner.integrations.vllm.settings import runner_config
+
+        if vllm_config.model_config is None:
+            return
+        runner_config(vllm_config)  # refuses now what the worker would refuse a minute later
+        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}.worker.HpuRunnerWorker"
+        name = "AsyncRunnerScheduler" if scheduler.async_scheduling else "RunnerScheduler"
+        ours = f"{__package__}.scheduler.{name}"
+        if scheduler.scheduler_cls not in (None, ours):
+            raise ValueError("hpu-runner does not support --scheduler-cls")
+        scheduler.scheduler_cls = ours
+        if parallel.world_size > 1 and parallel.master_port == type(parallel).master_port:
+            parallel.master_port = get_open_port()  # so that two servers can share a machine
+
+    @classmethod
+    def validate_request(cls, processed_inputs: EngineInput, params: SamplingParams) -> None:
+        from hpu_runner.integrations.vllm.settings import sampling_params
+
+        if processed_inputs["type"] != "token":
+            raise VLLMValidationError("hpu-runner takes prompts of text or token ids only")
+        try:
+            sampling_params(params)
+        except RequestError as error:
+            raise VLLMValidationError(str(error)) from None

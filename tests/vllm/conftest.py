@@ -1,0 +1,6 @@
+import os
+
+from tests.vllm.servers import QUIET
+
+# Before vLLM is imported. The in-process engines have no server and no second process.
+os.environ.update(QUIET, HPU_RUNNER_BACKEND="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0")

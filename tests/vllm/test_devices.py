@@ -1,0 +1,76 @@
+"""`vllm serve` on the simulated card and on two ranks, over a tiny checkpoint."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from hpu_runner import Engine, Result, SamplingParams
+from tests.support.on_card import NEAR_TIE, disagreements, reference_engine
+from tests.vllm.servers import environment, serve
+
+FLAGS = ["--max-model-len=64", "--max-num-seqs=4", "--max-num-batched-tokens=16"]
+FLAGS += ["--block-size=16", "--num-gpu-blocks-override=6"]  # a request grows to two or three
+PROMPTS = [np.random.default_rng(n).integers(4, 251, n).tolist() for n in (3, 9, 17, 20, 5, 12)]
+NEW_TOKENS = 28
+ONLY_LOOPBACK = 'unshare --map-root-user --net sh -c \'ip link set lo up && exec "$@"\' sh "$@"'
+
+
+def served_through_preemption(server):
+    choices = server.complete(PROMPTS, NEW_TOKENS, ignore_eos=True, logprobs=0).choices
+    assert server.metric("num_preemptions_total") > 0
+    assert [len(choice.token_ids) for choice in choices] == [NEW_TOKENS] * len(PROMPTS)
+    return [
+        Result(
+            token_ids=choice.token_ids,
+            logprobs=choice.logprobs.token_logprobs,
+            text=choice.text,
+            finish_reason=choice.finish_reason,
+        )
+        for choice in choices
+    ]
+
+
+def test_the_simulated_card_meets_no_new_shape(checkpoint, tmp_path):
+    """The card rounds to bfloat16 in an order that depends on the batch, so ties may differ."""
+    folder, strict = checkpoint("llama"), '--additional-config={"strict_shapes": true}'
+    with serve(folder, tmp_path / "log", *FLAGS, strict, backend="sim") as server:
+        results = served_through_preemption(server)
+    with reference_engine(folder) as reference:
+        errors, gaps = disagreements(reference, PROMPTS, results)
+    assert errors.max() < NEAR_TIE and errors.mean() < NEAR_TIE / 8 and gaps.max() < NEAR_TIE
+
+
+def passed_with_only_loopback(request):
+    """Paddle's rendezvous store listens on all interfaces, so hide it where the system lets us."""
+    hidden = ["sh", "-c", ONLY_LOOPBACK, "sh"]
+    if "ONLY_LOOPBACK" in os.environ or subprocess.run([*hidden, "true"]).returncode:
+        return False
+    command = [*hidden, sys.executable, "-m", "pytest", "-q", request.node.nodeid]
+    variables = environment("cpu") | {"ONLY_LOOPBACK": "1"}
+    subprocess.run(command, env=variables, cwd=request.config.rootpath, check=True)
+    return True
+
+
+def test_two_tensor_parallel_ranks(checkpoint, tmp_path, request):
+    if passed_with_only_loopback(request):
+        return
+    folder = checkpoint("llama")
+    with serve(folder, tmp_path / "log", *FLAGS, "--tensor-parallel-size=2") as server:
+        with pytest.raises(openai.InternalServerError):  # both ranks must drop it in the same step
+            server.complete([5], allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2)
+        results = served_through_preemption(server)
+
+        family = psutil.Process(server.pid).children(recursive=True)
+        workers = [process for process in family if "Worker" in process.name()]
+        assert len(workers) == 2
+        workers[1].kill()
+        assert not psutil.wait_procs(family, timeout=30)[1]
+
+    with Engine.from_pretrained(folder, backend="cpu") as engine:
+        expected = engine.generate(PROMPTS, SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True))
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected]

@@ -1,0 +1,167 @@
+"""vLLM's engine in this process, over tiny checkpoints. The standalone engine is the oracle."""
+
+import contextlib
+import shutil
+
+import numpy as np
+import pytest
+import vllm
+from safetensors.numpy import load_file, save_file
+
+from hpu_runner import Engine, SamplingParams
+from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
+
+LIMITS = {"max_model_len": 64, "max_num_seqs": 8, "max_num_batched_tokens": 12, "block_size": 4}
+POISON = 200  # its embedding is NaN
+OPTIONS = [
+    {},
+    {"logprobs": 3, "prompt_logprobs": 2},
+    {"temperature": 0.9, "seed": 7, "top_k": 20, "top_p": 0.9, "logprobs": 0},
+    {"temperature": 1.3, "seed": -5, "min_p": 0.05, "prompt_logprobs": 0},
+    {"repetition_penalty": 1.4, "presence_penalty": 0.5, "frequency_penalty": 0.7},
+    {"logit_bias": {END: 100.0, STOP: 90.0, 9: 80.0}, "min_tokens": 20, "stop_token_ids": [9]},
+    {"allowed_token_ids": [10, 20, 30], "logprobs": 1},
+    {"temperature": 2.0, "seed": 1, "logit_bias": {11: 4.5}, "ignore_eos": True},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path_factory.mktemp("poisoned") / "llama")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][POISON] = np.nan
+    tensors["lm_head.weight"][POISON] = 0
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@contextlib.contextmanager
+def started(folder, **settings):
+    llm = vllm.LLM(str(folder), disable_log_stats=False, **LIMITS | settings)
+    yield llm
+    llm.llm_engine.engine_core.shutdown()
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
+def llm(request, folder):
+    with started(folder, num_gpu_blocks_override=24, async_scheduling=request.param) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    with Engine.from_pretrained(folder, backend="cpu", enable_prefix_caching=False) as engine:
+        yield lambda prompt, **options: engine.generate([prompt], SamplingParams(**options))[0]
+
+
+def generate(llm, prompts, options):
+    params = [vllm.SamplingParams(**{"temperature": 0, **each}) for each in options]
+    return llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+
+
+def tokens_of(result):
+    return list(result.outputs[0].token_ids)
+
+
+def counter(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+def assert_logprobs(reported, tokens, expected, expected_top):
+    assert len(reported) == len(tokens) == len(expected)
+    for i, token in enumerate(tokens):
+        top = expected_top[i] if expected_top else {}
+        assert {t: entry.logprob for t, entry in reported[i].items()} == {token: expected[i]} | top
+        assert [reported[i][t].rank for t in top] == list(range(1, len(top) + 1))
+
+
+def test_every_option_survives_chunks_prefix_hits_and_preemption(llm, alone):
+    random = np.random.default_rng(0)
+    shared = random.integers(4, POISON, 9).tolist()
+    lengths = random.integers(0, 25, 31)
+    prompts = [shared + random.integers(4, POISON, n).tolist() for n in lengths]
+    prompts.insert(1, [5])  # no prompt token to score
+    options = [{"max_tokens": 30, **each} for each in OPTIONS * 4]
+
+    for prompt, each, result in zip(prompts, options, generate(llm, prompts, options), strict=True):
+        expected, output = alone(prompt, **each), result.outputs[0]
+        assert tokens_of(result) == expected.token_ids
+        assert output.finish_reason == expected.finish_reason
+        if "logprobs" in each:
+            assert_logprobs(
+                output.logprobs, expected.token_ids, expected.logprobs, expected.top_logprobs
+            )
+        if "prompt_logprobs" in each:
+            assert_logprobs(
+                result.prompt_logprobs[1:],
+                prompt[1:],
+                expected.prompt_logprobs,
+                expected.prompt_top_logprobs,
+            )
+    assert counter(llm, "num_preemptions") > 0
+    assert counter(llm, "prefix_cache_hits") > 0
+
+
+def test_a_request_may_fill_max_model_len(llm, alone):
+    prompts = [list(range(4, 67)), list(range(5, 60))]
+    results = generate(llm, prompts, [{"max_tokens": None, "ignore_eos": True}] * 2)
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = alone(prompt, max_tokens=64 - len(prompt), ignore_eos=True)
+        assert tokens_of(result) == expected.token_ids
+
+
+@pytest.mark.parametrize(
+    ("tail", "options"),
+    [
+        pytest.param([POISON], {}, id="NaN logits"),
+        pytest.param([POISON, *range(4, 30)], {"prompt_logprobs": 1}, id="NaN mid-prompt"),
+        pytest.param([], {"allowed_token_ids": [POISON], "logprobs": 1}, id="NaN while decoding"),
+        pytest.param([], {"allowed_token_ids": [END], "min_tokens": 2}, id="no token left"),
+        pytest.param([], {"bad_words": ["x" * 5000]}, id="refused by the runner alone"),
+    ],
+)
+def test_a_request_fails_alone(llm, alone, tail, options):
+    """The second neighbour starts alike, and counts on a block that the failing request fills."""
+    assert llm.reset_prefix_cache()
+    start = np.random.default_rng(len(str(options))).integers(4, POISON, 5).tolist()
+    prompts = [[7], start + tail, [*start, 8]]
+    first, failed, second = generate(llm, prompts, [{}, options, {}])
+    assert failed.outputs[0].finish_reason == "error"
+    assert tokens_of(first) == alone(prompts[0], max_tokens=16).token_ids
+    assert tokens_of(second) == alone(prompts[2], max_tokens=16).token_ids
+    joins_in_time = len(prompts[1]) < LIMITS["max_num_batched_tokens"]  # else the block is evicted
+    assert second.num_cached_tokens == (4 if joins_in_time else 0)
+
+
+def test_failures_give_their_slots_back(llm, alone):
+    prompts = [[5, POISON]] * 20 + [[5, 6]]
+    *failed, last = generate(llm, prompts, [{}] * 21)
+    assert {result.outputs[0].finish_reason for result in failed} == {"error"}
+    assert tokens_of(last) == alone([5, 6], max_tokens=16).token_ids
+
+
+def test_a_token_outside_the_vocabulary_fails_alone(folder, alone):
+    """With no tokenizer, vLLM lets any token through."""
+    with started(folder, skip_tokenizer_init=True) as llm:
+        bad, good = generate(llm, [[5, VOCAB_SIZE], [5, 6]], [{}, {}])
+    assert bad.outputs[0].finish_reason == "error"
+    assert tokens_of(good) == alone([5, 6], max_tokens=16).token_ids
+
+
+def test_the_engines_seed_decides_unseeded_requests(folder):
+    def sampled(seed):
+        with started(folder, seed=seed) as llm:
+            return list(map(tokens_of, generate(llm, [[5]] * 2, [{"temperature": 1.5}] * 2)))
+
+    first, second = sampled(1)
+    assert first != second
+    assert sampled(1) == [first, second] != sampled(2)
+
+
+def test_additional_config_reaches_the_runner(checkpoint):
+    folder, params = checkpoint("llama"), {"max_tokens": 4, "logprobs": 0}
+    with started(folder, additional_config={"quantization": "int8", "threads": 1}) as llm:
+        (result,) = generate(llm, [[5, 6]], [params])
+    with Engine.from_pretrained(folder, backend="cpu", quantization="int8") as engine:
+        (expected,) = engine.generate([[5, 6]], SamplingParams(**params))
+    assert_logprobs(result.outputs[0].logprobs, expected.token_ids, expected.logprobs, None)

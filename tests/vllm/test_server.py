@@ -1,0 +1,159 @@
+"""`vllm serve` on SmolLM2, through the `openai` client. The standalone engine is the oracle."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from hpu_runner import Engine, SamplingParams
+from tests.vllm.servers import serve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = "Once upon a time, in a village by the sea,"
+QUESTION = "What is the capital of France?"
+SMALL_CACHE = ["--max-model-len", 512, "--num-gpu-blocks-override", 48]
+SMALL_STEPS = ["--max-num-seqs", 32, "--max-num-batched-tokens", 100]
+PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs="
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    with serve(MODEL, log, *SMALL_CACHE, *SMALL_STEPS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine.from_pretrained(MODEL, backend="cpu", max_model_len=512) as engine:
+        yield engine
+
+
+@pytest.fixture
+def alone(engine):
+    def run(prompt, max_tokens=8, **options):
+        return engine.generate([prompt], SamplingParams(max_tokens=max_tokens, **options))[0]
+
+    return run
+
+
+def test_a_completion(server, alone):
+    (choice,), expected = server.complete(STORY, 24).choices, alone(STORY, 24)
+    assert (choice.token_ids, choice.text) == (expected.token_ids, expected.text)
+    assert choice.finish_reason == "length"
+
+
+def test_a_chat_ends_on_its_own(server, alone):
+    (choice,) = server.chat(QUESTION, 100).choices
+    assert choice.token_ids == alone([{"role": "user", "content": QUESTION}], 100).token_ids
+    assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+
+
+def test_streams_join_to_the_whole(server, alone):
+    pieces = [chunk.choices[0].text for chunk in server.complete(STORY, 24, stream=True)]
+    assert len(pieces) > 1 and "".join(pieces) == alone(STORY, 24).text
+    pieces = [chunk.choices[0].delta.content or "" for chunk in server.chat(STORY, stream=True)]
+    assert "".join(pieces) == alone([{"role": "user", "content": STORY}]).text
+
+
+def test_stops(server, alone):
+    whole = alone(STORY, 16)
+    stop = whole.text[17:29]  # starts and ends wherever it falls, and spans tokens
+    (choice,) = server.complete(STORY, 16, stop=[stop]).choices
+    assert (choice.text, choice.finish_reason) == (whole.text.partition(stop)[0], "stop")
+
+    token = whole.token_ids[5]
+    (choice,) = server.complete(STORY, 16, stop_token_ids=[token]).choices
+    assert choice.token_ids == whole.token_ids[: whole.token_ids.index(token) + 1]
+
+
+def test_seeds_and_n(server, alone):
+    """vLLM gives choice i the seed plus i."""
+    choices = server.complete(STORY, 12, temperature=1.0, seed=42, n=3).choices
+    expected = [alone(STORY, 12, temperature=1.0, seed=42 + i).token_ids for i in range(3)]
+    assert [choice.token_ids for choice in choices] == expected
+    unseeded = server.complete(STORY, 12, temperature=1.5, n=3).choices
+    assert len({choice.text for choice in choices + unseeded}) == 6
+
+
+def test_log_probabilities(server, alone):
+    messages = [{"role": "user", "content": QUESTION}]
+    expected = alone(messages, 6, logprobs=3)
+    content = server.chat(QUESTION, 6, logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    assert [entry.logprob for entry in content] == expected.logprobs
+    assert [[top.logprob for top in entry.top_logprobs] for entry in content] == [
+        list(top.values()) for top in expected.top_logprobs
+    ]
+
+    long = STORY * 12  # more than a step's budget
+    expected = alone(long, 2, logprobs=0, prompt_logprobs=0)
+    echoed = server.complete(long, 2, logprobs=1, echo=True).choices[0].logprobs.token_logprobs
+    assert echoed == [None, *expected.prompt_logprobs, *expected.logprobs]
+
+
+def test_token_rules(server, alone):
+    assert server.complete(STORY, 3, logit_bias={"1234": 100}).choices[0].token_ids == [1234] * 3
+    assert set(server.complete(STORY, allowed_token_ids=[500, 600]).choices[0].token_ids) <= {
+        500,
+        600,
+    }
+
+    assert "Paris" not in server.chat(QUESTION, 12, bad_words=["Paris"]).choices[0].message.content
+    short = len(server.chat(QUESTION, 100).choices[0].token_ids)
+    longer = server.chat(QUESTION, short + 4, min_tokens=short + 4).choices[0]
+    assert len(longer.token_ids) == short + 4
+
+
+def test_32_requests_through_preemption(server, engine):
+    prompts = [f"{STORY} {STORY} there lived {n} fishermen who" for n in range(32)]
+    expected = engine.generate(prompts, SamplingParams(max_tokens=48, ignore_eos=True))
+    counters = ("num_preemptions_total", "prefix_cache_hits_total")
+    before = [server.metric(name) for name in counters]
+    with ThreadPoolExecutor(32) as pool:
+        answers = list(pool.map(lambda p: server.complete(p, 48, ignore_eos=True), prompts))
+    assert [a.choices[0].token_ids for a in answers] == [e.token_ids for e in expected]
+    assert all(server.metric(name) > was for name, was in zip(counters, before, strict=True))
+
+
+def test_a_client_that_hangs_up_frees_its_request(server, alone):
+    before = server.metric("generation_tokens_total")
+    with server.complete(STORY, 490, stream=True, ignore_eos=True) as stream:
+        next(stream)
+    # The gauges move with the next step that has an output.
+    deadline, expected = time.monotonic() + 60, alone(STORY, 1).token_ids
+    while server.metric("num_requests_running") and time.monotonic() < deadline:
+        assert server.complete(STORY, 1).choices[0].token_ids == expected
+    assert server.metric("num_requests_running") == server.metric("kv_cache_usage_perc") == 0
+    assert server.metric("generation_tokens_total") - before < 490
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "named"),
+    [
+        (QUESTION, {"response_format": {"type": "json_object"}}, "support structured output"),
+        (QUESTION, {"structured_outputs": {"choice": ["a", "b"]}}, "support structured output"),
+        (QUESTION, {"logprobs": True, "logprob_token_ids": [5]}, "support logprob_token_ids"),
+        (QUESTION, {"vllm_xargs": {"processor": 1}}, "support vllm_xargs"),
+        (QUESTION, {"repetition_penalty": 1e30}, "repetition_penalty: should be less"),
+        ([{"type": "image_url", "image_url": {"url": PIXEL}}], {}, "not a multimodal model"),
+    ],
+)
+def test_the_unsupported_gets_a_400(server, content, options, named):
+    with pytest.raises(openai.BadRequestError, match=named):
+        server.chat(content, **options)
+
+
+def test_a_failed_request_gets_a_500_and_the_server_goes_on(server, alone):
+    nothing_left = {"allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 2}
+    with server.complete(STORY, 40, stream=True) as neighbour:
+        text = next(neighbour).choices[0].text
+        with pytest.raises(openai.InternalServerError):
+            server.complete(STORY, **nothing_left)
+        for ask in (server.complete, server.chat):
+            for logprobs in (None, 1):
+                with pytest.raises(openai.APIError, match="Internal server error"):
+                    list(ask(STORY, stream=True, logprobs=logprobs, **nothing_left))
+        text += "".join(chunk.choices[0].text for chunk in neighbour)
+    assert text == alone(STORY, 40).text
+    assert "leave no token to pick" in server.log.read_text()
