@@ -19,8 +19,8 @@ using Scores = float[kSegment + kPanelWidth];
 
 // Scores two bundles of keys, while it prefetches their values and the next two bundles.
 template <Format kFormat, int kRows>
-void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (&keys)[2],
-                const Byte* const (&next)[2], Scores* scores, Index column) {
+KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (&keys)[2],
+                       const Byte* const (&next)[2], Scores* scores, Index column) {
   constexpr int kPerWord = kFormat == Format::kBfloat16 ? 2 : 1;
   const Index bytes = cache.vector_bytes * kLanes, to_values = values_offset(cache);
   Floats sums[kRows][2] = {};
@@ -49,8 +49,8 @@ void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (
 // Adds values `begin` up to `end`, each times its weight, to out[row][pair]. The last pair of a
 // head may read on into its neighbour, but those lanes are dropped.
 template <Format kFormat, int kRows>
-void weigh_values(const Scores* weights, const Byte* const* values, Index begin, Index end,
-                  Index pairs, Pair* out) {
+KERNEL void weigh_values(const Scores* weights, const Byte* const* values, Index begin, Index end,
+                         Index pairs, Pair* out) {
   for (Index pair = 0; pair < pairs; ++pair) {
     Pair sums[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) sums[r] = out[r * pairs + pair];

@@ -27,7 +27,9 @@ INLINE Floats exp(Floats x) {
 }
 
 // x * sigmoid(gate)
-INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1 + exp(min(splat(80), -gate))); }
+INLINE Floats times_sigmoid(Floats x, Floats gate) {
+  return gate < -87.0f ? Floats{} : x / (1 + exp(-gate));
+}
 
 // With formula 7.1.26 of Abramowitz and Stegun for the normal tail, good to 1e-7.
 INLINE Floats gelu(Floats x) {

@@ -26,7 +26,7 @@ INLINE void prefetch_pair(const Byte* base, Index offset) {
 
 // Both kernels write out[stream][row].
 template <Format kFormat, int kRows, int kStreams>
-void sweep_floats(const Sweep& sweep, Pair* out) {
+KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
   Pair sums[kStreams][kRows] = {};
   const Byte* weights = sweep.panel;
   Index ahead = sweep.ahead;
@@ -52,7 +52,7 @@ void sweep_floats(const Sweep& sweep, Pair* out) {
 }
 
 template <int kRows, int kStreams>
-void sweep_int8(const Sweep& sweep, Pair* out) {
+KERNEL void sweep_int8(const Sweep& sweep, Pair* out) {
   constexpr Format kFormat = Format::kInt8;
   UNROLL for (int i = 0; i < kStreams * kRows; ++i) out[i] = Pair{};
   const Byte *weights = sweep.panel, *x = sweep.tile;

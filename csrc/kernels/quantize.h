@@ -11,11 +11,8 @@
 namespace hpu_runner {
 namespace {
 
-#ifndef GROUP
-#define GROUP 256
-#endif
 constexpr Index kRun = 64;
-constexpr Index kGroup = GROUP;
+constexpr Index kGroup = 1024;
 constexpr int kRunVectors = kRun / kLanes;
 
 using Run = Floats[kRunVectors];

@@ -16,7 +16,8 @@
 #include "kernels/kernels.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")  // so that an array of vectors can live in registers
+#define KERNEL __attribute__((noinline))  // an inner loop, with all the registers to itself
+#define UNROLL _Pragma("GCC unroll 16")   // so that an array of vectors can live in registers
 
 namespace hpu_runner {
 namespace {

@@ -56,13 +56,13 @@ float LogitRow::cutoff(const float* values, Index n, float floor, double enough,
       } else {
         ceiling = pivot;
         enough -= amount_above(just_below(pivot));
-        if (enough <= 0) break;
+        if (enough <= 0) return just_below(pivot);
       }
     }
     n = kernels_.keep_between(values, n, floor, ceiling, partitions_[round % 2]);
     values = partitions_[round % 2];
   }
-  return ceiling == INFINITY ? floor : just_below(ceiling);
+  return floor;
 }
 
 Index LogitRow::draw(const Truncation& truncation, float noise) {

@@ -1,4 +1,4 @@
-"""A model's ops, recorded once and replayed natively, over a few buffers that they take turns at."""
+"""A model's ops, recorded once and replayed natively, over a few buffers that they share."""
 
 from __future__ import annotations
 

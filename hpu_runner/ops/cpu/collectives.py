@@ -8,7 +8,7 @@ from paddle import Tensor
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops.contract import RowOp
 from hpu_runner.ops.cpu.launcher import HostOp, Launcher
-from hpu_runner.ops.cpu.tensors import wrap
+from hpu_runner.ops.cpu.tensors import view, wrap
 from hpu_runner.ops.groups import Group
 
 
@@ -29,7 +29,7 @@ def across_ranks(launcher: Launcher, op: RowOp, data: Group, world: Group) -> Ro
 
 def gather_vocab(launcher: Launcher, group: Group, vocab_size: int) -> RowOp:
     def joined(x: Floats, out: Floats) -> None:
-        shards = np.split(np.from_dlpack(group.all_gather(wrap(x))), group.size)
+        shards = np.split(view(group.all_gather(wrap(x))), group.size)
         out[:] = np.hstack(shards)[:, :vocab_size]
 
     return _row_op(launcher, joined, vocab_size)
@@ -37,7 +37,7 @@ def gather_vocab(launcher: Launcher, group: Group, vocab_size: int) -> RowOp:
 
 def _sum_over(group: Group, x: Tensor) -> Floats:
     group.all_reduce(x)
-    return np.from_dlpack(x)  # afresh, since Paddle may have given `x` other memory
+    return x.numpy()  # not `view`, since Paddle may have given `x` other memory
 
 
 def _row_op(launcher: Launcher, op: HostOp, width: int | None = None) -> RowOp:

@@ -30,11 +30,13 @@ def wrap(array: NDArray[Any]) -> Tensor:
 
 def view(tensor: Tensor) -> NDArray[Any]:
     array: NDArray[Any] | None = getattr(tensor, "_array", None)
-    return np.from_dlpack(tensor.contiguous()) if array is None else array
+    if array is None:  # NumPy 1 marks what it borrows as read-only, and so has to copy
+        return np.require(np.from_dlpack(tensor.contiguous()), requirements="W")
+    return array
 
 
 class Results:
-    """One op's results. These last only until the next upload, so a step reuses its forerunner's."""
+    """One op's results. They last only until the next upload, so each step reuses the last."""
 
     def __init__(self, dtype: type[np.float32 | np.int32] = np.float32) -> None:
         self._dtype = dtype

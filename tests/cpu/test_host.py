@@ -1,0 +1,88 @@
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.ops.cpu import _native, host
+from hpu_runner.ops.specs import CacheShape
+from tests.support.cpu import assert_same_bits, normal, projection, run
+
+linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
+
+
+def test_the_path_is_the_fastest_unless_forced(make, monkeypatch):
+    monkeypatch.delenv(host.PATH_VARIABLE, raising=False)
+    assert make().path == _native.supported_paths()[0]
+    monkeypatch.setenv(host.PATH_VARIABLE, "portable")
+    assert make().path == "portable"
+    monkeypatch.setenv(host.PATH_VARIABLE, "mmx")
+    with pytest.raises(ConfigError, match=r"'mmx'.*portable"):
+        make()
+
+
+VERSION_1 = {
+    "cpu,cpuacct/pod/cpu.cfs_quota_us": "350000",
+    "cpu,cpuacct/pod/cpu.cfs_period_us": "100000",
+    "cpu,cpuacct/pod/job/cpu.cfs_quota_us": "-1",
+    "cpu,cpuacct/pod/job/cpu.cfs_period_us": "100000",
+    "memory/memory.limit_in_bytes": "5000",
+    "memory/memory.stat": "rss 1\ntotal_cache 3000\ntotal_rss 1000",
+}
+VERSION_2 = {
+    "pod/cpu.max": "350000 100000",
+    "pod/job/cpu.max": "max 100000",
+    "pod/memory.max": "max",
+    "pod/job/memory.max": "5000",
+    "pod/job/memory.stat": "anon 1000\nfile 3000",
+}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [("4:memory:/not/mounted\n1:cpu,cpuacct:/pod/job", VERSION_1), ("0::/pod/job", VERSION_2)],
+)
+def test_limits_of_control_groups(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert host.usable_cores(tmp_path) == 8
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (tree | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host.usable_cores(tmp_path) == 3
+    assert host.available_memory(tmp_path) == 4000
+
+
+@linux_only
+def test_workers_fall_asleep_when_idle(make, rng):
+    before = set(os.listdir("/proc/self/task"))  # noqa: PTH208
+    backend = make(threads=3)
+    workers = [psutil.Process(int(t)) for t in set(os.listdir("/proc/self/task")) - before]  # noqa: PTH208
+    run(backend, backend.head(projection(rng, 512, 64)), normal(rng, 4, 64))
+    deadline = time.monotonic() + 30
+    while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert len(workers) == 2
+
+
+def test_the_cache_is_resident_only_where_it_is_used(make):
+    backend, shape, resident = make(), CacheShape(8, 8, 64), psutil.Process().memory_info().rss
+    backend.allocate_cache(shape, 2**30 // backend.block_bytes(shape))
+    backend.fill_blocks(range(8), 1.0)
+    assert psutil.Process().memory_info().rss - resident < 2**26
+
+
+def test_python_threads_may_share_a_back_end(make, rng):
+    backend, x = make(), normal(rng, 60, 64)
+    heads = [backend.head(projection(rng, 300, 64)) for _ in range(4)]
+    expected = [run(backend, head, x) for head in heads]
+
+    def check(head, whole):
+        for rows in range(1, len(x)):
+            assert_same_bits(run(backend, head, x[:rows]), whole[:rows])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, heads, expected))

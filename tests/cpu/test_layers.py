@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from hpu_runner.forward_meta.step import PooledRows
+from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec
+from tests.support import cpu
+from tests.support.cpu import Requests, assert_same_bits, normal, projection, run
+
+pytestmark = pytest.mark.usefixtures("every_path")
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_add_norm_at_every_short_length(make, rng, centered):
+    backend = make()
+    for n in range(1, 40):
+        spec = NormSpec(normal(rng, n), 1e-2, centered, normal(rng, n) if centered else None)
+        op, x, residual = backend.add_norm(spec), normal(rng, 3, n) + 2, normal(rng, 3, n)
+        tensors = backend.from_host(x), backend.from_host(residual)
+        for given, total in ((tensors[:1], x), (tensors, x + residual)):
+            normed, summed = map(backend.to_host, op(*given))
+            np.testing.assert_allclose(normed, cpu.norm(spec, total), atol=1e-5)
+            assert_same_bits(summed, total)
+        assert_same_bits(backend.to_host(backend.add(*tensors)), x + residual)
+
+
+@pytest.mark.parametrize("width", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("hidden", [5, 1100])
+def test_embedding_and_its_tied_head(make, rng, width, hidden):
+    tokens, positions, types = (cpu.to_bfloat16(normal(rng, n, hidden)) for n in (37, 60, 2))
+    backend = make(width)
+    op = backend.embedding(EmbeddingSpec(tokens, 6, positions, types))
+    requests = Requests(backend, CacheShape(1, 1, 2), [60])
+    requests.tables.token_ids[0] = np.arange(60) - 1
+    requests.tables.token_types = requests.tables.token_ids % 2
+    meta = requests.upload([(0, 0, 60)])
+
+    expected = positions + types[meta.token_types]
+    expected[7:44] += tokens  # the ids before and after are another rank's
+    tolerance = 0.05 if width == "int8" else 1e-5
+    embedded = backend.to_host(op(meta.ids_remove_padding, meta))
+    np.testing.assert_allclose(embedded, expected, atol=tolerance)
+    x = normal(rng, 2, hidden) / hidden**0.5
+    np.testing.assert_allclose(run(backend, op.tied_head(), x), x @ tokens.T, atol=tolerance)
+
+
+def experts_spec(rng, first, count, normalize):
+    experts = [
+        MlpSpec(projection(rng, 19, 21), projection(rng, 21, 19), projection(rng, 19, 21))
+        for _ in range(count)
+    ]
+    return ExpertsSpec(normal(rng, 7, 21) / 3, experts, 3, normalize, first, normal(rng, 7) / 10)
+
+
+@pytest.mark.parametrize(("first", "count", "normalize"), [(0, 7, True), (2, 3, False)])
+def test_experts(make, rng, first, count, normalize):
+    spec, x, backend = experts_spec(rng, first, count, normalize), normal(rng, 40, 21), make()
+    shares = cpu.softmax(np.float64(x) @ spec.router.T)
+    scores = shares + spec.routing_bias
+    shares *= scores >= np.sort(scores)[:, [-spec.top_k]]
+    shares /= shares.sum(1, keepdims=True) if normalize else 1
+    expected = sum(shares[:, [first + e]] * cpu.mlp(spec.experts[e], x) for e in range(count))
+    np.testing.assert_allclose(run(backend, backend.experts(spec), x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", ["bfloat16", "int8"])
+def test_experts_give_the_same_bits_in_any_company(make, rng, width):
+    backend, x = make(width), normal(rng, 40, 21)
+    op = backend.experts(experts_spec(rng, 0, 7, True))
+    alone = np.concatenate([run(backend, op, row[None]) for row in x])
+    x[0] = np.nan
+    together = run(backend, op, x)
+    assert np.isnan(together[0]).all()
+    assert_same_bits(together[1:], alone[1:])
+
+
+def test_pooling(make, rng):
+    backend, x = make(), normal(rng, 30, 7)
+    pooled = run(backend, backend.pool_rows, x, PooledRows(np.int32([4, 0]), np.int32([26, 1])))
+    np.testing.assert_allclose(pooled, [np.float64(x[4:]).mean(0), x[0]], atol=1e-6)

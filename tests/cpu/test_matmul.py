@@ -1,0 +1,88 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hpu_runner.ops.specs import MlpSpec, Projection
+from tests.support import cpu
+from tests.support.cpu import assert_same_bits, normal, projection, run
+
+pytestmark = pytest.mark.usefixtures("every_path")
+WIDTHS = ["float32", "bfloat16", "int8"]
+SIZES = [(n, 1 + 7 * n % 67) for n in range(1, 67)] + [(130, 1025), (257, 2100)]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_products_of_any_size(make, rng, width):
+    backend = make(width)
+    for outputs, inputs in SIZES:
+        spec = projection(rng, outputs, inputs, bias=outputs % 3 == 0)
+        x = normal(rng, 1 + outputs % 14, inputs)
+        error = run(backend, backend.head(spec), x) - cpu.project(spec, x)
+        # Rounding each side to 255 levels over about 7 deviations errs by 1% of a typical product.
+        typical = np.outer(*(np.linalg.norm(m, axis=1) for m in (x, spec.weight))) / inputs**0.5
+        bound = 0.06 * typical if width == "int8" else 2e-5 * (typical + 1)
+        assert (abs(error) <= bound).all(), (outputs, inputs)
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_row_has_the_same_bits_in_any_company(make, rng, width):
+    spec, x = projection(rng, 421, 1100, bias=True), normal(rng, 300, 1100)
+    single = make(width, threads=1)
+    head = single.head(spec)
+    alone = np.concatenate([run(single, head, row[None]) for row in x])
+    for threads in (1, 3):
+        backend = make(width, threads=threads)
+        head = backend.head(spec)
+        for rows in [*range(1, 27), 300]:
+            assert_same_bits(run(backend, head, x[:rows]), alone[:rows])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_row_that_is_not_finite_spoils_itself_alone(make, rng, width, poison):
+    backend, x = make(width), normal(rng, 3, 70)
+    head = backend.head(projection(rng, 40, 70))
+    clean = run(backend, head, x)
+    x[1, 66] = poison
+    spoilt = run(backend, head, x)
+    assert not np.isfinite(spoilt[1]).any()
+    assert_same_bits(spoilt[::2], clean[::2])
+
+
+def test_int8_keeps_small_inputs_beside_an_outlier(make, rng):
+    spec, x = projection(rng, 64, 576), normal(rng, 8, 576)
+    spec.weight[:, 5], x[:, 5] = 0, 100
+    backend, exact = make("int8"), cpu.project(spec, x)
+    step = 100 / 127
+    unmixed = cpu.project(spec, np.round(x / step) * step)
+    assert np.std(run(backend, backend.head(spec), x) - exact) < np.std(unmixed - exact) / 4
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("width", ["float32", "bfloat16"])
+def test_weights_of_any_type_and_stride_convert_exactly(make, rng, stored, width):
+    weights = (normal(rng, 70, 90) * 10.0 ** rng.integers(-8, 4, (70, 90))).astype(stored)
+    weights[0, :3] = 1 + 2**-8, 1 + 3 * 2**-8, 0  # two ties in bfloat16
+    weights.flags.writeable = False
+    backend = make(width)
+    for weight in (weights, weights.T, weights[3:40, 5:50], weights[::-2, ::3]):
+        read_back = run(backend, backend.head(Projection(weight)), np.eye(weight.shape[1])).T
+        expected = cpu.to_bfloat16(weight) if width == "bfloat16" else np.float32(weight)
+        np.testing.assert_array_equal(read_back, expected)
+
+
+@pytest.mark.parametrize("activation", cpu.ACTIVATIONS)
+def test_activations_over_their_range(make, activation):
+    one, backend = Projection(np.ones((1, 1), np.float32)), make()
+    x = np.float32([*np.linspace(-20, 20, 801), -1e30, -100, 100, 1e30, np.nan])[:, None]
+    result = run(backend, backend.mlp(MlpSpec(one, one, None, activation)), x)
+    np.testing.assert_allclose(result, cpu.ACTIVATIONS[activation](np.float64(x)), 1e-6, 5e-7)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("inner", [1, 15, 16, 33, 100])
+def test_mlp(make, rng, gated, inner):
+    gate = projection(rng, inner, 21) if gated else None
+    spec = MlpSpec(projection(rng, inner, 21, bias=True), projection(rng, 9, inner, True), gate)
+    backend, x = make("bfloat16"), normal(rng, 13, 21)
+    np.testing.assert_allclose(run(backend, backend.mlp(spec), x), cpu.mlp(spec, x), atol=1e-5)
