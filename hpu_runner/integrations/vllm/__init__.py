@@ -26,7 +26,7 @@ def register() -> str | None:
 
     # SystemExit, since vLLM swallows a plugin's Exception and goes on without the plugin.
     try:
-        RunnerConfig(model="any", backend=chosen_backend())  # type: ignore[arg-type]
+        RunnerConfig(model="any", backend=chosen_backend())
     except ConfigError as error:
         raise SystemExit(f"hpu-runner: {BACKEND_VARIABLE} is wrong: {error}") from None
     installed = version("vllm")

@@ -66,8 +66,8 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     return RunnerConfig(
         model=model.model,
-        backend=chosen_backend(),  # type: ignore[arg-type]
-        dtype=str(model.dtype).removeprefix("torch."),  # type: ignore[arg-type]
+        backend=chosen_backend(),
+        dtype=str(model.dtype).removeprefix("torch."),
         max_model_len=model.max_model_len,
         max_num_seqs=config.scheduler_config.max_num_seqs,
         max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
