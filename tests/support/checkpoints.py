@@ -10,13 +10,9 @@ import math
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
 
 from tests.support.byte_tokenizer import END, PAD, START, STOP, VOCAB_SIZE, write_tokenizer
-
-DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 class Tensors(dict):
@@ -194,11 +190,11 @@ def t5(tensors, *, decoder_layers, **settings):
 
     def attention(layer, kind):
         tensors.norm(f"{layer}.layer_norm", hidden)
-        for part, gain in (("q", 0.45), ("k", 1), ("v", 1)):  # T5 does not scale its scores
+        for part, gain in (("q", 0.55), ("k", 1), ("v", 1)):  # T5 does not scale its scores
             tensors.linear(f"{layer}.{kind}.{part}", heads * head_dim, hidden, gain=gain)
-        tensors.linear(f"{layer}.{kind}.o", hidden, heads * head_dim)
+        tensors.linear(f"{layer}.{kind}.o", hidden, heads * head_dim, gain=0.45)
 
-    tensors.random("shared.weight", VOCAB_SIZE, hidden, std=2.5 if tied else 1.5)
+    tensors.random("shared.weight", VOCAB_SIZE, hidden, std=0.7)
     for stack, count in layers.items():
         bias = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         tensors.random(bias, buckets, heads, std=1)
@@ -211,9 +207,14 @@ def t5(tensors, *, decoder_layers, **settings):
             tensors.norm(f"{last}.layer_norm", hidden)
             for part in ("wi_0", "wi_1") if "feed_forward_proj" in settings else ("wi",):
                 tensors.linear(f"{last}.DenseReluDense.{part}", inner, hidden)
-            tensors.linear(f"{last}.DenseReluDense.wo", hidden, inner)
+            tensors.linear(f"{last}.DenseReluDense.wo", hidden, inner, gain=1.5)
+            # Rows that sum to nothing cancel ReLU's mean, which would favour a few tokens.
+            down = tensors[f"{last}.DenseReluDense.wo.weight"]
+            down[:, 1::2] = -down[:, :-1:2]
         tensors.last_norm(f"{stack}.final_layer_norm", hidden)
-    if not tied:
+    if tied:  # spreads the logits, which T5 scales down
+        tensors["decoder.final_layer_norm.weight"] *= 4
+    else:
         tensors.linear("lm_head", VOCAB_SIZE, hidden, gain=3)
     return {
         "architectures": ["T5ForConditionalGeneration"],
@@ -323,6 +324,7 @@ MODELS = {
         t5, decoder_layers=3, feed_forward_proj="gated-gelu", tie_word_embeddings=False
     ),
 }
+DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 STORED_AS = {"llama3": "bfloat16", "ernie4_5_moe": "bfloat16", "llama-biased": "float16"}
 SHARDS = {"llama3": 3, "qwen3_moe": 2}
 POOLING = {"bert": ("mean_tokens", True), "bert-cls": ("cls_token", False)}
@@ -334,17 +336,34 @@ def write_json(path, value):
     path.write_text(json.dumps(value, indent=1), encoding="utf-8")
 
 
-def write_weights(tensors, folder, shards):
+def save_tensors(tensors, path, dtype):
+    """By hand, because safetensors cannot write bfloat16 from NumPy alone."""
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, values in tensors.items():
+        kind = "I64" if values.dtype.kind == "i" else DTYPES[dtype]
+        if kind == "BF16":
+            raw = (values.view(np.uint32) >> 16).astype("<u2").tobytes()
+        else:
+            raw = values.astype({"I64": "<i8", "F32": "<f4", "F16": "<f2"}[kind]).tobytes()
+        offsets = [len(data), len(data) + len(raw)]
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
+        data += raw
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def write_weights(tensors, folder, dtype, shards):
     if shards == 1:
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        save_tensors(tensors, folder / "model.safetensors", dtype)
         return
     files = {
         name: f"model-{index % shards + 1:05}-of-{shards:05}.safetensors"
         for index, name in enumerate(tensors)
     }
     for file in set(files.values()):
-        part = {name: value for name, value in tensors.items() if files[name] == file}
-        save_file(part, folder / file, {"format": "pt"})
+        part = {name: values for name, values in tensors.items() if files[name] == file}
+        save_tensors(part, folder / file, dtype)
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
 
 
@@ -368,8 +387,7 @@ def write_checkpoint(name, folder):
     dtype = STORED_AS.get(name, "float32")
     config = {**MODELS[name](tensors), "torch_dtype": dtype}
     write_json(folder / "config.json", config)
-    stored = {k: v.astype(DTYPES[dtype]) if v.dtype.kind == "f" else v for k, v in tensors.items()}
-    write_weights(stored, folder, SHARDS.get(name, 1))
+    write_weights(tensors, folder, dtype, SHARDS.get(name, 1))
     if name == "llama":
         write_json(folder / "generation_config.json", {"eos_token_id": [END, STOP]})
     if name in POOLING:
