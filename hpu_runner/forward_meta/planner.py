@@ -15,10 +15,11 @@ from hpu_runner.forward_meta.plan import (
 )
 from hpu_runner.forward_meta.shapes import Limits
 
-_FEWEST_TOKENS = 32
+# Most chat turns are this short once their history comes from the prefix cache.
+_SHORT_CHUNKS = (32, 64, 96, 128, 160, 192, 224, 256, 320, 384)
+_LONG_CHUNK = 512  # from here on there are two sizes for each doubling
 _FEWEST_ROWS = 4  # a smaller step takes as long: reading the weights is all of its time
-_ENCODER_WINDOWS = 4
-_DECODER_WINDOWS = 7
+_FEWEST_ENCODER_BLOCKS = 8
 _MOST_BUCKETS = 100_000
 
 
@@ -38,17 +39,12 @@ def plan_buckets(limits: Limits, environ: Mapping[str, str]) -> BucketPlan:
             "raise or unset CONTEXT_BLOCK_STEP_PREFILL and BLOCK_STEP_DECODE"
         )
 
-    # The first window takes one chunk that starts mid-block, or two blocks for each row.
     encoder = {
-        size: _multiples(context_step, top)
-        if context_step
-        else _spread(-(-size // limits.block_size) + 1, top, _ENCODER_WINDOWS, least_ratio=2)
+        size: _multiples(context_step, top) if context_step else _encoder_windows(limits, size, top)
         for size, top in widest_encoder.items()
     }
     decoder = {
-        size: _multiples(block_step, top)
-        if block_step
-        else _spread(2 * size, top, _DECODER_WINDOWS, least_ratio=1.4)
+        size: _multiples(block_step, top) if block_step else _decoder_windows(size, top)
         for size, top in widest_decoder.items()
     }
     # Beside a prefill a few idle rows cost little, and each size here multiplies the encoder's.
@@ -74,15 +70,22 @@ def _setting(environ: Mapping[str, str], name: str) -> int | None:
 
 
 def _token_sizes(limits: Limits, step: int | None) -> Sizes:
-    """Finer towards the budget, where most prefill tokens are and where padding costs most."""
     top = limits.max_num_batched_tokens
     if step:
         return _up_to(range(limits.block_size, top, step), top)
-    sizes = []
-    for octave in _doublings(_FEWEST_TOKENS, top):
-        parts = 1 if octave < 128 else 2 if 2 * octave < top else 4
-        sizes += list(range(octave, 2 * octave, octave // parts))
-    return _up_to(sizes, top)
+    long = _doublings(_LONG_CHUNK, top)
+    return _up_to([*_SHORT_CHUNKS, *long, *(size * 3 // 2 for size in long)], top)
+
+
+def _encoder_windows(limits: Limits, tokens: int, top: int) -> Sizes:
+    """Few, since padded keys cost little beside padded tokens. The first takes a fresh chunk."""
+    first = max(_FEWEST_ENCODER_BLOCKS, -(-tokens // limits.block_size) + 1)
+    return _spread(first, top, 3 if tokens < _LONG_CHUNK else 4, least_ratio=2)
+
+
+def _decoder_windows(rows: int, top: int) -> Sizes:
+    """Many, since reading the cache is much of a decode step."""
+    return _spread(2 * rows, top, 7, least_ratio=1.4)
 
 
 def _row_sizes(top: int, step: int | None) -> Sizes:

@@ -117,10 +117,10 @@ def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, c
         finish(lenient, request("short", prompt_of(4), max_tokens=4))
         assert not caplog.messages
         for name in "ab":
-            finish(lenient, request(name, prompt_of(40), range(12), max_tokens=1))
+            finish(lenient, request(name, prompt_of(72), range(12), max_tokens=1))
     assert len(caplog.messages) == 1
     assert "encoder_tokens=24, encoder_blocks=12" in caplog.messages[0]
     assert lenient.stats()["device"]["recipes_after_warmup"] > 0
 
     with pytest.raises(DeviceError, match="warmup missed"):
-        finish(strict, request("a", prompt_of(40), range(12), max_tokens=1))
+        finish(strict, request("a", prompt_of(72), range(12), max_tokens=1))

@@ -83,6 +83,7 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overl
 
     assert_compiled_nothing(engine)
     stats = engine.stats()
+    print(stats)
     assert stats["mixed_steps"] and stats["preemptions"] and stats["prefix_cache_hit_tokens"]
     assert windows[0] > 1
     assert stats["device"]["h2d_copies"] == stats["steps"]

@@ -45,7 +45,6 @@ class PassInputs:
     def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
         self.packet, self.cache = packet, cache
         self._meta = (meta.positions, meta.token_types, meta.cache_slots)
-        has_source |= bool(meta.encoder.source_lens.any() or meta.decoder.source_lens.any())
         self.encoder, self.decoder = (
             PartInputs(part, meta, at, packet, cache, has_source) if part.num_tokens else None
             for part, at in ((meta.encoder, 0), (meta.decoder, meta.encoder.num_tokens))
@@ -71,7 +70,8 @@ class PartInputs:
     ) -> None:
         self.tokens = slice(at, at + part.num_tokens)
         self.size = part.num_tokens
-        self._part, self._packet, self._cache, self._has_source = part, packet, cache, has_source
+        self._part, self._packet, self._cache = part, packet, cache
+        self._has_source = has_source or np.count_nonzero(part.source_lens) > 0
         self._positions, self._slots = meta.positions[self.tokens], meta.cache_slots[self.tokens]
         self._memo: dict[Hashable, Any] = {}
 
@@ -81,10 +81,11 @@ class PartInputs:
         self._windows = [slice(w * part.window, (w + 1) * part.window) for w in range(count)]
         self._windows *= 1 + rehearse
         self.positions = packet.ints(self._positions)
-        self._picks = [
-            packet.ints(np.arange(self.size) + self.size * (self._first_blocks // part.window == w))
-            for w in range(1, len(self._windows))
-        ]
+        self._picks: list[Field] = []  # [n] rows of [the result so far, the next window's]
+        if len(self._windows) > 1:
+            later = np.arange(1, len(self._windows))[:, None] == self._first_blocks // part.window
+            picks = (np.arange(self.size) + self.size * later).astype(np.int32)
+            self._picks = [packet.ints(pick) for pick in picks]
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What the first layer makes, the others reuse."""
@@ -168,27 +169,30 @@ class PartInputs:
     @functools.cached_property
     def block_windows(self) -> list[BlockWindow]:
         part, size, ints = self._part, self._cache.block_size, self._packet.ints
-        counts = part.block_counts
-        rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        columns = np.arange(len(rows), dtype=np.int32) - np.repeat(counts.cumsum() - counts, counts)
+        starts = part.block_starts.astype(np.intp)
+        stops = starts + part.block_counts
+        first = None
         if self._has_source:  # a block of nothing but source text counts as padding
-            begins = np.minimum(part.source_lens, part.context_lens)
-            seen = columns >= begins[rows] // size
-            rows, columns = rows[seen], columns[seen]
-        entries = part.block_starts[rows] + columns
+            skipped, slots = np.divmod(np.minimum(part.source_lens, part.context_lens), size)
+            starts += skipped
+            first = np.zeros_like(part.block_list)
+            first[starts] = slots
 
+        # The list is runs of padding and of a row's blocks, in turn.
+        edges = np.empty(2 * len(starts) + 2, np.intp)
+        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, stops, len(part.block_list)
+        lengths = edges[1:] - edges[:-1]
+        runs = np.empty((2, len(lengths)), np.int32)
         # Padding keeps its first slot open: a closed block gives NaN, which reaches every row.
-        groups = np.full_like(part.block_list, self.size)
-        first, end = np.zeros_like(groups), np.ones_like(groups)
-        groups[entries] = rows
-        end[entries] = np.minimum(part.context_lens[rows] + 1 - columns * size, size)
-        if self._has_source:
-            first[entries] = np.maximum(begins[rows] - columns * size, 0)
+        runs[0, ::2], runs[1, ::2] = self.size, 1
+        runs[0, 1::2], runs[1, 1::2] = np.arange(len(starts)), size
+        groups, end = runs.repeat(lengths, axis=1)
+        end[stops - 1] = part.context_lens % size + 1
         return [
             BlockWindow(
                 ints(part.block_list[w]),
                 ints(groups[w]),
-                Opening(ints(first[w]) if self._has_source else None, ints(end[w])),
+                Opening(None if first is None else ints(first[w]), ints(end[w])),
             )
             for w in self._windows
         ]

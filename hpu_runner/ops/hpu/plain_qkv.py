@@ -27,7 +27,7 @@ class PlainQkv:
         if spec.rotary:
             raise ConfigError("on a Gaudi, cross-attention cannot have a rotary embedding")
         self.queries = _heads(device, spec.query, spec.query_norm)
-        self.keys_values = spec.key_value and KeysValues(device, spec.key_value)
+        self.keys_values = KeysValues(device, spec.key_value) if spec.key_value else None
 
 
 def _heads(device: Device, projection: Projection, norm_spec: NormSpec | None) -> RowOp:
