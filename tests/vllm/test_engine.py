@@ -102,6 +102,16 @@ def test_every_option_survives_chunks_prefix_hits_and_preemption(llm, alone):
     assert counter(llm, "prefix_cache_hits") > 0
 
 
+def test_prompt_logprobs_survive_a_preemption_right_after_the_prompt(llm, alone):
+    """With a penalty in the batch, the runner reads the first token before it drops the request."""
+    random = np.random.default_rng(1)
+    prompts = [random.integers(4, POISON, n).tolist() for n in random.integers(2, 25, 60)]
+    each = {"max_tokens": 20, "prompt_logprobs": 0, "frequency_penalty": 0.5}
+    for prompt, result in zip(prompts, generate(llm, prompts, [each] * 60), strict=True):
+        expected = alone(prompt, **each | {"max_tokens": 1}).prompt_logprobs
+        assert_logprobs(result.prompt_logprobs[1:], prompt[1:], expected, None)
+
+
 def test_a_request_may_fill_max_model_len(llm, alone):
     prompts = [list(range(4, 67)), list(range(5, 60))]
     results = generate(llm, prompts, [{"max_tokens": None, "ignore_eos": True}] * 2)

@@ -46,7 +46,7 @@ class Steps:
         leaving = [*step.finished_req_ids, *(step.preempted_req_ids or ())]
         leaving += [new.req_id for new in step.scheduled_new_reqs]  # streamed input joins again
         self._dropped -= step.finished_req_ids
-        for request_id in leaving:
+        for request_id in step.finished_req_ids:  # a preempted one's first token may yet arrive
             self._prompt_logprobs.pop(request_id, None)
 
         refused: dict[str, str] = {}
@@ -65,8 +65,9 @@ class Steps:
                 if request_id not in dropped
             },
         )
-        pending = self._runner.submit(batch)
-        return UnreadOutput(partial(self._read, pending, list(step.num_scheduled_tokens), refused))
+        pending, scores = self._runner.submit(batch), dict(self._prompt_logprobs)
+        request_ids = list(step.num_scheduled_tokens)
+        return UnreadOutput(partial(self._read, pending, request_ids, refused, scores))
 
     def _join(self, new: NewRequestData, refused: dict[str, str]) -> Request:
         prompt, blocks = new.prompt_token_ids, new.block_ids[0]
@@ -94,7 +95,11 @@ class Steps:
         return checked
 
     def _read(
-        self, pending: PendingStep | None, request_ids: list[str], refused: dict[str, str]
+        self,
+        pending: PendingStep | None,
+        request_ids: list[str],
+        refused: dict[str, str],
+        scores: dict[str, list[TokenLogprobs]],
     ) -> StepOutput:
         """A request that was preempted or failed meanwhile is not in the runner's output."""
         out = pending.result() if pending else ModelRunnerOutput([], [])
@@ -108,9 +113,10 @@ class Steps:
         )
         if out.logprobs:
             result.logprobs = _table([out.logprobs.get(name, _NO_LOGPROBS) for name in request_ids])
-        for request_id in self._prompt_logprobs.keys() & tokens.keys():
-            self._prompt_logprobs[request_id] += out.prompt_logprobs.get(request_id, ())
-            if tokens[request_id]:
+        for request_id, so_far in scores.items():
+            so_far += out.prompt_logprobs.get(request_id, ())
+            # Unless they have gone out, or the request has since started over.
+            if tokens.get(request_id) and self._prompt_logprobs.get(request_id) is so_far:
                 table = _table(self._prompt_logprobs.pop(request_id))
                 result.prompt_logprobs_dict[request_id] = LogprobsTensors(
                     *map(torch.from_numpy, table[:3])
