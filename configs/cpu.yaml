@@ -4,6 +4,6 @@ backend: cpu
 dtype: auto
 # quantization: int8
 max_num_seqs: 16
-max_num_batched_tokens: 512
+# max_num_batched_tokens: 512
 block_size: 16
 enable_prefix_caching: true

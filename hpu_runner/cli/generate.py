@@ -70,11 +70,9 @@ def generate(
             if file is None
             else read_jsonl(file, REQUEST_KEYS, may_wait=writer.is_idle)
         )
-        try:
-            _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
-        finally:
-            if stats is not None:
-                stats.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
+        _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
+        if stats is not None:
+            stats.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
     exit_if_failed(writer.failed, writer.ended)
 
 

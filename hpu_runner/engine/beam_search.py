@@ -16,9 +16,16 @@ from hpu_runner.forward_meta.step import MAX_LOGPROBS
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request, TokenLogprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
-_SUPPORTED = frozenset(
-    ["num_beams", "length_penalty", "max_tokens", "min_tokens", "stop_token_ids", "ignore_eos"]
-) | {"logprobs", "seed"}
+_SUPPORTED = {
+    "num_beams",
+    "length_penalty",
+    "max_tokens",
+    "min_tokens",
+    "stop_token_ids",
+    "ignore_eos",
+    "logprobs",
+    "seed",  # changes nothing
+}
 
 
 def beam_step_params(

@@ -22,7 +22,6 @@ from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Scor
 from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.errors import ModelError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
-from hpu_runner.models.info import Job
 
 if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner
@@ -150,7 +149,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _require(self, job: Job) -> None:
+    def _require(self, job: str) -> None:
         info = self._loop.runner.model_info
         if info.job != job:
             raise ModelError(

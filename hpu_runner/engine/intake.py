@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.generation import Generation
-from hpu_runner.engine.pooling import Pooling
+from hpu_runner.engine.pooling import PoolingJob
 from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.batch import Request
@@ -64,7 +64,7 @@ class Intake:
         max_len = min(max_len, self._pool.num_blocks * self._pool.block_size + 1)
         return Generation(request, params, max_len, ends, self._tokenizer)
 
-    def pooling(self, texts: list[str], truncate: bool) -> Pooling:
+    def pooling(self, texts: list[str], truncate: bool) -> PoolingJob:
         """`texts` is one text, or a pair."""
         tokenizer = self.tokenizer_for("text")
         texts = [self._bounded(text, truncate) for text in texts]
@@ -75,7 +75,7 @@ class Intake:
                 "shorten it, or ask to truncate"
             )
         typed = types if self._info.num_token_types > 1 else None
-        return Pooling(self._checked(Request("", tokens, token_type_ids=typed)))
+        return PoolingJob(self._checked(Request("", tokens, token_type_ids=typed)))
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -6,7 +6,7 @@ from hpu_runner.engine.job import Job, TokenRun
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 
 
-class Pooling(Job):
+class PoolingJob(Job):
     def __init__(self, request: Request) -> None:
         super().__init__(request, max_len=len(request.prompt_token_ids))
         self.values: list[float] | None = None
