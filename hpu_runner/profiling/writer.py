@@ -15,7 +15,7 @@ from hpu_runner.profiling.record import Run, TimedStep, json_line, text_lines
 if TYPE_CHECKING:
     from loguru import Logger
 
-FLUSH_SECONDS = 0.25  # about what a killed process loses
+FLUSH_SECONDS = 0.5  # about what a killed process loses
 MAX_WAITING = 20_000  # steps; behind a stalled disk, later ones are dropped
 _BATCH = 64  # steps to a write
 _CLOSE_SECONDS = 10

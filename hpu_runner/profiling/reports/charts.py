@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 from itertools import pairwise
 from typing import Final
 
@@ -173,7 +174,7 @@ def _layers(ops: list[Data]) -> Figure:
         for op in layered:
             layers = [layer["layer"] for layer in op["layers"]]
             ms = [layer["total_ms"] / layer["calls"] for layer in op["layers"]]
-            label = op["op"].replace("$", r"\$")  # or it would be read as a formula
+            label = re.sub(r"[^\w ]", "?", op["op"], flags=re.ASCII)  # "$" would begin a formula
             axes.plot(layers, ms, ".-", color=f"C{names.index(op['op'])}", label=label)
         axes.set(title=kind, xlabel="layer", ylabel="ms a call")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from hpu_runner.profiling.reports.findings import counted
 from hpu_runner.profiling.reports.summary import SIZES, Data, ratio
 
-_SPREAD = ("count", "total ms", "p50", "p90", "p99", "max")
+_SPREAD = ("count", "total ms", "p50 ms", "p90", "p99", "max")
+_LEAST_SHARE = 0.002  # of an op that is listed
 _WIDTH = 96
 _ROWS = 8  # of a list that grows with the log; `--json` has more
 
@@ -101,7 +102,11 @@ def report_tables(report: Data) -> dict[str, Table]:
         ),
         "ops": Table(
             ("kind", "op", "calls", "total ms", "share", "GB/s", "GFLOP/s", "slowest layer"),
-            [_op(op, kinds[op["kind"]]["total_ms"]) for op in report["ops"]],
+            [
+                _op(op, kind_ms)
+                for op in report["ops"]
+                if op["total_ms"] >= _LEAST_SHARE * (kind_ms := kinds[op["kind"]]["total_ms"])
+            ],
             labels=2,
         ),
     }
@@ -200,6 +205,11 @@ def _verdicts(comparison: Data) -> Iterator[str]:
             yield (
                 f"{row['stage']}: {row['verdict']} in {row['kind']} steps, from "
                 f"{figure(row['a_ms'])} to {figure(row['b_ms'])} ms."
+            )
+        elif row["verdict"] == "noise" and row["change"] > 0:
+            yield (
+                f"{row['stage']}: {row['change']:+.0%} in {row['kind']} steps, but the runs are "
+                "too unsteady to tell. Record longer ones, on a quieter machine."
             )
     if all(row["verdict"] == "too few" for row in comparison["times"]):
         yield f"{paired} are too few to judge times by: record longer runs."
