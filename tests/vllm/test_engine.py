@@ -150,6 +150,18 @@ def test_failures_give_their_slots_back(llm, alone):
     assert tokens_of(last) == alone([5, 6], max_tokens=16).token_ids
 
 
+def test_streamed_input_is_refused(llm):
+    engine, prompt = llm.llm_engine, {"type": "token", "prompt_token_ids": [5]}
+    params = vllm.SamplingParams()
+    first_part = engine.input_processor.process_inputs(
+        "streamed", prompt, params, ("generate",), resumable=True
+    )
+    engine.add_request("streamed", first_part, params)
+    outputs = [output for _ in range(4) for output in engine.step()]
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error"]
+    engine.abort_request(["streamed"])
+
+
 def test_a_token_outside_the_vocabulary_fails_alone(folder, alone):
     """With no tokenizer, vLLM lets any token through."""
     with started(folder, skip_tokenizer_init=True) as llm:

@@ -32,23 +32,32 @@ class RunnerScheduler(Scheduler):
         # A preempted request then comes back as a new one with all its tokens, as the runner
         # wants it. Left alone, the form would depend on whether Triton is installed.
         self.use_v2_model_runner = True
+        self._failed: list[Request] = []  # ended, and their clients have yet to hear
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.resumable:  # which the platform's check of a request is not told
+            self._fail(request.request_id, "hpu-runner does not support streamed input")
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: StepOutput
     ) -> dict[int, EngineCoreOutputs]:
-        errors, cache = model_runner_output.errors, self.kv_cache_manager
-        for request_id in errors.keys() & self.requests.keys():
-            _logger.error("Request %r failed: %s", request_id, errors[request_id])
-            cache.evict_blocks(set(cache.get_block_ids(request_id)[0]))  # no prefix to build on
-        failed = self.finish_requests(errors, RequestStatus.FINISHED_ERROR) if errors else []
-
+        for request_id, why in model_runner_output.errors.items():
+            self._fail(request_id, why)
         by_client: dict[int, EngineCoreOutputs] = super().update_from_output(
             scheduler_output, model_runner_output
         )
-        for request in failed:
+        for request in self._failed:
             to_client = by_client.setdefault(request.client_index, EngineCoreOutputs())
             to_client.outputs.append(_failure(request))
+        self._failed.clear()
         return by_client
+
+    def _fail(self, request_id: str, why: str) -> None:
+        _logger.error("Request %r failed: %s", request_id, why)
+        cache = self.kv_cache_manager
+        cache.evict_blocks(set(cache.get_block_ids(request_id)[0]))  # no prefix to build on
+        self._failed += self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
 
     def shutdown(self) -> None:
         super().shutdown()

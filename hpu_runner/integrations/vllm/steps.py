@@ -43,8 +43,6 @@ class Steps:
         self._prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # so far, until the first token
 
     def submit(self, step: SchedulerOutput) -> UnreadOutput:
-        leaving = [*step.finished_req_ids, *(step.preempted_req_ids or ())]
-        leaving += [new.req_id for new in step.scheduled_new_reqs]  # streamed input joins again
         self._dropped -= step.finished_req_ids
         for request_id in step.finished_req_ids:  # a preempted one's first token may yet arrive
             self._prompt_logprobs.pop(request_id, None)
@@ -52,7 +50,7 @@ class Steps:
         refused: dict[str, str] = {}
         running, dropped = step.scheduled_cached_reqs, self._dropped
         batch = ModelForwardBatch(
-            finished_request_ids=leaving,
+            finished_request_ids=[*step.finished_req_ids, *(step.preempted_req_ids or ())],
             new_requests=[self._join(new, refused) for new in step.scheduled_new_reqs],
             new_block_ids={
                 request_id: blocks[0]
