@@ -115,7 +115,7 @@ def measure(requests):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--requests", type=int, default=600, help="in each workload")
+    parser.add_argument("--requests", type=int, default=400, help="in each workload")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     totals, rows = measure(arguments.requests)

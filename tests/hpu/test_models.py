@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from hpu_runner import SamplingParams
+from hpu_runner.forward_meta.plan import BucketPlan
+from hpu_runner.forward_meta.shapes import Limits
 from tests.support.driving import prompt_of
 from tests.support.on_card import (
     NEAR_TIE,
@@ -43,9 +45,13 @@ def test_experts(checkpoint, name):
     assert_compiled_nothing(engine)
 
 
-@pytest.mark.parametrize("name", ["t5", "t5-gated"])
-def test_encoder_decoders(checkpoint, name):
-    engine = card_engine(checkpoint(name), max_num_seqs=3, max_num_batched_tokens=56)
+@pytest.mark.parametrize(("name", "narrow_windows"), [("t5", False), ("t5-gated", True)])
+def test_encoder_decoders(checkpoint, tmp_path, name, narrow_windows):
+    limits = {"max_model_len": 64, "max_num_seqs": 3, "max_num_batched_tokens": 56}
+    path = tmp_path / "plan.json" if narrow_windows else None
+    if path:  # so that the rows of one step are spread over several
+        BucketPlan(Limits(**limits, block_size=8), {56: (8,)}, {3: (8,)}, (3,), (56,)).save(path)
+    engine = card_engine(checkpoint(name), bucket_plan=path, **limits)
     params = [GREEDY.replace(max_tokens=count, logprobs=2) for count in (3, 12, 8, 8)]
     expected = reference_engine(checkpoint(name)).generate(PROMPTS, params)
     for result, truth in zip(engine.generate(PROMPTS, params), expected, strict=True):

@@ -1,11 +1,16 @@
 import gc
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 
 import pytest
 
 from hpu_runner import ConfigError, Engine, SamplingParams
+from hpu_runner.ops import hpu
 from hpu_runner.ops.sim import backend as sim_backend
 from tests.support.driving import prompt_of
 from tests.support.on_card import (
+    SMALL,
     assert_greedy_as_reference,
     card_engine,
     reference_engine,
@@ -17,6 +22,33 @@ from tests.support.on_card import (
 def test_without_the_plugin_the_error_says_what_to_do(checkpoint):
     with pytest.raises(ConfigError, match=r"PaddleCustomDevice.*docs/gaudi.md.*--backend sim"):
         Engine.from_pretrained(checkpoint("llama"), backend="hpu")
+
+
+def test_an_installed_plugin_is_checked_and_then_used(checkpoint, monkeypatch):
+    def start(**settings):
+        return Engine.from_pretrained(checkpoint("llama"), backend="hpu", **SMALL, **settings)
+
+    for name in ("paddle_custom_device", "paddle_custom_device.intel_hpu"):
+        package = module_from_spec(ModuleSpec(name, None))
+        monkeypatch.setitem(sys.modules, name, package)
+    with pytest.raises(ConfigError, match="Paddle found no Gaudi"):
+        start()
+
+    card = sim_backend.Card()
+    vendor = sim_backend.Vendor(card)
+    monkeypatch.setattr(hpu, "_DEVICE_TYPE", vendor.place.get_device_type())
+    with pytest.raises(ConfigError, match="card 99 is needed"):
+        start(device_id=99)
+    with pytest.raises(ConfigError, match="lacks fused_qkv_rope_bf16"):
+        start()
+
+    package.__getattr__ = lambda name: getattr(vendor, name)
+    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
+    # Whole buckets: a card that was not told where the pad block is refuses duplicate writes.
+    prompts, params = [prompt_of(24)], SamplingParams(max_tokens=1, logprobs=0)
+    card.use()
+    results = start().generate(prompts, params)
+    assert_greedy_as_reference(reference_engine(checkpoint("llama")), prompts, results)
 
 
 @pytest.mark.parametrize(
