@@ -91,7 +91,8 @@ def _kept_share(config: RotaryConfig, frequencies: Frequencies) -> Frequencies:
         if config.truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
         fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-        return 1 - np.clip((np.arange(pairs) - fast) / (slow - fast or 0.001), 0.0, 1.0)
+        ramp: Frequencies = (np.arange(pairs, dtype=np.float64) - fast) / (slow - fast or 0.001)
+        return np.clip(1 - ramp, 0, 1)
     return np.zeros_like(frequencies)
 
 

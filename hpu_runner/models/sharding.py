@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops.groups import Group
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     """One rank's attention heads."""
 
     count: int
