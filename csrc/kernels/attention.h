@@ -6,8 +6,7 @@
 #pragma once
 
 #include "kernels/cache.h"
-#include "kernels/functions.h"
-#include "kernels/layout.h"
+#include "kernels/softmax.h"
 
 namespace hpu_runner {
 namespace {
@@ -46,15 +45,23 @@ KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* 
   }
 }
 
+// Keys to prefetch, one with each value: key i is at `values[i] + offset`.
+struct Ahead {
+  const Byte* const* values;
+  Index offset;
+};
+
 // Adds values `begin` up to `end`, each times its weight, to out[row][pair]. The last pair of a
 // head may read on into its neighbour, but those lanes are dropped.
 template <Format kFormat, int kRows>
-KERNEL void weigh_values(const Scores* weights, const Byte* const* values, Index begin, Index end,
-                         Index pairs, Pair* out) {
+KERNEL void weigh_values(const Scores* weights, const Byte* const* values, const Ahead& ahead,
+                         Index begin, Index end, Index pairs, Pair* out) {
+  const auto [keys, to_keys] = ahead;
   for (Index pair = 0; pair < pairs; ++pair) {
     Pair sums[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) sums[r] = out[r * pairs + pair];
     for (Index i = begin; i < end; ++i) {
+      prefetch_pair<kFormat>(keys[i], to_keys + pair * kPairBytes<kFormat>);
       const Pair value = load_pair<kFormat>(values[i] + pair * kPairBytes<kFormat>);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats weight = splat(weights[r][i]);
@@ -66,123 +73,103 @@ KERNEL void weigh_values(const Scores* weights, const Byte* const* values, Index
   }
 }
 
-// Weights are exp(score - largest).
-struct Softmax {
-  float largest = -kInfinity;
-  float total = 0;
-};
-
-// Turns scores `begin` up to `end` into weights.
-INLINE Softmax soften(float* scores, Index begin, Index end) {
-  const Index first = begin & -kLanes, last = (end - 1) & -kLanes;
-  const Floats hidden = splat(-kInfinity);
-  store(scores + first, lane_numbers() < int(begin - first) ? hidden : load(scores + first));
-  store(scores + last, lane_numbers() < int(end - last) ? load(scores + last) : hidden);
-  Floats peak = hidden, total = {};
-  for (Index i = first; i < end; i += kLanes) peak = max(peak, load(scores + i));
-  const float largest = max_lanes(peak);
-  for (Index i = first; i < end; i += kLanes) {
-    const Floats weights = exp(load(scores + i) - largest);
-    store(scores + i, weights);
-    total += weights;
-  }
-  return {largest, sum_lanes(total)};
-}
-
-INLINE void merge(Softmax& all, Pair* sums, Softmax segment, const Pair* added, Index pairs) {
-  const float largest = max(all.largest, segment.largest);
-  const Floats keep = exp(splat(all.largest - largest)),
-               take = exp(splat(segment.largest - largest));
-  all = {largest, all.total * keep[0] + segment.total * take[0]};
-  for (Index i = 0; i < pairs; ++i) {
-    sums[i] = {fma(sums[i].first, keep, added[i].first * take),
-               fma(sums[i].second, keep, added[i].second * take)};
-  }
-}
-
-template <Format kFormat>
-INLINE void write_output(const Pair* sums, Softmax all, Index head_dim, float* out) {
-  const float factor = all.total == 0 ? 0 : 1 / all.total;  // a query may see no key at all
-  for (Index at = 0; at < head_dim; at += kPanelWidth) {
-    Pair sum = *sums++;
-    if (kFormat == Format::kBfloat16)
-      sum = {zip<0>(sum.first, sum.second), zip<1>(sum.first, sum.second)};
-    store_first(out + at, head_dim - at, sum.first * factor);
-    store_first(out + at + kLanes, head_dim - at - kLanes, sum.second * factor);
-  }
-}
-
-// Packed queries, running sums, a segment's sums, and two spare bundles.
+// Packed queries, a segment's sums, and two spare bundles.
 constexpr Index attention_scratch_bytes(Index head_dim) {
-  return (3 * kQueryRows + 2 * kLanes) * round_up(head_dim, 2 * kMaxLanes) * sizeof(float);
+  return (2 * kQueryRows + 2 * kLanes) * head_bytes(head_dim);
+}
+
+// Scores keys `begin` up to `end` of the segment whose values have been located.
+template <Format kFormat, int kRows>
+INLINE void score_segment(const HeadCache& cache, const Byte* queries, const Byte* const* values,
+                          Index begin, Index end, Byte* spare, Scores* scores) {
+  for (Index at = begin & -kLanes; at < end; at += kPanelWidth) {
+    const Byte *keys[2], *next[2];
+    for (int b = 0; b < 2; ++b) {
+      const Index i = min(at + b * kLanes, (end - 1) & -kLanes);
+      keys[b] = key_bundle(cache, values + i, end - i, spare + b * kLanes * cache.vector_bytes);
+      next[b] = values[i + kPanelWidth < end ? i + kPanelWidth : i] - values_offset(cache);
+    }
+    score_keys<kFormat, kRows>(cache, queries, keys, next, scores, at);
+  }
+}
+
+// Finds `count` values from the tile's segment at `base`, or if there is none, from the next tile.
+INLINE bool locate_later(const QueryTile& tile, Index base, Index count, const Byte** values) {
+  HeadCache cache = tile.cache;
+  const int32_t* blocks = tile.blocks;
+  Index left = tile.queries[tile.rows - 1].end - base;
+  if (left <= 0)
+    cache.data = tile.upcoming.data, blocks = tile.upcoming.blocks, left = tile.upcoming.keys,
+    base = 0;
+  if (left <= 0) return false;
+  locate_values(cache, blocks, base, min(count, left), values);
+  for (Index i = left; i < count; ++i) values[i] = values[left - 1];
+  return true;
+}
+
+INLINE void add_position_bias(const Query& query, Index reach, Index base, Index begin, Index end,
+                              float* scores) {
+  for (Index i = begin; i < end; ++i)
+    scores[i] += query.bias[max(-reach, min(base + i - query.position, reach))];
 }
 
 template <Format kFormat, int kRows>
-void attend_rows(const QueryTile& tile, Byte* scratch) {
+void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summary& summary) {
   const HeadCache& cache = tile.cache;
   const Index pairs = ceil_div(cache.head_dim, kPanelWidth);
-  const Index row_bytes = round_up(cache.head_dim, 2 * kMaxLanes) * sizeof(float);
-  Byte *queries = scratch, *spare = scratch + 3 * kRows * row_bytes;
-  Pair* sums = reinterpret_cast<Pair*>(scratch + kRows * row_bytes);
-  Pair* added = reinterpret_cast<Pair*>(scratch + 2 * kRows * row_bytes);
+  const Index tile_bytes = kRows * head_bytes(cache.head_dim);
+  Byte *queries = scratch, *spare = scratch + 2 * tile_bytes;
+  Pair *sums = summary.sums(), *added = reinterpret_cast<Pair*>(scratch + tile_bytes);
 
   const float* vectors[kRows];
   for (int r = 0; r < kRows; ++r) vectors[r] = tile.queries[r].vector;
   pack_tile(Format::kFloat32, vectors, kRows, cache.head_dim, queries);
   for (Index i = 0; i < kRows * pairs; ++i) sums[i] = Pair{};
-  Softmax all[kRows];
+  summary = {};
 
-  const Index last_end = tile.queries[kRows - 1].end;
-  for (Index base = tile.begin & -kSegment; base < last_end; base += kSegment) {
-    const Index begin = max<Index>(tile.begin - base, 0), end = min(last_end - base, kSegment);
+  for (Index base = segments.first * kSegment; base < segments.end * kSegment; base += kSegment) {
+    const Index begin = max<Index>(tile.begin - base, 0);
+    const Index end = min(tile.queries[kRows - 1].end - base, kSegment);
+    if (end <= begin) break;
     const Byte* values[kSegment];
     locate_values(cache, tile.blocks, base, end, values);
-
     alignas(64) Scores scores[kRows];
-    for (Index at = begin & -kLanes; at < end; at += kPanelWidth) {
-      const Byte *keys[2], *next[2];
-      for (int b = 0; b < 2; ++b) {
-        const Index i = min(at + b * kLanes, (end - 1) & -kLanes);
-        keys[b] = key_bundle(cache, values + i, end - i, spare + b * kLanes * row_bytes);
-        next[b] = values[i + kPanelWidth < end ? i + kPanelWidth : i] - values_offset(cache);
-      }
-      score_keys<kFormat, kRows>(cache, queries, keys, next, scores, at);
-    }
+    score_segment<kFormat, kRows>(cache, queries, values, begin, end, spare, scores);
 
     Softmax segment[kRows];
     Index ends[kRows];
     for (int r = 0; r < kRows; ++r) {
       const Query& query = tile.queries[r];
       ends[r] = max(begin, min(query.end - base, end));
-      for (Index i = begin; query.bias && i < ends[r]; ++i) {
-        scores[r][i] +=
-            query.bias[max(-tile.bias_reach, min(base + i - query.position, tile.bias_reach))];
-      }
+      if (query.bias) add_position_bias(query, tile.bias_reach, base, begin, ends[r], scores[r]);
       if (ends[r] > begin) segment[r] = soften(scores[r], begin, ends[r]);
     }
 
+    // Few rows wait for memory more than they compute, so they keep it busy in both halves.
+    const Byte* later[kSegment];
+    const bool few = 2 * kRows <= kQueryRows + 2 && locate_later(tile, base + kSegment, end, later);
+    const Ahead ahead = few ? Ahead{later, -values_offset(cache)} : Ahead{values, 0};
+
     // All rows take the values that the first one sees, then each takes the rest of its own.
     for (Index i = 0; i < kRows * pairs; ++i) added[i] = Pair{};
-    weigh_values<kFormat, kRows>(scores, values, begin, ends[0], pairs, added);
+    weigh_values<kFormat, kRows>(scores, values, ahead, begin, ends[0], pairs, added);
     for (int r = 0; r < kRows; ++r) {
       Pair* row = added + r * pairs;
       if (ends[r] > ends[0])
-        weigh_values<kFormat, 1>(scores + r, values, ends[0], ends[r], pairs, row);
-      if (ends[r] > begin) merge(all[r], sums + r * pairs, segment[r], row, pairs);
+        weigh_values<kFormat, 1>(scores + r, values, ahead, ends[0], ends[r], pairs, row);
+      if (ends[r] > begin) merge(summary.rows[r], sums + r * pairs, segment[r], row, pairs);
     }
-  }
-  for (int r = 0; r < kRows; ++r) {
-    write_output<kFormat>(sums + r * pairs, all[r], cache.head_dim, tile.queries[r].out);
   }
 }
 
 template <int kRows = kQueryRows>
-void attend(const QueryTile& tile, Byte* scratch) {
-  if constexpr (kRows == 0) __builtin_trap();
-  else if (tile.rows != kRows) attend<kRows - 1>(tile, scratch);
-  else if (tile.cache.format == Format::kFloat32)
-    attend_rows<Format::kFloat32, kRows>(tile, scratch);
-  else attend_rows<Format::kBfloat16, kRows>(tile, scratch);
+void attend(const QueryTile& tile, Segments segments, Byte* scratch, Byte* summary) {
+  if constexpr (kRows > 1) {
+    if (tile.rows < kRows) return attend<kRows - 1>(tile, segments, scratch, summary);
+  }
+  const auto run = tile.cache.format == Format::kFloat32 ? attend_rows<Format::kFloat32, kRows>
+                                                         : attend_rows<Format::kBfloat16, kRows>;
+  run(tile, segments, scratch, *reinterpret_cast<Summary*>(summary));
 }
 
 }  // namespace

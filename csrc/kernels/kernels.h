@@ -78,6 +78,13 @@ struct Query {
   const float* bias;  // at a distance of 0, or null
 };
 
+// The keys that a thread will probably read next, from position 0 on.
+struct Upcoming {
+  Byte* data;  // as in `HeadCache`
+  const int32_t* blocks;
+  Index keys;
+};
+
 // Queries that read the same KV head of the same request.
 struct QueryTile {
   HeadCache cache;
@@ -86,6 +93,11 @@ struct QueryTile {
   Index bias_reach;
   int rows;
   Query queries[kMaxTileRows];
+  Upcoming upcoming;
+};
+
+struct Segments {
+  Index first, end;
 };
 
 struct Tally {
@@ -113,10 +125,13 @@ struct Kernels {
   void (*normalize)(const Norm&, const float* x, float* out);
   void (*rotate)(float* x, const float* cos, const float* sin, Index pairs, bool interleaved);
 
-  // Attention, in tiles of up to `tile_rows(Format::kFloat32)` queries.
+  // Attention, in tiles of up to `tile_rows(Format::kFloat32)` queries. `attend` leaves a summary
+  // of some segments, and `conclude` takes either one summary of all, or one of each.
   void (*write_cache)(const HeadCache&, Index slot, const float* key, const float* value);
   Index (*attention_scratch_bytes)(Index head_dim);
-  void (*attend)(const QueryTile&, Byte* scratch);
+  Index (*summary_bytes)(Index head_dim);
+  void (*attend)(const QueryTile&, Segments, Byte* scratch, Byte* summary);
+  void (*conclude)(const QueryTile&, Byte* summaries, Index count);
 
   // Sampling. Outputs have room for one vector more than they get.
   bool (*strip_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf

@@ -81,6 +81,11 @@ INLINE Pair load_pair(const Byte* from) {
   }
 }
 
+template <Format kFormat>
+INLINE void prefetch_pair(const Byte* base, Index offset) {
+  UNROLL for (Index line = 0; line < kPairBytes<kFormat>; line += 64) prefetch(base, offset + line);
+}
+
 INLINE Words bfloat16_pair(Floats first, Floats second) {
   return round_to_bfloat16(first) >> 16 | round_to_bfloat16(second);
 }

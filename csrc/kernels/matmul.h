@@ -19,11 +19,6 @@ struct Sweep {
   Index ahead_step;  // and how far that moves with each step
 };
 
-template <Format kFormat>
-INLINE void prefetch_pair(const Byte* base, Index offset) {
-  UNROLL for (Index line = 0; line < kPairBytes<kFormat>; line += 64) prefetch(base, offset + line);
-}
-
 // Both kernels write out[stream][row].
 template <Format kFormat, int kRows, int kStreams>
 KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {

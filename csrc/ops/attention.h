@@ -18,10 +18,18 @@ class Attention final : public Op {
   struct Task {
     const Pass::Row* row;
     Index kv_head, first_query, queries;
+    Segments segments;
   };
+
+  Index first_key(const Pass::Row& row) const { return causal_ ? row.source_len : 0; }
+  Index end_of_keys(const Pass::Row& row, Index position) const {
+    return causal_ ? position + 1 : row.source_len;
+  }
 
   std::vector<Task> plan(const Pass& pass) const;
   QueryTile make_tile(const Pass& pass, const Task& task, Matrix queries, Matrix out) const;
+  void attend_by_tile(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
+  void attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
 
   Heads heads_;
   std::shared_ptr<Linear> output_;

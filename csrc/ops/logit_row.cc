@@ -40,26 +40,21 @@ Index LogitRow::argmax() const {
 // Of the values above `floor`, those stay whose betters do not yet amount to `enough`, in number or
 // by mass. Returns the floor that lets just those pass.
 float LogitRow::cutoff(const float* values, Index n, float floor, double enough, bool by_mass) {
-  const auto amount_above = [&](float least) {
-    const Tally tally = kernels_.tally_above(values, n, least);
-    return by_mass ? tally.sum : double(tally.count);
-  };
-  float ceiling = INFINITY;  // the least that is known to stay
+  float low = floor, high = INFINITY;  // the values in between are still undecided
   for (int round = 0; n > 0; ++round) {
     float samples[9];
     for (Index i = 0; i < 9; ++i) samples[i] = values[(2 * i + 1) * n / 18];
     std::nth_element(samples, samples + 4, samples + 9);
-    const float pivot = std::max(samples[4], floor);
-    if (pivot > floor) {
-      if (amount_above(pivot) >= enough) {
-        floor = pivot;
+    if (const float pivot = samples[4]; pivot > low) {
+      const Tally upper = kernels_.tally_above(values, n, just_below(pivot));
+      const double amount = by_mass ? upper.sum : upper.count;
+      if (amount >= enough) {
+        low = pivot, floor = just_below(pivot);
       } else {
-        ceiling = pivot;
-        enough -= amount_above(just_below(pivot));
-        if (enough <= 0) return just_below(pivot);
+        high = pivot, enough -= amount;
       }
     }
-    n = kernels_.keep_between(values, n, floor, ceiling, partitions_[round % 2]);
+    n = kernels_.keep_between(values, n, low, high, partitions_[round % 2]);
     values = partitions_[round % 2];
   }
   return floor;
@@ -76,7 +71,7 @@ Index LogitRow::draw(const Truncation& truncation, float noise) {
   const float least_peak = floor;
   Index n = 0;
   for (Index strip = 0; strip < strips_; ++strip) {
-    if (peaks_[strip] <= least_peak) continue;
+    if (!(peaks_[strip] > least_peak)) continue;
     kernels_.exponentiate(logits_ + strip * kStrip, strip_size(strip), largest_, temperature,
                           weights_ + n);
     n += strip_size(strip);
@@ -84,27 +79,35 @@ Index LogitRow::draw(const Truncation& truncation, float noise) {
 
   if (has_top_k) floor = cutoff(weights_, n, floor, top_k, false);
   if (top_p < 1) {
-    floor = cutoff(weights_, n, floor, top_p * kernels_.tally_above(weights_, n, floor).sum, true);
+    // Weights below an even share of the mass that must go cannot add up to it, so they all go.
+    const double total = kernels_.tally_above(weights_, n, floor).sum;
+    floor = std::max<float>(floor, 0.99 * (1 - top_p) * total / n);
+    floor = cutoff(weights_, n, floor, top_p * total, true);
   }
 
-  // Walk strip by strip, then token by token. Rounding may leave a little over at the end.
-  double left = noise * kernels_.tally_above(weights_, n, floor).sum;
-  const float *weights = weights_, *chosen_weights = nullptr;
-  Index chosen = 0;
-  for (Index strip = 0; strip < strips_; ++strip) {
-    if (peaks_[strip] <= least_peak) continue;
-    if (peaks_[strip] > floor) {
-      const double mass = kernels_.tally_above(weights, strip_size(strip), floor).sum;
-      chosen = strip, chosen_weights = weights;
-      if (mass > left) break;
-      left -= mass;
-    }
-    weights += kStrip;
+  return walk(least_peak, floor, noise);
+}
+
+// The token at which the running sum of the weights above `floor` exceeds `noise` times their
+// total. `weights_` holds the strips whose peak is above `least_peak`.
+Index LogitRow::walk(float least_peak, float floor, float noise) {
+  float* masses = partitions_[0];
+  double total = 0;
+  for (Index strip = 0, at = 0; strip<strips_; at += peaks_[strip++]> least_peak ? kStrip : 0) {
+    const Index n = peaks_[strip] > floor ? strip_size(strip) : 0;
+    total += masses[strip] = n ? kernels_.tally_above(weights_ + at, n, floor).sum : 0;
   }
-  if (chosen_weights != weights) left = INFINITY;
-  Index token = argmax();
-  for (Index i = 0; chosen_weights && i < strip_size(chosen) && left >= 0; ++i) {
-    if (chosen_weights[i] > floor) token = chosen * kStrip + i, left -= chosen_weights[i];
+  double left = noise * total;
+  Index strip = 0, at = 0;
+  for (; strip < strips_ && masses[strip] <= left; ++strip) {
+    left -= masses[strip];
+    if (peaks_[strip] > least_peak) at += kStrip;
+  }
+  if (strip == strips_ || masses[strip] == 0) return argmax();  // the options made no sense
+
+  Index token = 0;  // if rounding leaves a little over, it is the strip's last
+  for (Index i = 0; i < strip_size(strip) && !(left < 0); ++i) {
+    if (weights_[at + i] > floor) token = strip * kStrip + i, left -= weights_[at + i];
   }
   return token;
 }

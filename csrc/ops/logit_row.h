@@ -31,6 +31,7 @@ class LogitRow {
  private:
   Index strip_size(Index strip) const;
   float cutoff(const float* values, Index n, float floor, double enough, bool by_mass);
+  Index walk(float least_peak, float floor, float noise);
 
   const Kernels& kernels_;
   const float* logits_;

@@ -6,10 +6,10 @@ namespace hpu_runner {
 namespace {
 
 Index limit_of(IntSpan values, const char* if_negative) {
-  if (values.empty()) return 0;
-  const auto [least, most] = std::minmax_element(values.begin(), values.end());
-  require(*least >= 0, if_negative);
-  return Index{*most} + 1;
+  int32_t most = -1, any_bits = 0;
+  for (int32_t value : values) most = std::max(most, value), any_bits |= value;
+  require(any_bits >= 0, if_negative);
+  return Index{most} + 1;
 }
 
 }  // namespace
@@ -25,6 +25,9 @@ Pass::Pass(const Part& encoder, const Part& decoder, IntSpan token_positions, In
               decoder.num_tokens == tokens() - encoder.num_tokens &&
               std::ssize(slots) == tokens() && (types.empty() || std::ssize(types) == tokens()),
           "a pass's arrays differ in their number of tokens");
+  rows.reserve(encoder.token_starts.size() + decoder.token_starts.size());
+  real_tokens.reserve(tokens());
+  blocks.reserve(encoder.block_list.size() + decoder.block_list.size());
   add_rows(encoder, 0);
   add_rows(decoder, encoder.num_tokens);
   position_limit = limit_of(positions, "a position is negative");

@@ -32,6 +32,7 @@ void ThreadPool::Signal::await(std::chrono::microseconds spin, Ready ready) {
   if (ready_soon()) return;
   const auto deadline = std::chrono::steady_clock::now() + spin;
   while (std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();  // the thread that we wait for may be on this very core
     if (ready_soon()) return;
   }
   std::unique_lock lock(mutex_);

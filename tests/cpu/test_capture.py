@@ -10,7 +10,8 @@ from tests.support.cpu import Requests, assert_same_bits, normal, projection, ru
 class Twins(Group):
     """The second of two ranks. The first holds the negatives of its numbers, times a half."""
 
-    rank, size = 1, 2
+    def __init__(self):
+        super().__init__(rank=1, size=2)
 
     def all_reduce(self, x):
         x.set_value(x.numpy() / 2)
