@@ -42,7 +42,8 @@ class WeightReader:
             whole = np.broadcast_to(np.zeros((), DTYPES[stored.dtype]), shape)
         else:
             whole = self._files.view(stored)
-        values: Weights = whole[part]
+        # Older files, such as GPT-2's, start their data at any byte; only those cost a copy.
+        values: Weights = np.require(whole[part], requirements="A")
         self.counts[values.dtype.name] += values.size
         return values
 

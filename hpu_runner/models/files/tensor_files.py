@@ -108,4 +108,4 @@ class MappedTensors:
         start = max(0, stored.offset // _RUN - 1) * _RUN
         length = stored.offset + flat.nbytes + _RUN - start
         weakref.finalize(flat, mapped.madvise, mmap.MADV_DONTNEED, start, length)
-        return np.require(flat, requirements="A").reshape(stored.shape)
+        return flat.reshape(stored.shape)
