@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from hpu_runner import Engine, SamplingParams
-from hpu_runner.forward_meta.planner_traffic import as_run, fit_to_traffic
+from hpu_runner.forward_meta.planner_traffic import as_run
 from hpu_runner.forward_meta.shapes import StepShape
 from tests.support.on_card import write_variant
 
@@ -99,16 +99,9 @@ def measure(requests):
     plan = runner.buckets
     record_needs(runner, needs)
     for seed, (name, (users, documents)) in enumerate(WORKLOADS.items()):
-        halves = []
-        for half in range(2):  # a plan fitted to the first half is judged on the second
-            needs.clear()
-            converse(engine, users, documents, requests // 2, np.random.default_rng([seed, half]))
-            halves.append(Counter(needs))
-        fitted = fit_to_traffic(plan.limits, halves[0], len(plan.warmup_shapes()))
-        rows[name] = {
-            "default": padding(plan, halves[0] + halves[1]),
-            "fitted": padding(fitted, halves[1]),
-        }
+        needs.clear()
+        converse(engine, users, documents, requests, np.random.default_rng(seed))
+        rows[name] = padding(plan, needs)
     stats = engine.stats()
     return {"buckets": plan.bucket_counts(), "steps": stats["steps"], **stats["device"]}, rows
 
@@ -125,11 +118,10 @@ def main():
     buckets = totals.pop("buckets")
     print(f"buckets: {sum(buckets.values())} {buckets}")
     print(*(f"{name}: {count}" for name, count in totals.items()), sep="\n")
-    print("\n| Padding | Plan | Prefill tokens | Prefill blocks | Decode rows | Decode blocks |")
-    print("|---" * 6 + "|")
-    for name, plans in rows.items():
-        for kind, shares in plans.items():
-            print(f"| {name} | {kind} |", *(f"{share:.1%} |" for share in shares.values()))
+    print("\n| Padding | Prefill tokens | Prefill blocks | Decode rows | Decode blocks |")
+    print("|---" * 5 + "|")
+    for name, shares in rows.items():
+        print(f"| {name} |", *(f"{share:.1%} |" for share in shares.values()))
 
 
 if __name__ == "__main__":
