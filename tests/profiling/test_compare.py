@@ -16,7 +16,7 @@ def noisy(rng, steps=400, memory=0.0, spread=0.2, **factors):
         noise[index] = memory * noise[index - 1] + np.sqrt(1 - memory**2) * noise[index]
     zeros = np.zeros(steps, np.int32)
     stage_ms = {name: ms * np.exp(noise) * factors.get(name, 1) for name, ms in USUAL_MS.items()}
-    return Steps(zeros, zeros, zeros + 1, np.ones((steps, 5), np.int32), zeros > 0, stage_ms, 0, 0)
+    return Steps(zeros, zeros + 1, np.ones((steps, 5), np.int32), zeros > 0, stage_ms, 0, 0)
 
 
 def regressions(a, b):

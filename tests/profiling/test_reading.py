@@ -59,8 +59,7 @@ def test_json_has_the_fixed_keys_and_counts_the_two_model_lines_once(cli):
         "2026-03-01 09:30:00.123 | INFO     | worker:run:12 - ",
         "[2026-03-01 09:30:00,123] [INFO    ] (runner.py:execute:15) [thread=1] ",
         "pod-7 stdout F INFO     2026-03-01 09:30:00,123 311   runner.py[line:1] ",
-        "INFO     2026-13-45 09:30:00,123 311   runner.py[line:1] [otel_trace_id=9] ",
-        "INFO     2026-13-45 09:30:00,123 311   runner.py[line:1] ",
+        "INFO     2026-03-01 09:30:00,123 311   runner.py[line:1] [otel_trace_id=9] ",
         "日志 ",
     ],
 )

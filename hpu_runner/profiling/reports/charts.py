@@ -102,12 +102,13 @@ def _timeline(steps: Steps) -> Figure:
         size = 5 if len(shown) < 200 else 3
         top.plot(shown, ms[shown], "o", ms=size, mew=0, color=_KIND_COLOURS[kind], label=kind)
     if len(new := _thinned(steps.new_shape, ms)):
-        top.plot(new, ms[new], "o", ms=8, mfc="none", color=_RED, label="first-time shape")
+        top.plot(new, ms[new], "o", ms=7, mew=0.7, mfc="none", color=_RED, label="first-time shape")
     _step_time_axis(top, ms)
     if steps.details:
         shown = _thinned(np.ones(len(steps), bool), held := steps.details.kv_share)
         bottom.fill_between(shown, held[shown], color=_SKY, alpha=0.6, lw=0)
-        bottom.set(ylabel="KV held", ylim=(0, max(1, held.max())))
+        bottom.set(ylabel="KV held", ylim=(0, held.max() * 1.1 or 1))
+        bottom.yaxis.set_major_locator(MaxNLocator(2))
         bottom.yaxis.set_major_formatter(PercentFormatter(1))
     bottom.set_xlabel("step")
     bottom.margins(x=0.01)

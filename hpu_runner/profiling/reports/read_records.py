@@ -151,6 +151,7 @@ class RecordReader:
         pop = self._columns.pop
         details = Details(
             number=pop("step"),
+            began=pop("time"),
             rank=pop("rank"),
             wall_ms=pop("wall_ms"),
             real=pop("real"),
@@ -163,7 +164,6 @@ class RecordReader:
             ops=dict(self._ops),
         )
         return Steps(
-            began=pop("time"),
             pid=pop("pid"),
             kind=pop("kind"),
             shape=pop("shape"),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import defaultdict
+from functools import lru_cache
 from typing import Final
 
 import numpy as np
@@ -33,12 +34,11 @@ _STAGES: Final = tuple(dict.fromkeys(_ORDER))
 _ENCODER, _DECODER, _BROKEN = 1, 2, -1
 _STAGE_OF_PLACE: Final = np.array([_STAGES.index(stage) for stage in _ORDER])
 
-_CLOCK = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[,.]\d{3}"
 _OURS = "hpu_runner"
 _NAME = "|".join(_STAGES)
-# The usual prefix, from the start of the line; or one with a collector's before it; or any other.
+# The usual prefix (level, clock, process, source), perhaps after a collector's; or any other.
 _LINE: Final = re.compile(
-    rf"\n(?:(?:INFO +|.*?INFO +)({_CLOCK}) (\d{{1,9}} +(?:{_OURS})?)\S+ |(?:.*?\W)??)"
+    rf"\n(?:(?:INFO +|.*?INFO +).{{23}} (\d{{1,9}} +(?:{_OURS})?)[^ \n]+ |(?:.*?\W)??)"
     rf"({_NAME})(?: execution)? time\(ms\): (\d{{1,15}}(?:\.\d+)?(?:e-\d+)?)(.*)",
     re.ASCII,
 )
@@ -50,9 +50,7 @@ _TAIL: Final = re.compile(
 _BLANK: Final = re.compile(r"\n[ \t]*(?=\n)")
 
 # One parsed line. The last three are BT and the sizes of the block list and the block indices.
-_ROW: Final = np.dtype(
-    [("clock", "S23"), ("pid", "i4"), ("ms", "f8"), ("place", "i4"), ("sizes", "i4", 3)]
-)
+_ROW: Final = np.dtype([("pid", "i4"), ("ms", "f8"), ("place", "i4"), ("sizes", "i4", 3)])
 
 
 def count_lines(text: str) -> int:
@@ -68,10 +66,11 @@ class TextReader:
 
     def read(self, chunk: str) -> int:
         """Take in these lines. Returns how many were skipped."""
-        found = _LINE.findall(f"\n{chunk}")
-        if found and not chunk.endswith("\n") and chunk.endswith(found[-1][3]) and not found[-1][4]:
-            found.pop()  # the file ends in a number, which may be cut short
-        rows = _parse(found)
+        # One flat list, of five strings to a line: `findall` spends as long again on its tuples.
+        pieces = _LINE.split(f"\n{chunk}")
+        if pieces[-2:] == ["", ""]:
+            del pieces[-5:]  # the file ends in a number, which may be cut short
+        rows = _parse(*(pieces[group::5] for group in range(1, 5)))
         for pid in np.unique(rows["pid"]).tolist():
             lines = np.concatenate([self._open.get(pid, rows[:0]), rows[rows["pid"] == pid]])
             last = np.flatnonzero(_opens_step(lines))[-1]
@@ -89,12 +88,10 @@ class TextReader:
             chosen = lines["place"] == place
             sizes[side, step[chosen]] = lines["sizes"][chosen]
         kind, shape = _shapes(*sizes)
-        first = lines[opens]
         self._columns.extend(
             {
                 **dict(zip(_STAGES, stage_ms, strict=True)),
-                "began": _seconds(first["clock"]),
-                "pid": first["pid"],
+                "pid": lines["pid"][opens],
                 "kind": kind,
                 "shape": shape,
             }
@@ -116,7 +113,6 @@ class TextReader:
         for name, ms in stage_ms.items():
             stage_ms[name] = ms[serving]
         return Steps(
-            began=pop("began")[serving],
             pid=pid[serving],
             kind=kind[serving],
             shape=shape[serving],
@@ -127,23 +123,21 @@ class TextReader:
         )
 
 
-def _parse(found: Sequence[tuple[str, ...]]) -> Array:
-    """Lines repeat, but for clock and time, so each distinct remainder is parsed once."""
-    rows = np.empty(len(found), _ROW)
-    if found:
-        clocks, writers, names, times, tails = zip(*found, strict=True)
-        messages = list(zip(writers, names, tails, strict=True))
-        ids = {message: index for index, message in enumerate(set(messages))}
-        parsed = np.array([_message(*message) for message in ids])
-        parsed = parsed[np.fromiter(map(ids.__getitem__, messages), np.intp, len(rows))]
-        rows["clock"] = clocks
-        rows["ms"] = np.fromiter(map(float, times), float, len(rows))
-        rows["pid"], rows["place"], rows["sizes"] = parsed[:, 0], parsed[:, 1], parsed[:, 2:]
+def _parse(writers: list[str], names: list[str], times: list[str], tails: list[str]) -> Array:
+    """Lines repeat, but for their time, so each distinct remainder is parsed once."""
+    ids: dict[tuple[str, str, str], int] = defaultdict(itertools.count().__next__)
+    which = np.fromiter(map(ids.__getitem__, zip(writers, names, tails, strict=True)), np.intp)
+    parsed = np.array([_message(*message) for message in ids], np.int32).reshape(-1, 5)[which]
+    rows = np.empty(len(times), _ROW)
+    rows["ms"] = np.fromiter(map(float, times), float, len(times))
+    rows["pid"], rows["place"], rows["sizes"] = parsed[:, 0], parsed[:, 1], parsed[:, 2:]
     return rows.compress(rows["place"] != _BROKEN)
 
 
-def _message(writer: str, name: str, tail: str) -> tuple[int, ...]:
+@lru_cache(maxsize=1 << 14)
+def _message(writer: str | None, name: str, tail: str) -> tuple[int, ...]:
     """A line's process, its place in `_ORDER`, and its sizes."""
+    writer = writer or ""
     pid, no_sizes = int(writer.removesuffix(_OURS) or 0), (-1, -1, -1)
     if name in (steps.UPDATE_INPUTS, steps.SAVE_OUTPUT) and not tail.strip():
         return pid, _ORDER.index(name), *no_sizes
@@ -182,13 +176,6 @@ def _shapes(encoder: Array, decoder: Array) -> tuple[Array, Array]:
     shape = np.c_[prompt, encoder[:, 1] * (prompt > 0), rows, blocks * (rows > 0), 0 * rows]
     shape[kind == steps.UNKNOWN] = 0
     return kind.astype(np.uint8), shape.astype(np.int32)
-
-
-def _seconds(clocks: Array) -> Array:
-    with suppress(ValueError):  # a damaged date
-        stamps = np.array([c.replace(b",", b".") for c in clocks.tolist()], "datetime64[ms]")
-        return np.where(np.isnat(stamps), np.nan, stamps.astype(np.int64) / 1000)
-    return np.full(len(clocks), np.nan)
 
 
 def _fastdeploy_warmup(stage_ms: dict[str, Array], count: int) -> Array:

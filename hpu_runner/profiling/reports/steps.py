@@ -38,6 +38,7 @@ class Details:
     """What records tell and a text log does not. N: serving steps."""
 
     number: Array  # [N]
+    began: Array  # [N] seconds
     rank: Array  # [N]
     wall_ms: Array  # [N]
     real: Array  # [N, 4] as `facts.Sizes`
@@ -59,7 +60,6 @@ class Details:
 class Steps:
     """The serving steps of a profile, each process's in order. N: steps."""
 
-    began: Array  # [N] seconds; NaN where the log has no clock
     pid: Array  # [N]
     kind: Array  # [N] index into KINDS
     # [N, 5] as run: encoder tokens and block list, decoder rows and block list, output rows

@@ -143,7 +143,7 @@ def _coverage(steps: Steps, details: Details) -> float:
 def _between_steps(steps: Steps, details: Details) -> float:
     """The engine's time: what no stage covers, up to a step in which some request is decoding."""
     before, after = _neighbours(steps)
-    gaps = (steps.began[after] - steps.began[before]) * 1000 - steps.step_ms[before]
+    gaps = (details.began[after] - details.began[before]) * 1000 - steps.step_ms[before]
     counts = (details.number[after] == details.number[before] + 1) & (gaps < _PAUSE_MS)
     counts &= (steps.kind[after] != PREFILL) & (details.real[after, 2] > 0)
     return _round(max(gaps.sum(where=counts), 0))

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hpu_runner.profiling.reports.compare import WHOLE_STEP
 from hpu_runner.profiling.reports.findings import counted
 from hpu_runner.profiling.reports.summary import SIZES, Data, ratio
 
@@ -190,6 +191,7 @@ def _comparison_table(comparison: Data) -> Table:
                 row["verdict"],
             )
             for row in comparison["times"]
+            if row["interval"] or row["stage"] == WHOLE_STEP
         ],
         labels=2,
     )
