@@ -36,10 +36,11 @@ constexpr Index tile_row_bytes(Format format, Index depth) {
   return count_chunks(format, depth) * kChunkBytes + round_up(scales, kChunkBytes);
 }
 
-// As many rows as leave registers for the weights, and for the temporaries of `dot_bytes`.
+// As many rows as leave registers for the weights, and for any temporaries of `dot_bytes`.
 constexpr int tile_rows(Format format) {
-  if (format == Format::kInt8 && !kHasVnni) return kRegisters == 32 ? 8 : 4;
-  return kRegisters == 32 ? 12 : 6;
+  if (kRegisters == 32) return 12;
+  const bool one_instruction = kOffsetWeights && !kLimitPairs;
+  return format != Format::kInt8 || one_instruction ? 6 : 4;
 }
 
 inline void pack_tile(Format format, const float* const* rows, int count, Index depth, Byte* tile) {
@@ -50,8 +51,8 @@ inline void pack_tile(Format format, const float* const* rows, int count, Index 
     if (format == Format::kInt8) {
       Byte* scale = tile + chunks * stride + r * sizeof(GroupScale);
       for (Index at = 0; at < depth; at += kGroup, scale += count * sizeof(GroupScale)) {
-        store(scale,
-              quantize_group(x + at, min(kGroup, depth - at), words + at / kRun * stride, stride));
+        store(scale, quantize_group<kLimitPairs>(x + at, min(kGroup, depth - at),
+                                                 words + at / kRun * stride, stride));
       }
     } else {
       for (Index at = 0; at < depth; at += kChunkSteps, words += stride) {

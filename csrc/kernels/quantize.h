@@ -12,7 +12,8 @@ namespace hpu_runner {
 namespace {
 
 constexpr Index kRun = 64;
-constexpr Index kGroup = 1024;
+constexpr Index kGroup = kLimitPairs ? 256 : 1024;  // wins back what the limit costs
+constexpr uint32_t kWeightOffset = kOffsetWeights ? 0x80808080 : 0;  // in each byte
 constexpr int kRunVectors = kRun / kLanes;
 
 using Run = Floats[kRunVectors];
@@ -51,7 +52,9 @@ struct GroupScale {
 
 // Writes the runs of x[0:n] `stride` bytes apart. Byte b of a word comes from the b-th of four
 // vectors, an order that costs no shuffle, and that no dot product can tell from another.
-inline GroupScale quantize_group(const float* x, Index n, Byte* out, Index stride) {
+// `kInPairs` keeps the sums of neighbouring bytes within range too.
+template <bool kInPairs>
+GroupScale quantize_group(const float* x, Index n, Byte* out, Index stride) {
   const Index runs = ceil_div(n, kRun);
   Run mixed[kGroup / kRun];
   Ints peak = {};  // magnitudes order as their bits do, with NaN on top
@@ -66,6 +69,7 @@ inline GroupScale quantize_group(const float* x, Index n, Byte* out, Index strid
     UNROLL for (int v = 0; v < kRunVectors; ++v) {
       mixed[r][v] = run[v];
       peak = max(peak, Ints(run[v]) & 0x7fffffff);
+      if (kInPairs && v % 2) peak = max(peak, Ints(run[v - 1] + run[v]) & 0x7fffffff);
     }
   }
   const float scale = max(1e-30f, __builtin_bit_cast(float, max_lanes(peak)) / 127);
@@ -78,7 +82,7 @@ inline GroupScale quantize_group(const float* x, Index n, Byte* out, Index strid
         bytes |= (Words(fma(mixed[r][v + b], inverse, splat(kRounder))) & 0xff) << 8 * b;
       }
       store(out + r * stride + v * kLanes, bytes);
-      if (kHasVnni) offsets = dot_bytes(offsets, Ints(Words{} + 0x80808080), Ints(bytes));
+      if (kOffsetWeights) offsets = dot_bytes(offsets, Ints(Words{} + kWeightOffset), Ints(bytes));
     }
   }
   return {scale, -sum_lanes(offsets)};

@@ -32,12 +32,6 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kHasVnni = true;
-#else
-constexpr bool kHasVnni = false;
-#endif
-
 constexpr Index kVectorBytes = 4 * kLanes;
 constexpr float kInfinity = __builtin_inff();
 
@@ -118,8 +112,15 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// VNNI multiplies unsigned by signed bytes, so there weights are stored with this added.
-constexpr int kWeightOffset = kHasVnni ? 128 : 0;
+// x86 multiplies unsigned by signed bytes, so there weights are stored with an offset. Without VNNI
+// it also adds bytes 0 and 1, and 2 and 3, in 16 bits: such a pair of x must sum to at most 128.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kOffsetWeights = true, kLimitPairs = false;
+#elif defined(__AVX2__)
+constexpr bool kOffsetWeights = true, kLimitPairs = true;
+#else
+constexpr bool kOffsetWeights = false, kLimitPairs = false;
+#endif
 
 // Adds to each lane the dot product of its four bytes of weights and of x. x never holds -128.
 INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
@@ -128,13 +129,10 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 #elif defined(__AVXVNNI__)
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(x)));
 #elif defined(__AVX512F__)
-  const __m512i w = __m512i(weights), v = __m512i(x);
-  const __m512i flipped = _mm512_mask_sub_epi8(v, _mm512_movepi8_mask(w), __m512i{}, v);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(weights), __m512i(x));
   return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 #elif defined(__AVX2__)
-  const __m256i w = __m256i(weights), v = __m256i(x);
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w));
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
   return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #else
   using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));

@@ -6,8 +6,6 @@
 namespace hpu_runner {
 namespace {
 
-constexpr uint32_t kOffsetBytes = kWeightOffset * 0x01010101u;
-
 INLINE Floats widen_float16(Words half) {
   const Words magnitude = (half & 0x7fff) << 13;
   const Words normal = magnitude + (112 << 23);
@@ -51,11 +49,11 @@ inline void pack_int8_half(const StoredRow* rows, Index depth, Byte* to) {
     for (int r = 0; r < kLanes; ++r) {
       float values[kGroup];
       for (Index i = 0; i < n; i += kLanes) store(values + i, read_stored(rows[r], at + i, depth));
-      store(to + 4 * r, quantize_group(values, n, bytes[r], kRun).scale);
+      store(to + 4 * r, quantize_group<false>(values, n, bytes[r], kRun).scale);
     }
     to += kStepBytes;
     for (Index i = 0; i < n; i += kVectorBytes, to += kLanes * kStepBytes) {
-      store_steps(to, kStepBytes, [&](int r) { return load<Words>(bytes[r] + i) ^ kOffsetBytes; });
+      store_steps(to, kStepBytes, [&](int r) { return load<Words>(bytes[r] + i) ^ kWeightOffset; });
     }
   }
 }
@@ -89,7 +87,7 @@ inline void add_int8_row(const Byte* words, Index depth, float* out) {
   for (Index at = 0; at < depth; at += kRun) {
     if (at % kGroup == 0) scale = __builtin_bit_cast(float, next_word());
     Byte bytes[kRun];
-    for (Index i = 0; i < kRun; i += 4) store(bytes + i, next_word() ^ kOffsetBytes);
+    for (Index i = 0; i < kRun; i += 4) store(bytes + i, next_word() ^ kWeightOffset);
     Run run;
     dequantize_run(bytes, scale, run);
     for (Index i = at; i < min(at + kRun, depth); i += kLanes) {

@@ -14,9 +14,11 @@ cmake -S . -B $build -DCMAKE_CXX_COMPILER=g++ -DPython_EXECUTABLE="$python" \
   -DHPU_RUNNER_SANITIZE=address,undefined
 cmake --build $build --parallel "$(nproc)"
 
-# Python itself is not instrumented, so the runtime has to come first. It also never frees it all.
+# Python itself is not instrumented, so the runtime has to come first. It also never frees it all,
+# and Paddle frees with the wrong operator.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS=detect_leaks=0 setarch -R "$python" - $build/_native*.so <<'PYTHON'
+  ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0 \
+  setarch -R "$python" - $build/_native*.so <<'PYTHON'
 import importlib.util, sys, pytest
 
 spec = importlib.util.spec_from_file_location("hpu_runner.ops.cpu._native", sys.argv[1])

@@ -49,6 +49,12 @@ def test_a_row_that_is_not_finite_spoils_itself_alone(make, rng, width, poison):
     assert_same_bits(spoilt[::2], clean[::2])
 
 
+def test_int8_sums_do_not_saturate(make):
+    """Mixed, a lone 1 is a whole run of the largest magnitude, on both sides at once."""
+    backend, ones = make("int8"), np.eye(64, dtype=np.float32)
+    np.testing.assert_allclose(run(backend, backend.head(Projection(ones)), ones), ones, atol=0.01)
+
+
 def test_int8_keeps_small_inputs_beside_an_outlier(make, rng):
     spec, x = projection(rng, 64, 576), normal(rng, 8, 576)
     spec.weight[:, 5], x[:, 5] = 0, 100

@@ -52,7 +52,8 @@ class Launcher:
         buffers = [*map(view, inputs), *outputs]
         if isinstance(op, _native.Op):
             program = self.alone(op, len(inputs), len(outputs))
-            program.run(buffers, meta and meta.device, None if ids is None else view(ids))
+            where = meta.device if meta else None
+            program.run(buffers, where, None if ids is None else view(ids))
         else:
             op(*buffers)
         return [wrap(output) for output in outputs]

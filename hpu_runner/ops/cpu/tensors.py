@@ -23,9 +23,9 @@ def empty(shape: tuple[int, ...], dtype: type[np.float32 | np.int32] = np.float3
 
 
 def wrap(array: NDArray[Any]) -> Tensor:
-    tensor = Tensor(value=array, place=_PLACE, zero_copy=True)  # type: ignore[call-overload]
+    tensor = Tensor(value=array, place=_PLACE, zero_copy=True)
     tensor._array = array  # asking Paddle for it again would take longer than many a kernel
-    return tensor  # type: ignore[no-any-return]
+    return tensor
 
 
 def view(tensor: Tensor) -> NDArray[Any]:
