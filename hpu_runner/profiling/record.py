@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 from pydantic_core import to_json
@@ -84,13 +85,17 @@ def json_line(step: TimedStep, run: Run) -> bytes:
     return to_json(record, fallback=lambda number: number.item()) + b"\n"  # NumPy's scalars
 
 
+@lru_cache(maxsize=1)
+def _clock(second: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+
+
 def text_lines(step: TimedStep, run: Run) -> str:
-    clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(step.began))
-    millis = int(step.began % 1 * 1000)
-    head = f"INFO     {clock},{millis:03} {run.pid:<5}{TEXT_MARK}{step.number}]"
-    prepare, model, rebuild, logits, sampler, post = (
+    second, millis = divmod(int(step.began * 1000), 1000)
+    head = f"INFO     {_clock(second)},{millis:03} {run.pid:<5}{TEXT_MARK}{step.number}]"
+    prepare, model, rebuild, logits, sampler, post = [
         f"time(ms): {step.stage_ns[stage] / 1e6:.4f}" for stage in STAGES
-    )
+    ]
     tokens = f"BT={step.facts.padded[0] + step.facts.padded[2]}"
     encoder_list, encoder_indices, decoder_list, decoder_indices = step.facts.block_list_lengths
     return (

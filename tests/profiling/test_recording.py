@@ -1,5 +1,6 @@
 """The timer and its files, driven by hand."""
 
+import os
 import re
 import subprocess
 import sys
@@ -278,3 +279,11 @@ def test_lines_reach_the_file_however_the_process_ends():
     logs = ("a.log", "a.rank1.log", "a.rank2.log")
     assert [len(Path(log).read_text().splitlines()) for log in logs] == [28, 21, 21]
     assert [len(read_records(Path(log))) for log in logs] == [4, 3, 3]
+
+
+def test_a_pipe_gets_the_text_alone(tmp_path):
+    os.mkfifo(LOG)
+    with open(os.open(LOG, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        run(make(rank=1), steps=2).close()
+        assert len(pipe.readlines()) == 14
+    assert [path.name for path in tmp_path.iterdir()] == [LOG.name]

@@ -109,7 +109,7 @@ def _timeline(steps: Steps) -> Figure:
         bottom.fill_between(shown, held[shown], color=_SKY, alpha=0.6, lw=0)
         bottom.set(ylabel="KV held", ylim=(0, held.max() * 1.1 or 1))
         bottom.yaxis.set_major_locator(MaxNLocator(2))
-        bottom.yaxis.set_major_formatter(PercentFormatter(1))
+        bottom.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     bottom.set_xlabel("step")
     bottom.margins(x=0.01)
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
