@@ -31,15 +31,15 @@ inline void exponentiate(const float* x, Index n, float largest, float temperatu
 
 // Lanes add up a few values in float32, and hand them on to float64.
 inline Tally tally_above(const float* x, Index n, float floor) {
-  constexpr Index kBatch = 16 * kLanes;
+  constexpr Index kBatch = 8 * kLanes;
   Ints count = {};
   double total = 0;
   for (Index batch = 0; batch < n; batch += kBatch) {
     Floats sum = {};
-    for (Index i = batch; i < min(batch + kBatch, n); i += kLanes) {
+    UNROLL for (Index i = batch; i < batch + kBatch; i += kLanes) {
       const Floats values = load_first(x + i, n - i, floor);
       count = values > floor ? count + 1 : count;
-      sum += values > floor ? values : Floats{};
+      sum = values > floor ? sum + values : sum;
     }
     total += sum_lanes(sum);
   }

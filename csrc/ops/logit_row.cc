@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace hpu_runner {
 namespace {
@@ -15,26 +16,57 @@ float just_below(float least) { return std::nextafter(least, -INFINITY); }
 }  // namespace
 
 Index LogitRow::scratch_floats(Index size) {
-  return 2 * room(ceil_div(size, kStrip)) + 3 * room(size);
+  return 3 * room(ceil_div(size, kStrip)) + 4 * room(size);
 }
 
 LogitRow::LogitRow(const Kernels& kernels, const float* logits, Index size, float* scratch)
     : kernels_(kernels), logits_(logits), size_(size), strips_(ceil_div(size, kStrip)) {
-  maxima_ = scratch;
-  peaks_ = maxima_ + room(strips_);
-  weights_ = peaks_ + room(strips_);
-  partitions_[0] = weights_ + room(size);
-  partitions_[1] = partitions_[0] + room(size);
+  const auto take = [&](Index n) { return std::exchange(scratch, scratch + room(n)); };
+  maxima_ = take(strips_), peaks_ = take(strips_);
+  is_copied_ = reinterpret_cast<Byte*>(take(strips_));
+  copies_ = take(size), weights_ = take(size), partitions_[0] = take(size),
+  partitions_[1] = take(size);
+  std::fill_n(is_copied_, strips_, false);
   sound_ = kernels.strip_maxima(logits, size, maxima_);
+  find_largest();
+}
+
+void LogitRow::find_largest() {
   largest_ = *std::max_element(maxima_, maxima_ + strips_);
   sound_ &= largest_ > -INFINITY;
 }
 
 Index LogitRow::strip_size(Index strip) const { return std::min(kStrip, size_ - strip * kStrip); }
 
+const float* LogitRow::strip_logits(Index strip) const {
+  return (is_copied_[strip] ? copies_ : logits_) + strip * kStrip;
+}
+
+float& LogitRow::edit(Index token) {
+  const Index strip = token / kStrip;
+  if (!std::exchange(is_copied_[strip], true)) {
+    std::copy_n(logits_ + strip * kStrip, strip_size(strip), copies_ + strip * kStrip);
+  }
+  return copies_[token];
+}
+
+void LogitRow::ban_all() {
+  std::fill_n(is_copied_, strips_, true);
+  std::fill_n(copies_, size_, -INFINITY);
+}
+
+void LogitRow::settle_edits() {
+  for (Index strip = 0; strip < strips_; ++strip) {
+    if (is_copied_[strip])
+      sound_ &= kernels_.strip_maxima(strip_logits(strip), strip_size(strip), maxima_ + strip);
+  }
+  find_largest();
+}
+
 Index LogitRow::argmax() const {
   const Index strip = std::find(maxima_, maxima_ + strips_, largest_) - maxima_;
-  return std::find(logits_ + strip * kStrip, logits_ + size_, largest_) - logits_;
+  const float* logits = strip_logits(strip);
+  return strip * kStrip + (std::find(logits, logits + strip_size(strip), largest_) - logits);
 }
 
 // Of the values above `floor`, those stay whose betters do not yet amount to `enough`, in number or
@@ -72,7 +104,7 @@ Index LogitRow::draw(const Truncation& truncation, float noise) {
   Index n = 0;
   for (Index strip = 0; strip < strips_; ++strip) {
     if (!(peaks_[strip] > least_peak)) continue;
-    kernels_.exponentiate(logits_ + strip * kStrip, strip_size(strip), largest_, temperature,
+    kernels_.exponentiate(strip_logits(strip), strip_size(strip), largest_, temperature,
                           weights_ + n);
     n += strip_size(strip);
   }

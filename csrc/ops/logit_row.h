@@ -19,24 +19,35 @@ class LogitRow {
 
   LogitRow(const Kernels& kernels, const float* logits, Index size, float* scratch);
 
-  bool sound() const { return sound_; }  // no NaN, no +inf, and not all -inf; all below need it
-  Index argmax() const;
-  Index draw(const Truncation& truncation, float noise);
-  Index count_above(float logit) const { return kernels_.tally_above(logits_, size_, logit).count; }
+  // No NaN, no +inf, and not all -inf. The questions below need that.
+  bool sound() const { return sound_; }
+  float largest() const { return largest_; }
+
+  // Ask these before any edit.
+  float log_total();                         // of exp(logit - largest)
   void find_top(std::span<int32_t> tokens);  // likeliest first, then lowest id
 
-  float largest() const { return largest_; }
-  float log_total();  // of exp(logit - largest)
+  // Edits go to a copy of the token's strip, and count once they are settled.
+  float& edit(Index token);
+  void ban_all();
+  void settle_edits();
+
+  Index argmax() const;
+  Index draw(const Truncation& truncation, float noise);
 
  private:
   Index strip_size(Index strip) const;
+  const float* strip_logits(Index strip) const;
+  void find_largest();
   float cutoff(const float* values, Index n, float floor, double enough, bool by_mass);
   Index walk(float least_peak, float floor, float noise);
 
   const Kernels& kernels_;
   const float* logits_;
   Index size_, strips_;
-  float *maxima_, *peaks_, *weights_, *partitions_[2];
+  float *maxima_, *peaks_;                     // by strip: the largest logit, and its weight
+  Byte* is_copied_;                            // by strip
+  float *copies_, *weights_, *partitions_[2];  // each as long as the row
   float largest_;
   bool sound_;
 };

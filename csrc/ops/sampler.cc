@@ -52,62 +52,54 @@ void for_entries(const TokenTable& table, Index row, const Visit& visit) {
     visit(table.tokens[i], table.values[i]);
 }
 
-void copy_with_rules(const Sampling& s, Index row, const float* raw, Index vocab, float* out) {
-  if (has_entries(s.allowed, row)) {
-    std::fill_n(out, vocab, -INFINITY);
-    for_entries(s.allowed, row, [&](int32_t token, float) { out[token] = raw[token]; });
-  } else {
-    std::copy_n(raw, vocab, out);
-  }
-  for_entries(s.bias, row, [&](int32_t token, float bias) { out[token] += bias; });
+void apply_rules(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
+  if (has_entries(s.allowed, row)) logits.ban_all();
+  for_entries(s.allowed, row, [&](int32_t token, float) { logits.edit(token) = raw[token]; });
+  for_entries(s.bias, row, [&](int32_t token, float bias) { logits.edit(token) += bias; });
   for_entries(s.history, row, [&](int32_t token, float count) {
-    float& logit = out[token];
+    float& logit = logits.edit(token);
     logit = logit > 0 ? logit / s.repetition_penalty[row] : logit * s.repetition_penalty[row];
     if (count > 0) logit -= count * s.frequency_penalty[row] + s.presence_penalty[row];
   });
+  logits.settle_edits();
 }
 
-int32_t pick(LogitRow& logits, const Sampling& s, Index row) {
+int32_t pick(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
   if (!logits.sound()) return kFailed;
+  if (!s.forced.empty()) return s.forced[row];
+  if (has_entries(s.allowed, row) || has_entries(s.bias, row) || has_entries(s.history, row)) {
+    apply_rules(logits, raw, s, row);
+    if (!logits.sound()) return kFailed;
+  }
   if (!(s.temperature[row] > 0)) return logits.argmax();
   return logits.draw({s.temperature[row], s.min_p[row], s.top_p[row], s.top_k[row]}, s.noise[row]);
 }
 
-void report(LogitRow& logits, const float* raw, Index row, const Samples& out) {
-  const Index top = out.top_tokens.size() / out.tokens.size(), token = out.tokens[row];
-  const float log_total = logits.log_total();
-  const auto logprob = [&](Index id) { return raw[id] - logits.largest() - log_total; };
-  out.logprobs[row] = logprob(token);
-  out.ranks[row] = 1 + logits.count_above(raw[token]);
-  logits.find_top(out.top_tokens.subspan(row * top, top));
-  for (Index i = row * top; i < (row + 1) * top; ++i)
-    out.top_logprobs[i] = logprob(out.top_tokens[i]);
-}
-
 }  // namespace
 
-void sample(Machine& machine, Matrix logits, const Sampling& s, const Samples& out) {
-  require_fits(logits, s, out);
-  const Index vocab = logits.width, each = LogitRow::scratch_floats(vocab);
+void sample(Machine& machine, Matrix all_logits, const Sampling& s, const Samples& out) {
+  require_fits(all_logits, s, out);
+  const Index vocab = all_logits.width;
   const Matrix scratch =
-      machine.per_thread.matrix(machine.pool.size(), 2 * each + ceil_div(vocab, kStrip) * kStrip);
-  machine.pool.run(logits.rows, [&](Index row, int thread) {
-    LogitRow raw(machine.kernels, logits[row], vocab, scratch[thread]);
-    int32_t& token = out.tokens[row];
-    if (!raw.sound()) {
-      token = kFailed;
-    } else if (!s.forced.empty()) {
-      token = s.forced[row];
-    } else if (has_entries(s.allowed, row) || has_entries(s.bias, row) ||
-               has_entries(s.history, row)) {
-      float* copy = scratch[thread] + 2 * each;
-      copy_with_rules(s, row, logits[row], vocab, copy);
-      LogitRow ruled(machine.kernels, copy, vocab, scratch[thread] + each);
-      token = pick(ruled, s, row);
-    } else {
-      token = pick(raw, s, row);
+      machine.per_thread.matrix(machine.pool.size(), LogitRow::scratch_floats(vocab));
+  machine.pool.run(all_logits.rows, [&](Index row, int thread) {
+    const float* raw = all_logits[row];
+    LogitRow logits(machine.kernels, raw, vocab, scratch[thread]);
+    if (out.logprobs.empty() || !logits.sound()) {
+      out.tokens[row] = pick(logits, raw, s, row);
+      return;
     }
-    if (token != kFailed && !out.logprobs.empty()) report(raw, logits[row], row, out);
+    const float largest = logits.largest(), log_total = logits.log_total();
+    const auto logprob = [&](int32_t token) { return raw[token] - largest - log_total; };
+    const Index count = out.top_tokens.size() / all_logits.rows;
+    const std::span top = out.top_tokens.subspan(row * count, count);
+    logits.find_top(top);
+    std::transform(top.begin(), top.end(), out.top_logprobs.begin() + row * count, logprob);
+
+    const int32_t token = out.tokens[row] = pick(logits, raw, s, row);
+    if (token == kFailed) return;
+    out.logprobs[row] = logprob(token);
+    out.ranks[row] = 1 + machine.kernels.tally_above(raw, vocab, raw[token]).count;
   });
 }
 
