@@ -283,7 +283,7 @@ def test_lines_reach_the_file_however_the_process_ends():
 
 def test_a_pipe_gets_the_text_alone(tmp_path):
     os.mkfifo(LOG)
-    with open(os.open(LOG, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+    with os.fdopen(os.open(LOG, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         run(make(rank=1), steps=2).close()
         assert len(pipe.readlines()) == 14
     assert [path.name for path in tmp_path.iterdir()] == [LOG.name]
