@@ -29,16 +29,18 @@ void ThreadPool::Signal::await(std::chrono::microseconds spin, Ready ready) {
     }
     return false;
   };
-  if (ready_soon()) return;
-  const auto deadline = std::chrono::steady_clock::now() + spin;
-  while (std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::yield();  // the thread that we wait for may be on this very core
-    if (ready_soon()) return;
+  // After a sleep it spins again: the job that woke it may be over, but others will follow.
+  while (!ready_soon()) {
+    const auto deadline = std::chrono::steady_clock::now() + spin;
+    while (std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();  // the thread that it waits for may be on this very core
+      if (ready_soon()) return;
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    if (!ready()) changed_.wait(lock);
+    --sleepers_;
   }
-  std::unique_lock lock(mutex_);
-  ++sleepers_;
-  changed_.wait(lock, ready);
-  --sleepers_;
 }
 
 void ThreadPool::Signal::notify() {
