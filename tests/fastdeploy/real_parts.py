@@ -11,6 +11,7 @@ from collections import deque
 from enum import Enum
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from fastdeploy import envs
 from fastdeploy.engine import request as fd_request
@@ -130,6 +131,23 @@ def test_tokens_are_the_standalone_engines_however_late_they_are_heard(model, lo
     assert any(task.output_token_ids for task in prefills)  # resumed
 
 
+def test_a_preempted_request_waits_for_its_last_token(loop):
+    loop.add("a", [5])
+    scheduler, reader = loop.scheduler, loop.reader
+    [request], _ = scheduler.schedule()
+    scheduler._trigger_preempt(request, 999, [], [])
+
+    def hear(slot, token):
+        entries = [SimpleNamespace(batch_id=slot, tokens=np.array([token]))]
+        reader._reschedule_preempt_task_use_zmq(entries)
+        reader._process_batch_output_use_zmq(entries)
+        return len(scheduler.waiting)
+
+    # The first two were sent before the runner knew.
+    assert [hear(1, 8), hear(0, 7), hear(0, -9)] == [0, 0, 1]
+    assert request.output_token_ids == [7]
+
+
 def test_token_zero_and_a_failure_come_through_zmq(loop):
     loop.add("zero", [5], max_tokens=4, logits_processors_args={"logit_bias": {"0": 100}})
     loop.add("none", [5], bad_words_token_ids=list(range(VOCAB_SIZE)))
@@ -152,6 +170,13 @@ def test_token_zero_and_a_failure_come_through_zmq(loop):
 def test_settings_are_refused_before_any_worker_starts(model, changes, why):
     with pytest.raises(ConfigError, match=why):
         configure(model, **changes)
+
+
+def test_a_version_that_lacks_a_setting_is_refused(model):
+    config = configure(model)
+    del config.model_config.enable_entropy
+    with pytest.raises(ConfigError, match="not supported: it has no setting enable_entropy"):
+        config.check()
 
 
 def test_a_version_that_asks_for_more_is_refused(monkeypatch):

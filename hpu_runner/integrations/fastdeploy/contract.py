@@ -17,6 +17,7 @@ from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner, TaskType
 # What is called or patched, by module.
 NAMES = {
     "config": ["FDConfig.check"],
+    "engine.common_engine": ["EngineService.start_cache_service"],
     "engine.request": ["Request.get", "RequestType"],
     "engine.sampling_params": ["SamplingParams"],
     "engine.sched.resource_manager_v1": [

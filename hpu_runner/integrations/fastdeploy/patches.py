@@ -37,6 +37,7 @@ def apply() -> None:
     _accept_any_architecture()
     _check_settings_before_launch()
     _check_requests_at_the_door()
+    _start_no_cache_service()
     _stop_scheduler_hanging()
     _requeue_only_when_dropped()
     _read_queue_without_vendor_op()
@@ -108,7 +109,10 @@ def _check_settings_before_launch() -> None:
 
     @_around(FDConfig, "check")
     def _(stock: Any, self: Any) -> None:
-        runner_config(self)
+        try:
+            runner_config(self)
+        except AttributeError as error:
+            raise contract.unsupported(f"it has no setting {error.name}") from error
         stock(self)
         if chosen_backend() != "hpu":
             devices = ",".join(map(str, range(self.worker_num_per_node)))
@@ -142,6 +146,13 @@ def _check_requests_at_the_door() -> None:
         for method in ("process_request", "process_request_dict"):
             _around(processor, method)(functools.partial(checked, self.model_config.vocab_size))
         return processor
+
+
+def _start_no_cache_service() -> None:
+    """It moves blocks between GPUs and hosts. On Gaudi, only the first data rank skips it."""
+    from fastdeploy.engine.common_engine import EngineService
+
+    EngineService.start_cache_service = lambda *args: []
 
 
 def _stop_scheduler_hanging() -> None:
