@@ -9,6 +9,10 @@ NAN_ROWS = "a row of NaN in argmax, topk or expert routing harms no other row"
 MIDDLE_AXIS = "cumsum runs along the middle axis, whose number is the same in Synapse's order"
 OTHER_RANKS_EXPERTS = "experts outside experts_min to experts_max add nothing"
 UNALIGNED = "a tensor may start off a 128-byte boundary"
+ALWAYS = (
+    *(PAD_WRITES, SPARE_GROUP, FIRST_OF_EQUALS, NAN_ROWS),
+    *(MIDDLE_AXIS, OTHER_RANKS_EXPERTS, UNALIGNED),
+)
 
 
 def of_head_size(head_dim: int) -> list[str]:

@@ -1,0 +1,31 @@
+"""`hpu-runner verify`: check a back end, and print a report to attach to a bug."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from hpu_runner.cli.options import config_options, json_option
+from hpu_runner.cli.output import EXIT_FAILED, printable, write, write_json
+
+
+@click.command()
+@config_options
+@json_option
+def verify(settings: dict[str, Any], as_json: bool) -> None:
+    """Check a back end against the reference.
+
+    Runs every op. With --model, also compares the model's results, and on hpu and sim looks for
+    recipes after warmup. Exits with 1 if a check fails.
+    """
+    from hpu_runner.verify import run
+
+    report = run.verify(settings)
+    if as_json:
+        write_json(report.to_json())
+    else:
+        write(printable(f"{report}\n"))
+    if not report.passed:
+        sys.exit(EXIT_FAILED)

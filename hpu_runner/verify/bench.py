@@ -1,0 +1,142 @@
+"""A back end on the test bench: seeded weights and inputs, and steps built as the runner would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from hpu_runner.forward_meta.build import Rows, Tables, build_forward_meta, needed_shape
+from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
+from hpu_runner.forward_meta.shapes import Limits, StepShape
+from hpu_runner.forward_meta.step import OutputRows, SamplingMeta, Step
+from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.specs import CacheShape, NormSpec, Projection
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+SLOTS = 12
+VOCAB = 1000
+_LEFTOVER = 3e4  # large, and finite, since that is all that a card's cache promises
+
+Run = tuple[int, int, int]  # a request's slot, its first position, and how many tokens it runs
+Results = Iterator[tuple[str, NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`run` makes the same calls on any back end, and yields each result under a name."""
+
+    name: str
+    run: Callable[[Bench], Results]
+    roundings: int  # along the longest path from an input to a result
+    in_float32: bool = False  # its results owe nothing to the dtype or the quantization
+
+
+def limits_for(block_size: int) -> Limits:
+    return Limits(3 * block_size + 48, SLOTS, 8 * block_size + 128, block_size)
+
+
+def ints(values: Sequence[int] | Sequence[Sequence[int]]) -> Ints:
+    return np.array(values, np.int32)
+
+
+class Bench:
+    """With `padded`, each part and list gets padding, and block lists are read in windows."""
+
+    def __init__(self, backend: Backend, *, padded: bool) -> None:
+        self.backend, self.padded = backend, padded
+        self.limits = limits = backend.options.limits
+        self.random = np.random.default_rng(0)
+        self._blocks = SLOTS * limits.max_blocks_per_seq
+        self.tables = Tables(
+            token_ids=self.random.integers(0, VOCAB, (SLOTS, limits.max_model_len), np.int32),
+            block_tables=self.random.permutation(self._blocks).astype(np.int32).reshape(SLOTS, -1),
+            source_lens=np.zeros(SLOTS, np.int32),
+            block_size=limits.block_size,
+            pad_block=self._blocks,
+        )
+
+    # Weights and inputs.
+
+    def values(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> Floats:
+        """Normal values that the dtype holds exactly, so that all back ends start from the same."""
+        values = mean + scale * self.random.standard_normal(shape, np.float32)
+        if self.backend.options.dtype == "bfloat16":
+            values = values.astype(ml_dtypes.bfloat16)
+        return values.astype(np.float32)
+
+    def projection(
+        self, outputs: int, inputs: int, *, bias: bool = False, gain: float = 1.0
+    ) -> Projection:
+        weight = self.values(outputs, inputs, scale=gain * inputs**-0.5)
+        return Projection(weight, self.values(outputs, scale=0.5) if bias else None)
+
+    def norm(self, size: int, *, centered: bool = False, bias: bool = False) -> NormSpec:
+        """Its epsilon is large enough to show in the result."""
+        weight = self.values(size, scale=0.3, mean=1.0)
+        return NormSpec(weight, 0.125, centered, self.values(size) if bias else None)
+
+    def activations(self, rows: int, width: int, *, mean: float = 0.0) -> Tensor:
+        return self.backend.from_host(self.values(rows, width, mean=mean))
+
+    def read(self, x: Tensor, meta: ForwardMeta | None = None) -> Floats:
+        """With `meta`, the real tokens alone: padding may hold anything."""
+        values = np.array(self.backend.to_host(x))
+        if meta is None:
+            return values
+        encoder = np.arange(meta.encoder.token_counts.sum())
+        decoder = meta.encoder.num_tokens + np.arange(len(meta.decoder.batch_ids))
+        return values[np.concatenate([encoder, decoder])]
+
+    # Steps.
+
+    def allocate_cache(self, shape: CacheShape) -> None:
+        """Every block, the pad block too, starts full of leftovers that must count for nothing."""
+        self.backend.allocate_cache(shape, self._blocks)
+        self.backend.fill_blocks(range(self._blocks + 1), _LEFTOVER)
+
+    def meta(
+        self, encoder: Sequence[Run] = (), decoder: Sequence[Run] = (), *, source: bool = False
+    ) -> ForwardMeta:
+        size = self.limits.block_size
+        parts = [Rows(*ints(runs).reshape(-1, 3).T.copy()) for runs in (encoder, decoder)]
+        shape = needed_shape(parts[0], parts[1], size)
+        if self.padded:
+            # A window takes the longest request and little more. An absent part is all padding.
+            windows = [int(part.block_counts(size).max(initial=0)) + 1 for part in parts]
+            decoding = (0, 0) if source else (shape.decoder_rows + 2, windows[1])
+            shape = StepShape(shape.encoder_tokens + 3, windows[0], *decoding)
+        return build_forward_meta(self.tables, parts[0], parts[1], shape)
+
+    def upload(self, encoder: Sequence[Run] = (), decoder: Sequence[Run] = ()) -> ForwardMeta:
+        meta = self.meta(encoder, decoder)
+        self.backend.upload(Step(meta))
+        return meta
+
+    def pad(self, values: Sequence[int], padding: int) -> Ints:
+        return ints([*values, *[padding] * (2 * self.padded)])
+
+    def output(self, rows: Sequence[int]) -> OutputRows:
+        """Plain greedy, until a case turns options on."""
+        padded = self.pad(rows, 0)
+
+        def column(value: float) -> Floats:
+            return np.full(len(padded), value, np.float32)
+
+        sampling = SamplingMeta(
+            temperature=column(0),
+            top_k=np.zeros_like(padded),
+            top_p=column(1),
+            min_p=column(0),
+            repetition_penalty=column(1),
+            presence_penalty=column(0),
+            frequency_penalty=column(0),
+            noise=column(0),
+        )
+        return OutputRows(padded, sampling)

@@ -1,0 +1,200 @@
+"""Attention over several steps, so that each reads what the last ones cached. Z: block size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.forward_meta.step import Step
+from hpu_runner.ops.specs import (
+    AttentionSpec,
+    CacheShape,
+    EmbeddingSpec,
+    KeyValueSpec,
+    Rotary,
+    Span,
+)
+from hpu_runner.verify.bench import VOCAB, Bench, Case, Results, ints
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+# Five projections and rotations, and the scores, whose error the softmax multiplies by their size.
+_ROUNDINGS = 12
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """On a card, layers whose weights have one shape share recipes, so `hidden` differs."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Literal["halves", "pairs"] | None = None
+    norms: bool = False
+    biases: bool = False
+    position_bias: bool = False
+    scale: float | None = None
+
+    def cache(self, layers: int) -> CacheShape:
+        return CacheShape(layers, self.kv_heads, self.head_dim)
+
+    def key_value(self, bench: Bench) -> KeyValueSpec:
+        width = self.kv_heads * self.head_dim
+        key, value = (bench.projection(width, self.hidden, bias=self.biases) for _ in range(2))
+        return KeyValueSpec(key, value, bench.norm(self.head_dim) if self.norms else None)
+
+    def spec(self, bench: Bench, cache_layer: int, span: Span = Span.CAUSAL) -> AttentionSpec:
+        width, scale = self.heads * self.head_dim, self.scale or self.head_dim**-0.5
+        gain = 1.0 if self.norms else self.head_dim**-0.5 / scale  # scores of about unit size
+        return AttentionSpec(
+            query=bench.projection(width, self.hidden, bias=self.biases, gain=gain),
+            key_value=self.key_value(bench),
+            output=bench.projection(self.hidden, width, bias=self.biases),
+            num_heads=self.heads,
+            num_kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            scale=scale,
+            cache_layer=cache_layer,
+            span=span,
+            rotary=self._rotary(bench.limits.max_model_len),
+            query_norm=bench.norm(self.head_dim) if self.norms else None,
+            position_bias=bench.values(self.heads, 2 * 6 + 1) if self.position_bias else None,
+        )
+
+    def _rotary(self, length: int) -> Rotary | None:
+        if self.rotary is None:
+            return None
+        speeds = 100.0 ** -np.linspace(0, 1, self.head_dim // 2)
+        angles = (np.arange(length)[:, None] * speeds).astype(np.float32)
+        return Rotary(np.cos(angles), np.sin(angles), interleaved=self.rotary == "pairs")
+
+
+def _serving(bench: Bench) -> Iterator[tuple[str, Step]]:
+    """Six requests, through every kind of step that an engine schedules."""
+    z, blocks = bench.limits.block_size, bench.tables.block_tables
+    blocks[[3, 4], 0] = blocks[2, 0]
+    yield "prefill", Step(bench.meta([(0, 0, z + 3), (1, 0, 1)]))
+    # Requests 3 and 4 read the block that request 2 fills in this very step.
+    chunks = [(3, z, 5), (0, z + 3, z + 33), (2, 0, 2 * z)]
+    yield "mixed", Step(bench.meta(chunks, [(4, z, 1), (1, 1, 1)]))
+    ends = [2 * z + 36, 2, 2 * z, z + 5, z + 1]
+    yield "decode", Step(bench.meta([], [(slot, end, 1) for slot, end in enumerate(ends)]))
+    # Request 5 takes over from request 3, as a beam does.
+    used = (z + 5) // z + 1
+    blocks[5, : max(used - 2, 0)] = blocks[3, : max(used - 2, 0)]
+    copies = ints(blocks[[3, 5], used - 2 : used].T.tolist())
+    meta = bench.meta([], [(5, z + 6, 1), (3, z + 6, 1)])
+    yield "block copies", Step(meta, block_copies=copies)
+
+
+def _causal(bench: Bench, layer: _Layer) -> Results:
+    ops = [bench.backend.attention(layer.spec(bench, index)) for index in range(2)]
+    bench.allocate_cache(layer.cache(2))
+    for name, step in _serving(bench):
+        bench.backend.upload(step)
+        for attention in ops:
+            x = bench.activations(step.meta.shape.tokens, layer.hidden)
+            yield name, bench.read(attention(x, step.meta), step.meta)
+
+
+def _captured(bench: Bench, layer: _Layer) -> Results:
+    backend = bench.backend
+    embed = backend.embedding(EmbeddingSpec(bench.values(VOCAB, layer.hidden)))
+    norm = backend.add_norm(bench.norm(layer.hidden))
+    attention = backend.attention(layer.spec(bench, 0))
+
+    def forward(ids: Tensor, meta: ForwardMeta) -> Tensor:
+        normed, residual = norm(embed(ids, meta))
+        return backend.add(attention(normed, meta), residual)
+
+    replay = backend.capture(forward)
+    for _ in range(2):  # the second time, every shape is an old one and the cache a new one
+        bench.allocate_cache(layer.cache(1))
+        for name, step in _serving(bench):
+            backend.upload(step)
+            yield name, bench.read(replay(step.meta.ids_remove_padding, step.meta), step.meta)
+
+
+def _filled(bench: Bench, layer: _Layer) -> Results:
+    attention = bench.backend.attention(layer.spec(bench, 1))
+    bench.allocate_cache(layer.cache(2))
+    bench.backend.fill_blocks(bench.tables.block_tables[0].tolist(), 0.25)
+    meta = bench.upload([], [(0, 3, 1)])
+    x = bench.activations(meta.shape.tokens, layer.hidden)
+    yield "decode", bench.read(attention(x, meta), meta)
+
+
+def _sources(bench: Bench) -> list[int]:
+    z = bench.limits.block_size
+    lengths = [z + 20, 1, 2 * z]
+    bench.tables.source_lens[: len(lengths)] = lengths
+    return lengths
+
+
+def _bidirectional(bench: Bench, layer: _Layer) -> Results:
+    ops = [bench.backend.attention(layer.spec(bench, 0, Span.SOURCE)) for _ in range(2)]
+    bench.allocate_cache(layer.cache(1))
+    meta = bench.meta([(slot, 0, n) for slot, n in enumerate(_sources(bench))], source=True)
+    bench.backend.upload(Step(meta))
+    for attention in ops:
+        x = bench.activations(meta.shape.tokens, layer.hidden)
+        yield "source", bench.read(attention(x, meta), meta)
+
+
+def _after_a_source(bench: Bench, layer: _Layer) -> Results:
+    """One cache layer holds the source's keys for cross-attention, then the decoder's own."""
+    backend = bench.backend
+    write = backend.cache_writer(layer.key_value(bench), 0)
+    own = backend.attention(layer.spec(bench, 0))
+    cross_spec = replace(layer, position_bias=False).spec(bench, 0, Span.SOURCE)
+    cross = backend.attention(replace(cross_spec, key_value=None))
+    bench.allocate_cache(layer.cache(1))
+    a, b, c = _sources(bench)
+    steps = [
+        Step(
+            bench.meta([(0, a, 9), (1, b, 1)]),
+            source=bench.meta([(0, 0, a), (1, 0, b)], source=True),
+        ),
+        Step(
+            bench.meta([(2, c, 2)], [(0, a + 9, 1), (1, b + 1, 1)]),
+            source=bench.meta([(2, 0, c)], source=True),
+        ),
+        Step(bench.meta([], [(2, c + 2, 1), (0, a + 10, 1)])),
+    ]
+    for step in steps:
+        backend.upload(step)
+        if step.source:
+            x = bench.activations(step.source.shape.tokens, layer.hidden)
+            yield "cache_writer", bench.read(write(x, step.source), step.source)
+        for name, attention in (("self-attention", own), ("cross-attention", cross)):
+            x = bench.activations(step.meta.shape.tokens, layer.hidden)
+            yield name, bench.read(attention(x, step.meta), step.meta)
+
+
+_GROUPED = _Layer(128, 4, 2, 128, rotary="halves")
+_PLAIN = _Layer(136, 2, 2, 64, biases=True)
+_BIASED = _Layer(144, 3, 3, 32, position_bias=True, scale=1.0)
+
+CASES = tuple(
+    Case(f"attention: {name}", partial(run, layer=layer), _ROUNDINGS)
+    for name, run, layer in (
+        ("grouped heads, rotary", _causal, _GROUPED),
+        ("one KV head, paired rotary", _causal, _Layer(152, 3, 1, 24, "pairs", biases=True)),
+        ("q and k norms, own scale", _causal, _Layer(160, 6, 2, 80, "halves", True, scale=0.1)),
+        ("no rotary, biases", _causal, _PLAIN),
+        ("position bias", _causal, _BIASED),
+        ("in a captured pass", _captured, _GROUPED),
+        ("on filled blocks", _filled, _GROUPED),
+        ("bidirectional", _bidirectional, _PLAIN),
+        ("bidirectional, position bias", _bidirectional, _BIASED),
+        ("after a source", _after_a_source, _PLAIN),
+        ("after a source, position bias", _after_a_source, _BIASED),
+    )
+)

@@ -1,0 +1,130 @@
+"""All of `verify`'s checks, in order."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import hpu_runner
+from hpu_runner.config import RunnerConfig
+from hpu_runner.engine.engine import Engine
+from hpu_runner.errors import ConfigError, ModelError
+from hpu_runner.model_runner.sizing import resolve_config
+from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.ops import registry
+from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.sim import unproven
+from hpu_runner.profiling.flags import Flags
+from hpu_runner.verify import device
+from hpu_runner.verify.bench import limits_for
+from hpu_runner.verify.cases import CASES
+from hpu_runner.verify.model import Workload, reference_config
+from hpu_runner.verify.ops import check_op
+from hpu_runner.verify.report import Check, Report, crashed
+
+_PACKAGES = ("paddlepaddle", "paddle-intel-hpu", "numpy")
+_SETUP = ("backend", "dtype", "quantization", "block_size")
+_MODEL_SETUP = ("model", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+
+
+def verify(settings: dict[str, Any]) -> Report:
+    """`settings` are `RunnerConfig`'s keys. Without a model, only the ops are checked."""
+    has_model = settings.get("model") is not None
+    config = RunnerConfig(**settings | ({} if has_model else {"model": "none"}))
+    with device.recipe_folder() as recipes:
+        checkpoint = Checkpoint.open(config.model) if has_model else None
+        config = resolve_config(config, checkpoint.info) if checkpoint else _resolve(config)
+        if config.backend == "reference":
+            raise ConfigError("verify holds a back end against reference: choose cpu, hpu or sim")
+        setup = {key: getattr(config, key) for key in _SETUP + _MODEL_SETUP * has_model}
+        # Refuses what the back end cannot serve, and loads its plugin before anything else can.
+        backend = registry.create_backend(config.backend, _options(config))
+        if path := getattr(backend, "path", None):
+            setup["instructions"] = path
+
+        # The model goes first: the ops' cases would compile shapes that its warmup may have missed.
+        model = [Check("greedy tokens", "not checked", "needs --model")]
+        costs = device.not_checked("needs --model")
+        trusted: set[str] = set()
+        if checkpoint:
+            model, costs = _check_model(config, checkpoint.info, recipes)
+            if backend.compiles_shapes:
+                shape = checkpoint.cache_shape(Ranks())
+                trusted.update(unproven.of_head_size(shape.head_dim))
+        if backend.compiles_shapes:
+            trusted.update(
+                unproven.ALWAYS, unproven.of_block_size(backend.options.limits.block_size)
+            )
+        else:
+            costs = device.not_checked(f"{config.backend} compiles nothing, and has no device")
+        ops = _check_ops(config)
+    return Report(setup, _versions(), ops, model, costs, sorted(trusted))
+
+
+def _resolve(config: RunnerConfig) -> RunnerConfig:
+    name = registry.resolve_backend(config.backend)
+    return config.replace(
+        backend=name,
+        dtype="bfloat16" if config.dtype == "auto" else config.dtype,
+        block_size=config.block_size or registry.default_block_size(name),
+    )
+
+
+def _options(config: RunnerConfig) -> BackendOptions:
+    assert config.dtype != "auto" and config.block_size
+    return BackendOptions(
+        limits=limits_for(config.block_size),
+        dtype=config.dtype,
+        quantization=config.quantization,
+        threads=config.threads,
+        device_id=config.device_id,
+    )
+
+
+def _check_ops(config: RunnerConfig) -> list[Check]:
+    def create(options: BackendOptions) -> Backend:
+        return registry.create_backend(config.backend, options)
+
+    cases = tqdm(CASES, desc="Checking ops", leave=False, disable=None)
+    return [check_op(case, create, _options(config)) for case in cases]
+
+
+def _check_model(
+    config: RunnerConfig, info: ModelInfo, recipes: Path
+) -> tuple[list[Check], list[Check]]:
+    def compiled() -> int:
+        return sum(1 for _ in recipes.iterdir())
+
+    sync_mode, on_gaudi = Flags.read(os.environ).sync, config.backend == "hpu"
+    try:
+        with device.fallbacks_as_errors() if on_gaudi else nullcontext(), Engine(config) as engine:
+            in_warmup, workload = compiled(), Workload(engine.config, info)
+            actual = workload.run(engine)
+            workload.exercise(engine)
+            stats = engine.stats()
+    except (ConfigError, ModelError):
+        raise
+    except Exception as error:  # whatever a device throws belongs in the report
+        return [crashed("serving", error)], device.not_checked("the model did not run")
+    if "device" in stats:
+        costs = device.from_counters(stats, sync_mode=sync_mode)
+    else:
+        costs = device.from_recipe_files(in_warmup, compiled(), stats["steps"])
+    with Engine(reference_config(config)) as reference:
+        return workload.compare(actual, workload.run(reference)), costs
+
+
+def _versions() -> dict[str, str]:
+    versions = {"hpu-runner": hpu_runner.__version__}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions | {"python": platform.python_version(), "system": platform.platform()}

@@ -1,0 +1,194 @@
+"""`hpu-runner verify` passes a sound back end, and fails one that has been broken."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import paddle
+import pytest
+from click.testing import CliRunner
+
+from hpu_runner.cli.main import main
+from hpu_runner.engine.results import Result
+from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.reference.backend import ReferenceBackend
+from hpu_runner.ops.sim.backend import SimBackend
+from hpu_runner.ops.specs import Span
+from hpu_runner.verify import device, run
+from hpu_runner.verify.bench import limits_for
+from hpu_runner.verify.cases import CASES
+from hpu_runner.verify.model import compare_tokens
+from hpu_runner.verify.ops import check_op
+
+SMALL = "--block-size 8 --max-model-len 64 --max-num-seqs 4 --max-num-batched-tokens 16"
+BY_NAME = {case.name: case for case in CASES}
+
+
+@pytest.fixture(autouse=True)
+def two_cases(monkeypatch):
+    """test_ops.py runs them all."""
+    monkeypatch.setattr(run, "CASES", [BY_NAME["add"], BY_NAME["MLP: gated silu"]])
+
+
+def verify(*arguments):
+    return CliRunner().invoke(main, ["verify", *map(str, arguments)])
+
+
+def outcome(folder, backend="sim"):
+    """The exit status, and the checks' names by their status."""
+    result = verify("--json", "--backend", backend, "--model", folder, *SMALL.split())
+    report = json.loads(result.stdout)
+    assert report["passed"] == (result.exit_code == 0)
+    names = {"passed": set(), "failed": set(), "not checked": set()}
+    for check in report["ops"] + report["model"] + report["device"]:
+        names[check["status"]].add(check["name"])
+    return result.exit_code, names
+
+
+def change(monkeypatch, method, wrapper):
+    original = getattr(SimBackend, method)
+    monkeypatch.setattr(SimBackend, method, lambda *a, **k: wrapper(original, *a, **k))
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [("llama", "greedy tokens"), ("t5", "greedy tokens"), ("bert", "embeddings")],
+)
+@pytest.mark.parametrize("backend", ["sim", "cpu"])
+def test_a_sound_back_end_passes(checkpoint, backend, name, result):
+    status, names = outcome(checkpoint(name), backend)
+    assert (status, names["failed"]) == (0, set())
+    assert {"add", result} <= names["passed"]
+    assert names["not checked"] == (set() if backend == "sim" else set(device.NAMES))
+
+
+def test_the_report_says_what_was_not_checked_and_what_is_unproven():
+    result = verify("--backend", "sim", "--block-size", 8)
+    assert result.exit_code == 0
+    for text in ("paddlepaddle: 3.", "needs --model", "block size 8", "pad block"):
+        assert text in result.stdout
+    assert result.stdout.endswith("2 passed, 0 failed, 4 not checked\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--backend reference", "choose cpu, hpu or sim"),
+        ("--backend sim --dtype float32", "cannot run float32"),
+        ("--backend hpu", "intel_hpu plugin"),
+    ],
+)
+def test_bad_usage_is_not_a_failed_check(arguments, message):
+    result = verify(*arguments.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_wrong_op_fails_its_case_and_the_model(checkpoint, monkeypatch):
+    def swapped(mlp, backend, spec):
+        return mlp(backend, replace(spec, gate=spec.up, up=spec.gate))
+
+    change(monkeypatch, "mlp", swapped)
+    status, names = outcome(checkpoint("llama"))
+    assert status == 1
+    assert {"MLP: gated silu", "greedy tokens"} <= names["failed"]
+    assert "add" in names["passed"]
+
+
+def test_an_op_that_throws_is_reported(checkpoint, monkeypatch):
+    change(monkeypatch, "mlp", lambda *_: lambda x: paddle.multiply(x, x))
+    status, names = outcome(checkpoint("llama"))
+    assert (status, names["failed"]) == (1, {"MLP: gated silu", "serving"})
+
+
+@pytest.mark.parametrize(
+    ("stray", "failed"),
+    [
+        (lambda x, calls: x * float(calls), {"recipes"}),
+        (lambda x, calls: x.numpy(), {"host syncs"}),
+        (lambda x, calls: x.flip(0), {"CPU fallbacks", "host syncs"}),
+    ],
+)
+def test_a_stray_op_fails_its_counter(checkpoint, monkeypatch, stray, failed):
+    def wasteful(sample, backend, logits, output):
+        stray(logits, backend.counters()["launches"])
+        return sample(backend, logits, output)
+
+    change(monkeypatch, "sample", wasteful)
+    status, names = outcome(checkpoint("llama"))
+    assert (status, names["failed"]) == (1, failed)
+
+
+def spec_with(**changes):
+    return lambda method, spec: method(replace(spec, **changes))
+
+
+def ignoring(option, value):
+    def sample(method, logits, output):
+        setattr(output.sampling, option, np.full_like(getattr(output.sampling, option), value))
+        return method(logits, output)
+
+    return sample
+
+
+def padding_into_block_0(upload, step):
+    padding = step.meta.cache_slots == step.meta.cache_slots.max()
+    if step.meta.decoder.total_batch > len(step.meta.decoder.batch_ids):
+        step.meta.cache_slots[padding] = step.meta.cache_slots[0]
+    upload(step)
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "fault"),
+    [
+        ("RMS norm", "add_norm", spec_with(eps=1e-6)),
+        ("LayerNorm", "add_norm", spec_with(centered=False)),
+        ("experts", "experts", spec_with(normalize=False)),
+        ("experts: routing bias, one rank's share", "experts", spec_with(routing_bias=None)),
+        ("attention: grouped heads, rotary", "attention", spec_with(rotary=None)),
+        ("attention: grouped heads, rotary", "attention", spec_with(cache_layer=0)),
+        ("attention: grouped heads, rotary", "attention", spec_with(scale=0.1)),
+        ("attention: position bias", "attention", spec_with(position_bias=None)),
+        ("attention: after a source", "attention", spec_with(span=Span.SOURCE)),
+        ("attention: no rotary, biases", "upload", padding_into_block_0),
+        (
+            "attention: no rotary, biases",
+            "upload",
+            lambda upload, step: upload(replace(step, block_copies=step.block_copies[:0])),
+        ),
+        ("sampler: top-k", "sample", ignoring("top_k", 0)),
+        ("sampler: top-p", "sample", ignoring("top_p", 1)),
+        ("sampler: min-p", "sample", ignoring("min_p", 0)),
+        ("sampler: penalties", "sample", ignoring("repetition_penalty", 1)),
+        ("sampler: penalties", "sample", ignoring("presence_penalty", 0)),
+        ("sampler: penalties", "sample", ignoring("frequency_penalty", 0)),
+    ],
+)
+def test_a_small_fault_shows_even_at_the_tolerance_of_bfloat16(name, method, fault):
+    def create(options):
+        backend = ReferenceBackend(options)
+        sound = getattr(backend, method)
+        setattr(backend, method, lambda *arguments: fault(sound, *arguments))
+        return backend
+
+    check = check_op(BY_NAME[name], create, BackendOptions(limits_for(16), "bfloat16"))
+    assert check.status == "failed"
+    assert "where the reference has" in check.detail
+
+
+@pytest.mark.parametrize(("token", "status"), [(2, "passed"), (3, "failed"), (4, "failed")])
+def test_a_near_tie_is_told_from_a_wrong_token(token, status):
+    def result(tokens, **logprobs):
+        return Result(token_ids=tokens, text=None, finish_reason="length", **logprobs)
+
+    expected = result([1, 1, 1], top_logprobs=[{1: -1.0, 2: -1.25, 3: -2.0}] * 3)
+    tokens, _ = compare_tokens([(result([1, token, 9], logprobs=[-1.0] * 3), expected)], 0.5)
+    assert tokens.status == status
+    assert tokens.figures == {"equal": 1, "near_ties": status == "passed"}
+
+
+@pytest.mark.parametrize(
+    ("in_warmup", "in_all", "status"), [(9, 9, "passed"), (9, 10, "failed"), (0, 0, "not checked")]
+)
+def test_recipes_on_a_gaudi_are_judged_by_the_plugins_files(in_warmup, in_all, status):
+    assert device.from_recipe_files(in_warmup, in_all, steps=5)[0].status == status
