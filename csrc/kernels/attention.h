@@ -29,10 +29,8 @@ KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* 
     UNROLL for (int half = 0; half < kPerWord; ++half) {
       Floats key[2];
       UNROLL for (int b = 0; b < 2; ++b) {
-        if constexpr (kPerWord == 1) key[b] = load(keys[b] + at);
-        else
-          key[b] = half ? load_pair<kFormat>(keys[b] + at).second
-                        : load_pair<kFormat>(keys[b] + at).first;
+        const Pair halves = load_pair<Format::kBfloat16>(keys[b] + at);
+        key[b] = kPerWord == 1 ? load(keys[b] + at) : half ? halves.second : halves.first;
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats q = splat(load<float>(query + r * kChunkBytes + 4 * half));
@@ -98,9 +96,12 @@ INLINE bool locate_later(const QueryTile& tile, Index base, Index count, const B
   HeadCache cache = tile.cache;
   const int32_t* blocks = tile.blocks;
   Index left = tile.queries[tile.rows - 1].end - base;
-  if (left <= 0)
-    cache.data = tile.upcoming.data, blocks = tile.upcoming.blocks, left = tile.upcoming.keys,
+  if (left <= 0) {
+    cache.data = tile.upcoming.data;
+    blocks = tile.upcoming.blocks;
+    left = tile.upcoming.keys;
     base = 0;
+  }
   if (left <= 0) return false;
   locate_values(cache, blocks, base, min(count, left), values);
   for (Index i = left; i < count; ++i) values[i] = values[left - 1];
@@ -109,8 +110,9 @@ INLINE bool locate_later(const QueryTile& tile, Index base, Index count, const B
 
 INLINE void add_position_bias(const Query& query, Index reach, Index base, Index begin, Index end,
                               float* scores) {
-  for (Index i = begin; i < end; ++i)
+  for (Index i = begin; i < end; ++i) {
     scores[i] += query.bias[max(-reach, min(base + i - query.position, reach))];
+  }
 }
 
 template <Format kFormat, int kRows>
@@ -147,16 +149,19 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
 
     // Few rows wait for memory more than they compute, so they keep it busy in both halves.
     const Byte* later[kSegment];
-    const bool few = 2 * kRows <= kQueryRows + 2 && locate_later(tile, base + kSegment, end, later);
-    const Ahead ahead = few ? Ahead{later, -values_offset(cache)} : Ahead{values, 0};
+    Ahead ahead = {values, 0};
+    if (3 * kRows <= 2 * kQueryRows && locate_later(tile, base + kSegment, end, later)) {
+      ahead = {later, -values_offset(cache)};
+    }
 
     // All rows take the values that the first one sees, then each takes the rest of its own.
     for (Index i = 0; i < kRows * pairs; ++i) added[i] = Pair{};
     weigh_values<kFormat, kRows>(scores, values, ahead, begin, ends[0], pairs, added);
     for (int r = 0; r < kRows; ++r) {
       Pair* row = added + r * pairs;
-      if (ends[r] > ends[0])
+      if (ends[r] > ends[0]) {
         weigh_values<kFormat, 1>(scores + r, values, ahead, ends[0], ends[r], pairs, row);
+      }
       if (ends[r] > begin) merge(summary.rows[r], sums + r * pairs, segment[r], row, pairs);
     }
   }

@@ -35,8 +35,9 @@ inline void write_words(const HeadCache& cache, const float* x, Byte* to, Index 
     if (stride == 4 && at + kLanes <= count) {
       store(to + 4 * at, words);
     } else {
-      for (Index i = 0; i < min<Index>(kLanes, count - at); ++i)
+      for (Index i = 0; i < min<Index>(kLanes, count - at); ++i) {
         store(to + (at + i) * stride, +words[i]);
+      }
     }
   }
 }
@@ -58,8 +59,9 @@ inline void locate_values(const HeadCache& cache, const int32_t* blocks, Index b
   blocks += begin / size;
   for (Index i = 0; i < count; offset = 0) {
     const Byte* value = cache.data + *blocks++ * cache.block_bytes + (size + offset) * step;
-    for (const Index end = min(count, i + size - offset); i < end; ++i, value += step)
+    for (const Index end = min(count, i + size - offset); i < end; ++i, value += step) {
       values[i] = value;
+    }
   }
 }
 

@@ -14,8 +14,9 @@ inline void add_scaled(const float* x, const float* y, float y_scale, Index n, f
 }
 
 inline void scale(float* x, Index n, float factor) {
-  for (Index i = 0; i < n; i += kLanes)
+  for (Index i = 0; i < n; i += kLanes) {
     store_first(x + i, n - i, load_first(x + i, n - i) * factor);
+  }
 }
 
 inline void normalize(const Norm& norm, const float* x, float* out) {

@@ -155,8 +155,9 @@ INLINE int store_between(float* to, Floats x, Floats low, Floats high) {
     uint32_t of[256] = {};  // for each mask, its lanes' numbers in four bits each
     constexpr Orders() {
       for (int mask = 0; mask < 256; ++mask)
-        for (int lane = 7; lane >= 0; --lane)
+        for (int lane = 7; lane >= 0; --lane) {
           if (mask >> lane & 1) of[mask] = of[mask] << 4 | lane;
+        }
     }
   } kOrders;
   const int kept = _mm256_movemask_ps(Floats((low < x) & (x < high)));

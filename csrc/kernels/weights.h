@@ -80,9 +80,8 @@ inline void pack_panel(Format format, const StoredRow* rows, Index depth, Byte* 
 
 // `words` is the row's place in the panel's first pair.
 inline void add_int8_row(const Byte* words, Index depth, float* out) {
-  const auto next_word = [&] {
-    return load<uint32_t>((words += 2 * kVectorBytes) - 2 * kVectorBytes);
-  };
+  Index step = 0;
+  const auto next_word = [&] { return load<uint32_t>(words + step++ * kPairBytes<Format::kInt8>); };
   float scale = 0;
   for (Index at = 0; at < depth; at += kRun) {
     if (at % kGroup == 0) scale = __builtin_bit_cast(float, next_word());

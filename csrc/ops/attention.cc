@@ -90,8 +90,9 @@ void Attention::attend_by_tile(const Pass& pass, std::span<const Task> tasks, Ma
 void Attention::attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries,
                                   Matrix out) {
   std::vector<Index> starts = {0};  // of each task's summaries
-  for (const Task& task : tasks)
+  for (const Task& task : tasks) {
     starts.push_back(starts.back() + task.segments.end - task.segments.first);
+  }
   const Kernels& kernels = machine->kernels;
   const Index summary_bytes = kernels.summary_bytes(heads_.head_dim);
   const Index each = kernels.attention_scratch_bytes(heads_.head_dim);

@@ -46,8 +46,9 @@ void Experts::choose(float* logits, Choice* choices) const {
     choices[k] = {best, shares[best]};
     chosen_sum += std::exchange(shares[best], kTaken);
   }
-  for (Index k = 0; normalize_ && k < top_k_; ++k)
+  for (Index k = 0; normalize_ && k < top_k_; ++k) {
     choices[k].weight /= std::max(chosen_sum, 1e-20f);
+  }
 }
 
 void Experts::run(const Step&, Operands in, Operands out) {

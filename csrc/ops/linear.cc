@@ -8,8 +8,9 @@ constexpr Index kBandBytes = 512 << 10;
 
 StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
   for (const StoredMatrix& part : parts) {
-    if (row >= 0 && row < part.rows)
+    if (row >= 0 && row < part.rows) {
       return {part.data + row * part.row_stride, part.stride, part.type};
+    }
     row -= part.rows;
   }
   return {};

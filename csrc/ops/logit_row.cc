@@ -57,8 +57,9 @@ void LogitRow::ban_all() {
 
 void LogitRow::settle_edits() {
   for (Index strip = 0; strip < strips_; ++strip) {
-    if (is_copied_[strip])
+    if (is_copied_[strip]) {
       sound_ &= kernels_.strip_maxima(strip_logits(strip), strip_size(strip), maxima_ + strip);
+    }
   }
   find_largest();
 }

@@ -48,10 +48,12 @@ bool has_entries(const TokenTable& table, Index row) {
 template <class Visit>
 void for_entries(const TokenTable& table, Index row, const Visit& visit) {
   if (table.starts.empty()) return;
-  for (Index i = table.starts[row]; i < table.starts[row + 1]; ++i)
+  for (Index i = table.starts[row]; i < table.starts[row + 1]; ++i) {
     visit(table.tokens[i], table.values[i]);
+  }
 }
 
+// Steps 1 to 3 of `SamplingMeta`.
 void apply_rules(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
   if (has_entries(s.allowed, row)) logits.ban_all();
   for_entries(s.allowed, row, [&](int32_t token, float) { logits.edit(token) = raw[token]; });

@@ -53,8 +53,9 @@ class Fields {
   FloatSpan floats(nb::handle object, const char* name) { return read<const float>(object, name); }
 
   Part part(nb::handle part) {
-    if (nb::len(nb::getattr(part, "token_starts")) == 0)
+    if (nb::len(nb::getattr(part, "token_starts")) == 0) {
       return {.num_tokens = nb::cast<Index>(part.attr("num_tokens"))};
+    }
     return {ints(part, "token_starts"), ints(part, "token_counts"),
             ints(part, "context_lens"), ints(part, "source_lens"),
             ints(part, "block_starts"), ints(part, "block_counts"),

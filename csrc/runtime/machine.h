@@ -27,7 +27,7 @@ struct Machine {
   ThreadPool pool;
   std::mutex busy;  // held by the one call from Python that may use all this
   Arena weights;
-  Scratch tiles;       // the input of a product
+  Scratch tiles;       // lives for one stage: the input of a product, or attention's summaries
   Scratch inner;       // what an op's first product yields
   Scratch outer;       // and its second stage
   Scratch per_thread;  // split evenly

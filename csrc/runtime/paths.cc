@@ -20,8 +20,9 @@ std::vector<Path> supported_paths() {
   unsigned a = 0, b, c, d;  // Clang's builtin does not know AVX-VNNI
   const bool avx_vnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
 
-  if (avx512 && __builtin_cpu_supports("avx512vnni"))
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512_vnni", &paths::avx512_vnni});
+  }
   if (avx512) found.push_back({"avx512", &paths::avx512});
   if (avx2 && avx_vnni) found.push_back({"avx2_vnni", &paths::avx2_vnni});
   if (avx2) found.push_back({"avx2", &paths::avx2});

@@ -51,8 +51,9 @@ void ThreadPool::Signal::notify() {
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread)
+    for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back(&ThreadPool::serve, this, thread);
+    }
   } catch (...) {
     stop();
     throw;
