@@ -2,12 +2,12 @@ import functools
 
 import pytest
 
-from hpu_runner.ops import sim
+from hpu_runner.ops import install_simulator
 from tests.support.checkpoints import write_checkpoint
 
 # A plugin loads only while Paddle is imported. With it in place the default device is the
 # simulated card, so these tests also show that the other back ends name their tensors' place.
-sim.install()
+install_simulator()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-INSTALL = "from hpu_runner.ops import sim; sim.install(); "
+INSTALL = "from hpu_runner.ops import install_simulator; install_simulator(); "
 
 
 def start(code, **variables):
@@ -21,7 +21,7 @@ def start(code, **variables):
 
 def test_the_card_loads_in_silence_and_is_not_passed_on_to_children():
     code = INSTALL + (
-        "import os, sys; sim.install(); print('paddle' in sys.modules); import paddle; "
+        "import os, sys; install_simulator(); print('paddle' in sys.modules); import paddle; "
         "print(paddle.empty([1]).item(), paddle.device.get_device(), "
         "repr(os.environ['CUSTOM_DEVICE_ROOT']))"
     )
@@ -45,7 +45,7 @@ def test_processes_that_compile_at_once_leave_one_library(tmp_path):
         (
             "import sys; sys.modules['paddle'] = sys; ",
             {},
-            "call hpu_runner.ops.sim.install() first",
+            "call hpu_runner.ops.install_simulator() first",
         ),
     ],
 )

@@ -81,7 +81,7 @@ def load() -> Plugin:
     if "paddle" in sys.modules:
         raise ConfigError(
             "Paddle was imported before the simulated card was in place; "
-            "call hpu_runner.ops.sim.install() first"
+            "call hpu_runner.ops.install_simulator() first"
         )
     path = _built()
     plugin = Plugin(path)
