@@ -20,7 +20,7 @@ using Scores = float[kSegment + kPanelWidth];
 template <Format kFormat, int kRows>
 KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (&keys)[2],
                        const Byte* const (&next)[2], Scores* scores, Index column) {
-  constexpr int kPerWord = kFormat == Format::kBfloat16 ? 2 : 1;
+  constexpr int kPerWord = step_format(kFormat) == Format::kBfloat16 ? 2 : 1;  // of the query's
   const Index bytes = cache.vector_bytes * kLanes, to_values = values_offset(cache);
   Floats sums[kRows][2] = {};
   for (Index at = 0, d = 0; at < bytes; at += kVectorBytes, d += kPerWord) {
@@ -33,8 +33,9 @@ KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* 
         key[b] = kPerWord == 1 ? load(keys[b] + at) : half ? halves.second : halves.first;
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats q = splat(load<float>(query + r * kChunkBytes + 4 * half));
-        UNROLL for (int b = 0; b < 2; ++b) sums[r][b] = fma(key[b], q, sums[r][b]);
+        UNROLL for (int b = 0; b < 2; ++b) {
+          sums[r][b] = add_product<kFormat>(sums[r][b], key[b], query + r * kChunkBytes + 4 * half);
+        }
       }
     }
   }
@@ -49,22 +50,39 @@ struct Ahead {
   Index offset;
 };
 
+// The even and the odd places of two values, with one of each value in every word.
+INLINE Pair side_by_side(const Byte* first, const Byte* second) {
+  const Words a = load<Words>(first), b = load<Words>(second);
+  return {Floats((a & 0xffff) | b << 16), Floats(a >> 16 | (b & 0xffff0000))};
+}
+
 // Adds values `begin` up to `end`, each times its weight, to out[row][pair]. The last pair of a
 // head may read on into its neighbour, but those lanes are dropped.
+//
+// `kInDots`, an even position and the next share a step. If one of them is out of range, its weight
+// is 0, and the other's value stands in for it.
 template <Format kFormat, int kRows>
 KERNEL void weigh_values(const Scores* weights, const Byte* const* values, const Ahead& ahead,
                          Index begin, Index end, Index pairs, Pair* out) {
+  constexpr Index kEach = step_inputs(kFormat);
   const auto [keys, to_keys] = ahead;
   for (Index pair = 0; pair < pairs; ++pair) {
     Pair sums[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) sums[r] = out[r * pairs + pair];
-    for (Index i = begin; i < end; ++i) {
-      prefetch_pair<kFormat>(keys[i], to_keys + pair * kPairBytes<kFormat>);
-      const Pair value = load_pair<kFormat>(values[i] + pair * kPairBytes<kFormat>);
+    const Index at = pair * kPairBytes<kFormat>;
+    for (Index step = begin / kEach; step * kEach < end; ++step) {
+      Pair value;
+      if constexpr (kInDots<kFormat>) {
+        const Index even = max(2 * step, begin), odd = min(2 * step + 1, end - 1);
+        prefetch(keys[even], to_keys + at), prefetch(keys[odd], to_keys + at);
+        value = side_by_side(values[even] + at, values[odd] + at);
+      } else {
+        prefetch_pair<kFormat>(keys[step], to_keys + at);
+        value = load_pair<kFormat>(values[step] + at);
+      }
       UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats weight = splat(weights[r][i]);
-        sums[r].first = fma(value.first, weight, sums[r].first);
-        sums[r].second = fma(value.second, weight, sums[r].second);
+        sums[r].first = add_product<kFormat>(sums[r].first, value.first, weights[r] + step);
+        sums[r].second = add_product<kFormat>(sums[r].second, value.second, weights[r] + step);
       }
     }
     UNROLL for (int r = 0; r < kRows; ++r) out[r * pairs + pair] = sums[r];
@@ -125,7 +143,7 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
 
   const float* vectors[kRows];
   for (int r = 0; r < kRows; ++r) vectors[r] = tile.queries[r].vector;
-  pack_tile(Format::kFloat32, vectors, kRows, cache.head_dim, queries);
+  pack_tile(kFormat, vectors, kRows, cache.head_dim, queries);
   for (Index i = 0; i < kRows * pairs; ++i) sums[i] = Pair{};
   summary = {};
 
@@ -144,7 +162,7 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
       const Query& query = tile.queries[r];
       ends[r] = max(begin, min(query.end - base, end));
       if (query.bias) add_position_bias(query, tile.bias_reach, base, begin, ends[r], scores[r]);
-      if (ends[r] > begin) segment[r] = soften(scores[r], begin, ends[r]);
+      if (ends[r] > begin) segment[r] = soften<kFormat>(scores[r], begin, ends[r]);
     }
 
     // Few rows wait for memory more than they compute, so they keep it busy in both halves.
@@ -154,13 +172,16 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
       ahead = {later, -values_offset(cache)};
     }
 
-    // All rows take the values that the first one sees, then each takes the rest of its own.
+    // All rows take the whole steps that the first one sees, then each takes the rest of its own.
     for (Index i = 0; i < kRows * pairs; ++i) added[i] = Pair{};
-    weigh_values<kFormat, kRows>(scores, values, ahead, begin, ends[0], pairs, added);
+    const Index shared = ends[0] == end ? end : max(begin, ends[0] & -step_inputs(kFormat));
+    if (shared > begin) {
+      weigh_values<kFormat, kRows>(scores, values, ahead, begin, shared, pairs, added);
+    }
     for (int r = 0; r < kRows; ++r) {
       Pair* row = added + r * pairs;
-      if (ends[r] > ends[0]) {
-        weigh_values<kFormat, 1>(scores + r, values, ahead, ends[0], ends[r], pairs, row);
+      if (ends[r] > shared) {
+        weigh_values<kFormat, 1>(scores + r, values, ahead, shared, ends[r], pairs, row);
       }
       if (ends[r] > begin) merge(summary.rows[r], sums + r * pairs, segment[r], row, pairs);
     }

@@ -16,22 +16,11 @@ INLINE bool keys_are_bundled(const HeadCache& cache) { return cache.block_size %
 // From a key, or a bundle, to its values.
 INLINE Index values_offset(const HeadCache& cache) { return cache.block_size * cache.vector_bytes; }
 
-template <int kParity>
-constexpr int every_other(int lane) {
-  return 2 * lane + kParity;
-}
-
 inline void write_words(const HeadCache& cache, const float* x, Byte* to, Index stride) {
   const Index n = cache.head_dim, count = cache.vector_bytes / 4;
   for (Index at = 0; at < count; at += kLanes) {
-    Words words;
-    if (cache.format == Format::kFloat32) {
-      words = Words(load_first(x + at, n - at));
-    } else {
-      const Floats a = load_first(x + 2 * at, n - 2 * at);
-      const Floats b = load_first(x + 2 * at + kLanes, n - 2 * at - kLanes);
-      words = bfloat16_pair(shuffle<every_other<0>>(a, b), shuffle<every_other<1>>(a, b));
-    }
+    const Words words = cache.format == Format::kFloat32 ? Words(load_first(x + at, n - at))
+                                                         : narrow_first(x + 2 * at, n - 2 * at);
     if (stride == 4 && at + kLanes <= count) {
       store(to + 4 * at, words);
     } else {

@@ -90,5 +90,24 @@ INLINE Words bfloat16_pair(Floats first, Floats second) {
   return round_to_bfloat16(first) >> 16 | round_to_bfloat16(second);
 }
 
+template <int kParity>
+constexpr int every_other(int lane) {
+  return 2 * lane + kParity;
+}
+
+// a, then b, as bfloat16 in their order: each word has two neighbours.
+INLINE Words narrow(Floats a, Floats b) {
+#if defined(__AVX512BF16__)
+  return Words(_mm512_cvtne2ps_pbh(b, a));
+#else
+  return bfloat16_pair(shuffle<every_other<0>>(a, b), shuffle<every_other<1>>(a, b));
+#endif
+}
+
+// The first `n` values of x, then zeros.
+INLINE Words narrow_first(const float* x, Index n) {
+  return narrow(load_first(x, n), load_first(x + kLanes, n - kLanes));
+}
+
 }  // namespace
 }  // namespace hpu_runner

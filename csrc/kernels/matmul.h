@@ -22,6 +22,7 @@ struct Sweep {
 // Both kernels write out[stream][row].
 template <Format kFormat, int kRows, int kStreams>
 KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
+  constexpr Format kStep = step_format(kFormat);
   Pair sums[kStreams][kRows] = {};
   const Byte* weights = sweep.panel;
   Index ahead = sweep.ahead;
@@ -30,15 +31,15 @@ KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
 #pragma GCC unroll 2
     for (Index step = 0; step < kChunkSteps; ++step) {
       UNROLL for (int s = 0; s < kStreams; ++s) {
-        prefetch_pair<kFormat>(sweep.panel, ahead + s * sweep.stream_bytes);
-        const Pair w = load_pair<kFormat>(weights + s * sweep.stream_bytes);
+        prefetch_pair<kStep>(sweep.panel, ahead + s * sweep.stream_bytes);
+        const Pair w = load_pair<kStep>(weights + s * sweep.stream_bytes);
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats value = splat(load<float>(x + r * kChunkBytes + 4 * step));
-          sums[s][r].first = fma(w.first, value, sums[s][r].first);
-          sums[s][r].second = fma(w.second, value, sums[s][r].second);
+          const Byte* word = x + r * kChunkBytes + 4 * step;
+          sums[s][r].first = add_product<kFormat>(sums[s][r].first, w.first, word);
+          sums[s][r].second = add_product<kFormat>(sums[s][r].second, w.second, word);
         }
       }
-      weights += kPairBytes<kFormat>, ahead += sweep.ahead_step;
+      weights += kPairBytes<kStep>, ahead += sweep.ahead_step;
     }
   }
   UNROLL for (int s = 0; s < kStreams; ++s) {
@@ -138,7 +139,7 @@ void multiply_as(const Panels& weights, const Product& product) {
       .stream_bytes = product.panel_step * weights.panel_bytes,
       .chunks = count_chunks(kFormat, weights.depth),
       .ahead = tiles == 1 ? kLead : weights.panel_bytes,
-      .ahead_step = ceil_div(kPairBytes<kFormat>, tiles),
+      .ahead_step = ceil_div(kPairBytes<step_format(kFormat)>, tiles),
   };
   for (Index row = 0; row < product.rows; row += product.tile_rows) {
     const int rows = min(product.tile_rows, product.rows - row);

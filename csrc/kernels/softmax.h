@@ -13,7 +13,8 @@ struct Softmax {
   float total = 0;
 };
 
-// Turns scores `begin` up to `end` into weights.
+// Turns scores `begin` up to `end` into weights: floats, or `kInDots`, bfloat16.
+template <Format kFormat>
 INLINE Softmax soften(float* scores, Index begin, Index end) {
   const Index first = begin & -kLanes, last = (end - 1) & -kLanes;
   const Floats hidden = splat(-kInfinity);
@@ -24,7 +25,12 @@ INLINE Softmax soften(float* scores, Index begin, Index end) {
   const float largest = max_lanes(peak);
   for (Index i = first; i < end; i += kLanes) {
     const Floats weights = exp(load(scores + i) - largest);
-    store(scores + i, weights);
+    if constexpr (kInDots<kFormat>) {
+      const Words narrowed = narrow(weights, weights);
+      std::memcpy(scores + i / 2, &narrowed, kVectorBytes / 2);
+    } else {
+      store(scores + i, weights);
+    }
     total += weights;
   }
   return {largest, sum_lanes(total)};

@@ -112,6 +112,27 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Whether one instruction adds to each lane the dot product of two bfloat16 with two more.
+#if defined(__AVX512BF16__)
+constexpr bool kBfloat16Dots = true;
+#else
+constexpr bool kBfloat16Dots = false;
+#endif
+
+template <Format kFormat>
+constexpr bool kInDots = kBfloat16Dots&& kFormat == Format::kBfloat16;
+
+// Adds a times one word of x to each lane. Words are floats, or with `kInDots`, two bfloat16.
+template <Format kFormat>
+INLINE Floats add_product(Floats sums, Floats a, const void* x) {
+#if defined(__AVX512BF16__)
+  if constexpr (kInDots<kFormat>) {
+    return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(Words{} + load<uint32_t>(x)));
+  }
+#endif
+  return fma(a, splat(load<float>(x)), sums);
+}
+
 // x86 multiplies unsigned by signed bytes, so there weights are stored with an offset. Without VNNI
 // it also adds bytes 0 and 1, and 2 and 3, in 16 bits: such a pair of x must sum to at most 128.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)

@@ -64,16 +64,21 @@ inline void pack_panel(Format format, const StoredRow* rows, Index depth, Byte* 
     pack_int8_half(rows + kLanes, depth, panel + kVectorBytes);
     return;
   }
-  for (Index at = 0; at < round_up(depth, kChunkSteps); at += kLanes) {
-    const auto read = [&](int r) { return read_stored(rows[r], at, depth); };
-    if (format == Format::kBfloat16) {
-      store_steps(panel + at * kVectorBytes, kVectorBytes,
+  const Index inputs = step_inputs(format);
+  for (Index step = 0; step < count_chunks(format, depth) * kChunkSteps; step += kLanes) {
+    const auto read = [&](int r, Index later = 0) {
+      return read_stored(rows[r], step * inputs + later, depth);
+    };
+    if (step_format(format) == Format::kBfloat16) {
+      store_steps(panel + step * kVectorBytes, kVectorBytes,
                   [&](int r) { return bfloat16_pair(read(r), read(r + kLanes)); });
       continue;
     }
     for (int half = 0; half < 2; ++half) {
-      store_steps(panel + (2 * at + half) * kVectorBytes, 2 * kVectorBytes,
-                  [&](int r) { return Words(read(half * kLanes + r)); });
+      store_steps(panel + (2 * step + half) * kVectorBytes, 2 * kVectorBytes, [&](int lane) {
+        const int r = half * kLanes + lane;
+        return inputs == 2 ? narrow(read(r), read(r, kLanes)) : Words(read(r));
+      });
     }
   }
 }
@@ -103,8 +108,9 @@ inline void add_weight_row(const Panels& weights, Index row, float* out) {
     if (weights.format == Format::kFloat32) {
       out[i] += load<float>(panel + 4 * (i * kPanelWidth + column));
     } else {
-      const uint32_t word = load<uint32_t>(panel + 4 * (i * kLanes + column % kLanes));
-      out[i] += __builtin_bit_cast(float, column < kLanes ? word << 16 : word & 0xffff0000);
+      const Index place = kBfloat16Dots ? 2 * (i / 2 * kPanelWidth + column) + i % 2
+                                        : 2 * (i * kLanes + column % kLanes) + column / kLanes;
+      out[i] += __builtin_bit_cast(float, uint32_t{load<uint16_t>(panel + 2 * place)} << 16);
     }
   }
 }

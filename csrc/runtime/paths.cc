@@ -7,7 +7,7 @@
 namespace hpu_runner {
 
 namespace paths {
-extern const Kernels avx512_vnni, avx512, avx2_vnni, avx2, portable;
+extern const Kernels avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2, portable;
 }
 
 std::vector<Path> supported_paths() {
@@ -22,6 +22,11 @@ std::vector<Path> supported_paths() {
 
   if (avx512 && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512_vnni", &paths::avx512_vnni});
+    if (__builtin_cpu_supports("avx512bf16")) {
+      // Its dot product has twice the rate of float32 FMA on AMD's cores, and half on Intel's.
+      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(),
+                   {"avx512_bf16", &paths::avx512_bf16});
+    }
   }
   if (avx512) found.push_back({"avx512", &paths::avx512});
   if (avx2 && avx_vnni) found.push_back({"avx2_vnni", &paths::avx2_vnni});

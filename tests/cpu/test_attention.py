@@ -10,6 +10,7 @@ from tests.support.cpu import Requests, assert_same_bits, normal, projection
 
 pytestmark = pytest.mark.usefixtures("every_path")
 HIDDEN = 19
+WIDTHS = [("float32", 1e-5), ("bfloat16", 2e-2)]
 
 
 def attention_spec(rng, heads, kv_heads, dim, *, rotary=None, normed=False, **more):
@@ -56,7 +57,7 @@ def set_up(backend, spec, lengths, source_lens=None):
     return backend.attention(spec), Requests(backend, shape, lengths, source_lens)
 
 
-@pytest.mark.parametrize(("width", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(("width", "tolerance"), WIDTHS)
 @pytest.mark.parametrize(
     ("heads", "length", "block_size", "options"),
     [
@@ -74,16 +75,17 @@ def test_causal(make, rng, width, tolerance, heads, length, block_size, options)
     np.testing.assert_allclose(result, formula(spec, x[0]), atol=tolerance)
 
 
-@pytest.mark.parametrize("source", [5, 263])
-def test_an_encoder_and_its_decoder(make, rng, source):
-    backend, total = make(), source + 9
+@pytest.mark.parametrize(("width", "tolerance"), WIDTHS)
+@pytest.mark.parametrize("source", [5, 6, 263])
+def test_an_encoder_and_its_decoder(make, rng, width, tolerance, source):
+    backend, total = make(width), source + 9
     x, memory = normal(rng, 1, total, HIDDEN), normal(rng, 1, source, HIDDEN)
     spec = attention_spec(rng, 2, 2, 8, position_bias=normal(rng, 2, 7))
     causal, requests = set_up(backend, spec, [total], [source])
 
     def check(op, start, end, expected):
         result = requests.run(op, x, [(0, start, end - start)])
-        np.testing.assert_allclose(result, expected[start:end], atol=1e-5)
+        np.testing.assert_allclose(result, expected[start:end], atol=tolerance)
 
     both_ways = replace(spec, span=Span.SOURCE, cache_layer=0)
     check(backend.attention(both_ways), 0, source, formula(both_ways, x[0], source))
@@ -117,9 +119,10 @@ def test_the_same_bits_under_any_schedule(make, rng, width):
                 done[slot] += count
 
 
-def test_a_later_nan_does_not_reach_back(make, rng):
+@pytest.mark.parametrize("width", ["float32", "bfloat16"])
+def test_a_later_nan_does_not_reach_back(make, rng, width):
     x = normal(rng, 1, 9, HIDDEN)
-    op, requests = set_up(make(), attention_spec(rng, 2, 2, 8), [9])
+    op, requests = set_up(make(width), attention_spec(rng, 2, 2, 8), [9])
     clean = requests.run(op, x, [(0, 0, 9)])
     x[0, 5] = np.nan
     spoilt = requests.run(op, x, [(0, 0, 9)])

@@ -40,7 +40,8 @@ def test_embedding_and_its_tied_head(make, rng, width, hidden):
     embedded = backend.to_host(op(meta.ids_remove_padding, meta))
     np.testing.assert_allclose(embedded, expected, atol=tolerance)
     x = normal(rng, 2, hidden) / hidden**0.5
-    np.testing.assert_allclose(run(backend, op.tied_head(), x), x @ tokens.T, atol=tolerance)
+    logits = cpu.rounding_of(backend)(x) @ tokens.T
+    np.testing.assert_allclose(run(backend, op.tied_head(), x), logits, atol=tolerance)
 
 
 def experts_spec(rng, first, count, normalize):

@@ -17,7 +17,7 @@ def test_products_of_any_size(make, rng, width):
     for outputs, inputs in SIZES:
         spec = projection(rng, outputs, inputs, bias=outputs % 3 == 0)
         x = normal(rng, 1 + outputs % 14, inputs)
-        error = run(backend, backend.head(spec), x) - cpu.project(spec, x)
+        error = run(backend, backend.head(spec), x) - cpu.project(spec, x, cpu.rounding_of(backend))
         # Rounding each side to 255 levels over about 7 deviations errs by 1% of a typical product.
         typical = np.outer(*(np.linalg.norm(m, axis=1) for m in (x, spec.weight))) / inputs**0.5
         bound = 0.06 * typical if width == "int8" else 2e-5 * (typical + 1)
@@ -91,4 +91,5 @@ def test_mlp(make, rng, gated, inner):
     gate = projection(rng, inner, 21) if gated else None
     spec = MlpSpec(projection(rng, inner, 21, bias=True), projection(rng, 9, inner, True), gate)
     backend, x = make("bfloat16"), normal(rng, 13, 21)
-    np.testing.assert_allclose(run(backend, backend.mlp(spec), x), cpu.mlp(spec, x), atol=1e-5)
+    expected = cpu.mlp(spec, x, cpu.rounding_of(backend))
+    np.testing.assert_allclose(run(backend, backend.mlp(spec), x), expected, atol=1e-5)

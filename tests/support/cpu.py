@@ -33,8 +33,15 @@ def projection(rng, outputs, inputs, bias=False):
     return Projection(weight, normal(rng, outputs) if bias else None)
 
 
-def project(spec, x):
-    return np.float64(x) @ np.float64(spec.weight).T + (0 if spec.bias is None else spec.bias)
+def rounding_of(backend):
+    """What becomes of a product's inputs: one path multiplies bfloat16 by bfloat16."""
+    weights = backend.options.quantization or backend.options.dtype
+    return to_bfloat16 if (backend.path, weights) == ("avx512_bf16", "bfloat16") else np.asarray
+
+
+def project(spec, x, rounding=np.asarray):
+    product = np.float64(rounding(x)) @ np.float64(spec.weight).T
+    return product + (0 if spec.bias is None else spec.bias)
 
 
 def norm(spec, x):
@@ -43,9 +50,10 @@ def norm(spec, x):
     return scaled + (0 if spec.bias is None else spec.bias)
 
 
-def mlp(spec, x):
-    inner = ACTIVATIONS[spec.activation](project(spec.gate or spec.up, x))
-    return project(spec.down, inner * project(spec.up, x) if spec.gate else inner)
+def mlp(spec, x, rounding=np.asarray):
+    inner = ACTIVATIONS[spec.activation](project(spec.gate or spec.up, x, rounding))
+    inner *= project(spec.up, x, rounding) if spec.gate else 1
+    return project(spec.down, inner, rounding)
 
 
 def softmax(x):
