@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 VLLM_VENV := .venv-vllm
 
-.PHONY: setup demo test lint setup-vllm test-vllm
+.PHONY: setup demo test lint sanitize setup-vllm test-vllm
 
 setup: $(INSTALLED)
 
@@ -26,6 +26,10 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sanitize: setup
+	$(BIN)/pip install --quiet nanobind cmake
+	PATH="$(CURDIR)/$(BIN):$$PATH" sh tests/cpu/sanitize.sh $(BIN)/python
 
 setup-vllm: $(VLLM_VENV)/.installed
 
