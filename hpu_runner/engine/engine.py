@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from hpu_runner.config import RunnerConfig
@@ -20,7 +22,7 @@ from hpu_runner.engine.perplexity import sliding_windows
 from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
 from hpu_runner.engine.scheduler import Scheduler
-from hpu_runner.errors import ModelError, RequestError
+from hpu_runner.errors import ConfigError, ModelError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -37,6 +39,11 @@ class Engine:
     """One model, with continuous batching. Use it from one thread at a time."""
 
     def __init__(self, config: RunnerConfig) -> None:
+        if not isinstance(config, RunnerConfig):
+            raise ConfigError(
+                f"expected a RunnerConfig, got {type(config).__name__}; "
+                "Engine.from_pretrained takes a model's name"
+            )
         runner = _start_runner(config)
         try:
             schedulers = [
@@ -52,7 +59,7 @@ class Engine:
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **settings: Any) -> Engine:
         """`model` is a Hugging Face name or a folder; `settings` are `RunnerConfig`'s keys."""
-        return cls(RunnerConfig(model=os.fspath(model), **settings))
+        return cls(RunnerConfig(**settings | {"model": model}))
 
     @property
     def config(self) -> RunnerConfig:
@@ -69,9 +76,8 @@ class Engine:
 
         A prompt is text, token ids or chat messages. `params` is one for all, or one for each.
         """
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if any(prompt is None for prompt in prompts):  # to `stream`, None means "not yet"
-            prompts = [[] if prompt is None else prompt for prompt in prompts]
+        # To `stream`, None would mean "not yet".
+        prompts = [[] if prompt is None else prompt for prompt in _several(prompts, "prompts")]
         with closing(self.stream(prompts, params, partial=False)) as deltas:
             results = {delta.index: delta.result for delta in deltas if delta.result}
         return [results[index] for index in range(len(prompts))]
@@ -85,21 +91,19 @@ class Engine:
         which does not count as a prompt. Closing or dropping the iterator ends its requests.
         """
         self._require("generate")
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        prompts = _several(prompts, "prompts")
         return self._deltas(self._generations(prompts, _one_each(params, prompts), partial))
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> list[Embedding]:
         """A text over `max_model_len` is refused, unless `truncate` lets it lose its end."""
         self._require("embed")
-        texts = [texts] if isinstance(texts, str) else texts
-        pooled = self._pool(([text] for text in texts), truncate)
+        pooled = self._pool(([text] for text in _several(texts, "texts")), truncate)
         return [Embedding(values, error) for values, error in pooled]
 
     def rerank(self, query: str, texts: Iterable[str], *, truncate: bool = False) -> list[Score]:
         """How well each text answers `query`, in the order given."""
         self._require("rerank")
-        texts = [texts] if isinstance(texts, str) else texts
-        pooled = self._pool(([query, text] for text in texts), truncate)
+        pooled = self._pool(([query, text] for text in _several(texts, "texts")), truncate)
         return [Score(values[0] if values else None, error) for values, error in pooled]
 
     def perplexity(
@@ -116,8 +120,12 @@ class Engine:
         if info.has_source:
             raise ModelError(f"perplexity needs a causal language model, not {info.architecture}")
         window = limit if window is None else window
-        if not 2 <= window <= limit:
-            raise RequestError(f"window should be from 2 to max_model_len ({limit}); got {window}")
+        if not isinstance(window, Integral) or not 2 <= int(window) <= limit:
+            raise RequestError(
+                f"window should be from 2 to max_model_len ({limit}); got {window!r}"
+            )
+        if not isinstance(text, Sequence | np.ndarray):
+            raise RequestError(f"expected text or token ids, got {type(text).__name__}")
         tokens = self._intake.tokenizer_for("text").encode(text) if isinstance(text, str) else text
         windows = sliding_windows(len(tokens), window, stride)
         prompts = (tokens[start:end] for start, end, _ in windows)
@@ -217,11 +225,20 @@ def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:
     )
 
 
+def _several(values: Iterable[T], what: str) -> Iterable[T | str]:
+    if isinstance(values, str):
+        return [values]
+    # Iterating over these would run a message's keys, or single bytes.
+    if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
+        raise RequestError(f"expected a list of {what}, got {type(values).__name__}")
+    return values
+
+
 def _one_each(params: Params, prompts: Iterable[object]) -> Iterator[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
         return itertools.repeat(params or SamplingParams())
-    if isinstance(params, dict):
-        raise RequestError("expected SamplingParams, got dict")
+    if isinstance(params, Mapping | str) or not isinstance(params, Iterable):
+        raise RequestError(f"expected SamplingParams, got {type(params).__name__}")
     if isinstance(params, Sized) and isinstance(prompts, Sized) and len(params) != len(prompts):
         raise RequestError(f"got {len(prompts)} prompts and {len(params)} SamplingParams")
     return iter(params)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
+from hpu_runner.engine.interrupt import HeldInterrupt
 from hpu_runner.engine.job import Job
 from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.scheduler import Scheduler
@@ -34,6 +35,7 @@ class StepLoop:
         self.runner = runner
         self.scheduler = scheduler
         self._overlap = runner.config.enable_overlap
+        self._max_waiting = runner.config.max_num_seqs
         self._unread: PendingStep | None = None
         self._calls: dict[Job, _Call] = {}
         self._abandoned: list[Job] = []
@@ -48,10 +50,14 @@ class StepLoop:
         `jobs` is read only as far as the next step could use. None means that none is ready yet.
         """
         call, source, count, more = _Call(), iter(jobs), 0, True
+
+        def has_room() -> bool:
+            return more and self.scheduler.num_waiting < self._max_waiting
+
         try:
             while more or call.indices:
                 self._check_usable()
-                while more and self.scheduler.num_waiting < self.runner.config.max_num_seqs:
+                while has_room():
                     try:
                         job = next(source)
                     except StopIteration:
@@ -65,7 +71,7 @@ class StepLoop:
                         call.indices[job], self._calls[job] = count, call
                         self.scheduler.add(job)
                     count += 1
-                if not self._step() and more:
+                if not self._step_until(lambda: bool(call.news) or has_room()) and more:
                     time.sleep(_IDLE_SECONDS)
                 while call.news:
                     ready, _ = call.news.popitem()
@@ -79,6 +85,14 @@ class StepLoop:
         if not self._closed:
             self._closed = True
             self.runner.close()
+
+    def _step_until(self, enough: Callable[[], bool]) -> bool:
+        """At least one step. Returns whether the last had anything to do."""
+        with HeldInterrupt() as interrupt:  # once for many steps: it takes tens of microseconds
+            while busy := self._step():
+                if interrupt.pressed or enough():
+                    break
+        return busy
 
     def _step(self) -> bool:
         """Returns whether there was anything to do."""
@@ -107,15 +121,16 @@ class StepLoop:
         """Leave nothing of a finished caller's behind, in the scheduler or in the runner."""
         if self._in_step or self._closed:  # the garbage collector can get here at any time
             return
-        self._drop_abandoned()
-        while not self.scheduler.num_jobs and self._step():
-            pass
+        with HeldInterrupt():
+            self._drop_abandoned()
+            while not self.scheduler.num_jobs and self._step():
+                pass
 
     def _check_usable(self) -> None:
         if self._closed:
             raise RunnerError("this engine is closed")
         if self._in_step:
             raise RunnerError(
-                "this engine is in the middle of a step, which failed, was interrupted "
+                "this engine is in the middle of a step, which failed, was interrupted twice "
                 "or runs in another thread; make a new engine, and use it from one thread"
             )

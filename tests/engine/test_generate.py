@@ -1,11 +1,12 @@
 import gc
 import itertools
 import random
+import signal
 
 import numpy as np
 import pytest
 
-from hpu_runner import Engine, RequestError, RunnerError, SamplingParams
+from hpu_runner import ConfigError, Engine, RequestError, RunnerError, SamplingParams
 from hpu_runner.engine.tokenizer import Tokenizer
 from tests.support.byte_tokenizer import END, START, VOCAB_SIZE
 
@@ -121,9 +122,22 @@ def test_bad_requests_leave_their_neighbours_alone(engine_for, alone):
         assert (result.finish_reason, result.token_ids) == ("error", [])
 
 
-def test_params_must_be_one_or_one_each(engine_for):
-    with pytest.raises(RequestError, match="2 prompts and 1 SamplingParams"):
-        engine_for("llama").generate(["a", "b"], [exactly(1)])
+def test_arguments_of_the_wrong_kind_are_named(engine_for):
+    engine = engine_for("llama")
+    for prompts, params, cause in [
+        (["a", "b"], [exactly(1)], "2 prompts and 1 SamplingParams"),
+        (["a"], 16, "expected SamplingParams, got int"),
+        (["a"], {"max_tokens": 1}, "expected SamplingParams, got dict"),
+        (None, None, "a list of prompts, got NoneType"),
+        ({"role": "user", "content": "hi"}, None, "a list of prompts, got dict"),
+    ]:
+        for call in (engine.generate, engine.stream):
+            with pytest.raises(RequestError, match=cause):
+                call(prompts, params)
+    with pytest.raises(ConfigError, match="from_pretrained takes a model's name"):
+        Engine("a/name")
+    with pytest.raises(ConfigError, match="model is required"):
+        Engine.from_pretrained(None)
 
 
 def test_without_a_tokenizer_ids_run_and_text_is_refused(engine_for):
@@ -211,12 +225,44 @@ def test_a_live_source_does_not_stall_the_running_requests(engine_for):
     assert ended == [0, 1]
 
 
-def test_a_closed_or_interrupted_engine_says_so(checkpoint, monkeypatch):
-    def interrupt(batch):
-        raise KeyboardInterrupt
+@pytest.fixture
+def press_ctrl_c(monkeypatch):
+    """In the engine's next step: the scheduler has counted it as run, and the runner has not."""
 
+    def press(engine, times):
+        runner = engine._loop.runner
+
+        def submit(batch):
+            monkeypatch.undo()
+            for _ in range(times):
+                signal.raise_signal(signal.SIGINT)
+            return runner.submit(batch)
+
+        monkeypatch.setattr(runner, "submit", submit)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it
+    yield press
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_ends_one_call_after_its_step(engine_for, alone, press_ctrl_c, overlap):
+    engine, prompts = engine_for("llama", enable_overlap=overlap), [tokens(40), tokens(5, 1)]
+    bystander = engine.stream(prompts[1:], exactly(10))
+    next(bystander)
+    steps = engine.stats()["steps"]
+    press_ctrl_c(engine, times=1)
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate(prompts[:1], exactly(10))
+    assert engine.stats()["steps"] == steps + 1
+    results = [*engine.generate(prompts[:1], exactly(10)), list(bystander)[-1].result]
+    assert results == alone(prompts, exactly(10))
+    assert engine.stats()["prefix_cache_hit_tokens"] == 32
+
+
+def test_an_engine_that_is_closed_or_was_interrupted_twice_says_so(checkpoint, press_ctrl_c):
     with Engine.from_pretrained(checkpoint("llama"), backend="cpu") as engine:
-        monkeypatch.setattr(engine._loop.runner, "submit", interrupt)
+        press_ctrl_c(engine, times=2)
         with pytest.raises(KeyboardInterrupt):
             engine.generate(["a"])
         with pytest.raises(RunnerError, match="interrupted"):

@@ -37,6 +37,9 @@ def test_perplexity_defaults_to_whole_windows_half_a_window_apart(engine_for):
         ("a", {}, "at least 2 tokens"),
         ("abc", {"window": 2000}, "window"),
         ("abc", {"window": 8, "stride": 8}, "stride"),
+        ("abc", {"window": 8.5}, "window"),
+        ("abc", {"stride": "2"}, "stride"),
+        (None, {}, "expected text or token ids"),
         ([5, 6, 10**6], {}, "outside the vocabulary"),
     ],
 )
