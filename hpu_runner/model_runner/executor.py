@@ -107,8 +107,7 @@ class Executor:
         plan = self._check(batch)
         if self._unread.read_what_blocks(plan):
             plan = self._check(batch)  # some of its requests may have just ended
-        size = self.inputs.limits.block_size
-        need = needed_shape(plan.encoder, plan.decoder, size)
+        need, size = plan.need, self.inputs.limits.block_size
         if len(plan.block_copies) and not need.tokens:
             need = _ALL_PADDING  # copies travel with a step
         need = self._lockstep.largest(need)
@@ -125,7 +124,7 @@ class Executor:
         prepared = self._builder.build(plan, shape, source, unread)
         self.backend.upload(prepared.step, overlapped=unread is not None)
         self.forward_meta = prepared.step.meta
-        self.stats.count(prepared.step, plan.tokens)
+        self.stats.count(prepared, plan.tokens)
         return prepared
 
     def _check(self, batch: AnyBatch) -> Schedule:

@@ -67,5 +67,5 @@ class UnreadSteps:
     def _deliver(self, step: _Submitted) -> ModelRunnerOutput:
         while step.output is None:
             self.read_until(len(self._steps) - 1)
-        self._inputs.release_retired(step.output.finish_reasons)
+        self._inputs.release_retired(step.output)
         return step.output

@@ -65,7 +65,7 @@ class PostProcessor:
         return out
 
     def _end(self, out: ModelRunnerOutput, index: int, slot: int, reason: FinishReason) -> None:
-        self._inputs.retire(slot)
+        self._inputs.retire(slot, out)
         out.finish_reasons[out.req_ids[index]] = reason
 
     def _fail(self, out: ModelRunnerOutput, index: int, slot: int, why: str) -> None:

@@ -33,6 +33,7 @@ class Prepared:
     """n: requests that run."""
 
     step: Step
+    need: StepShape  # its sizes before padding
     req_ids: list[str]  # [n]
     slots: Indices  # [n] encoder rows, then decoder rows
     index: Indices  # [n] each row's place in `req_ids`
@@ -72,8 +73,7 @@ class StepBuilder:
         if plan.order is None:
             rows, index = plan.decoder, np.arange(len(plan.req_ids))
         else:
-            rows = Rows(*map(np.concatenate, zip(plan.encoder, plan.decoder, strict=True)))
-            index = plan.order
+            rows, index = plan.encoder.followed_by(plan.decoder), plan.order
         slots, ends = rows.slots, (rows.starts + rows.counts).astype(np.intp)
         inputs.num_computed[slots] = ends
         last_rows = last_token_rows(
@@ -89,7 +89,9 @@ class StepBuilder:
             last_rows = last_rows[through]
 
         tenancy, new_shape = inputs.tenancy[slots], self.shapes.met_new_shape()
-        prepared = Prepared(step, plan.req_ids, slots, index, tenancy, yielding, new_shape)
+        prepared = Prepared(
+            step, plan.need, plan.req_ids, slots, index, tenancy, yielding, new_shape
+        )
         if len(last_rows) and self.info.pooling:
             step.pooled = self._pool(meta, self.info.pooling)
             inputs.ended[slots] = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -39,6 +39,14 @@ def as_ints(values: Iterable[int], what: str, request_id: str | None = None) -> 
         raise RequestError(f"{what} must be whole numbers below 2**31", request_id) from None
 
 
+def id_of(request: Request) -> str:
+    if not isinstance(request, Request):
+        raise RequestError(f"expected a Request, got {type(request).__name__}")
+    if not isinstance(request.request_id, Hashable):
+        raise RequestError(f"request_id must be a string, not {type(request.request_id).__name__}")
+    return request.request_id
+
+
 @dataclass(frozen=True)
 class RequestChecker:
     info: ModelInfo
@@ -46,12 +54,11 @@ class RequestChecker:
     num_blocks: int
 
     def check(self, request: Request) -> CheckedRequest:
-        if not isinstance(request, Request):
-            raise RequestError(f"expected a Request, got {type(request).__name__}")
+        request_id = id_of(request)
         try:
             return self._check(request)
         except RequestError as error:
-            raise RequestError(error.reason, request.request_id) from None
+            raise RequestError(error.reason, request_id) from None
 
     def _check(self, request: Request) -> CheckedRequest:
         params = request.sampling_params

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.errors import RunnerError
+from hpu_runner.errors import ConfigError, RunnerError
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
 from hpu_runner.model_runner import sizing
@@ -33,6 +33,8 @@ from hpu_runner.profiling.step_profiler import StepProfiler
 if TYPE_CHECKING:
     from hpu_runner.models.base import Model
 
+_Runner = TypeVar("_Runner", bound="ModelRunner")
+
 
 class ModelRunner:
     """One replica's model, KV cache and running requests. Use it from one thread at a time.
@@ -53,6 +55,8 @@ class ModelRunner:
         rendezvous: str | None = None,
     ) -> None:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
+        if not isinstance(config, RunnerConfig):
+            raise ConfigError(f"expected a RunnerConfig, got {type(config).__name__}")
         self._checkpoint = Checkpoint.open(config.model)
         self.model_info: ModelInfo = self._checkpoint.info
         self.model_folder: Path = self._checkpoint.folder
@@ -89,11 +93,19 @@ class ModelRunner:
             self._ops = TimedBackend(self.backend, self._profiler)
         self._model: Model | None = None
         self._executor: Executor | None = None
+        self._has_cache = False
 
     @classmethod
-    def from_config(cls, config: RunnerConfig, **options: Any) -> ModelRunner:
-        """A runner that is ready to serve. `options` are the constructor's."""
-        runner = cls(config, **options)
+    def from_config(
+        cls: type[_Runner],
+        config: RunnerConfig,
+        *,
+        apply_stop_rules: bool = True,
+        rank: int | None = None,
+        rendezvous: str | None = None,
+    ) -> _Runner:
+        """A runner that is ready to serve."""
+        runner = cls(config, apply_stop_rules=apply_stop_rules, rank=rank, rendezvous=rendezvous)
         runner.load_model()
         runner.allocate_cache()
         runner.warm_up()
@@ -121,12 +133,14 @@ class ModelRunner:
         """Make blocks 0 to `num_blocks` - 1 (default: the config's). Drops running requests."""
         if self._model is None:
             raise RunnerError("call load_model before allocate_cache")
-        wanted = self.config.num_blocks if num_blocks is None else num_blocks
+        config = self.config if num_blocks is None else self.config.replace(num_blocks=num_blocks)
+        self._drop_cache()  # or it would count as taken
         free = self.backend.free_memory()
         count = self._lockstep.fewest(
-            sizing.count_blocks(wanted, self._limits, self.block_bytes, free)
+            sizing.count_blocks(config.num_blocks, self._limits, self.block_bytes, free)
         )
         self._ops.allocate_cache(self._cache_shape, count)
+        self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
         self._executor = Executor(
             model=self._model,
@@ -176,11 +190,17 @@ class ModelRunner:
         return bool(self._executor and self._executor.inputs.slot_of)
 
     def close(self) -> None:
-        """Write out the profile and free the model. Data-parallel ranks wait for one another."""
-        if self._executor:
-            self._executor.finish()
-        self._profiler.close()
-        self._model = self._executor = None
+        """Write out the profile, and free the model and the cache.
+
+        Data-parallel ranks wait for one another.
+        """
+        try:
+            if self._executor:
+                self._executor.finish()
+        finally:
+            self._profiler.close()
+            self._model = None
+            self._drop_cache()
 
     # What the steps did.
 
@@ -207,6 +227,12 @@ class ModelRunner:
         if self._executor is None:
             raise RunnerError("the runner is closed, or has yet to load_model and allocate_cache")
         return self._executor
+
+    def _drop_cache(self) -> None:
+        self._executor = None
+        if self._has_cache:
+            self._has_cache = False
+            self.backend.allocate_cache(self._cache_shape, 0)
 
     def _connect(self, layout: Ranks, address: str | None) -> Ranks:
         from hpu_runner.ops.distributed import Rendezvous

@@ -41,7 +41,7 @@ class Sampler:
         size = inputs.limits.max_num_seqs + 1
         self._inputs, self._info = inputs, info
         self._seeds = random.Random(seed)  # ranks that share requests must draw alike
-        self._values = [np.full(size, value, np.float32) for value in _PLAIN]
+        self._values = np.array(_PLAIN, np.float32)[:, None].repeat(size, axis=1)
         self._top_k = np.zeros(size, np.int32)
         self._keys = np.zeros(size, np.uint64)
         self._edits_until = np.zeros(size, np.int32)  # the length up to which rules edit logits
@@ -54,7 +54,7 @@ class Sampler:
 
     def join(self, slot: int, request: CheckedRequest) -> None:
         params, vocab_size = request.params, self._info.vocab_size
-        own = (
+        self._values[:, slot] = (
             params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
             max(params.top_p, _LEAST_TOP_P),
             params.min_p,
@@ -62,8 +62,6 @@ class Sampler:
             params.presence_penalty,
             params.frequency_penalty,
         )
-        for values, value in zip(self._values, own, strict=True):
-            values[slot] = value
         self._top_k[slot] = params.top_k if 0 < params.top_k < vocab_size else 0
         if params.temperature:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
@@ -115,9 +113,7 @@ class Sampler:
     def _settings(self, slots: Indices, size: int) -> SamplingMeta:
         if size > len(slots):
             slots = np.concatenate([slots, np.full(size - len(slots), -1)])
-        temperature, top_p, min_p, repetition, presence, frequency = (
-            values[slots] for values in self._values
-        )
+        temperature, top_p, min_p, repetition, presence, frequency = self._values.take(slots, 1)
         return SamplingMeta(
             temperature=temperature,
             top_k=self._top_k[slots],

@@ -24,7 +24,10 @@ Phrases = Annotated[
 
 
 class SamplingParams(Settings):
-    """`stop`, `bad_words` and `num_beams` need an `Engine`; the runner applies all the rest."""
+    """`stop`, `bad_words` and `num_beams` need an `Engine`; the runner applies all the rest.
+
+    It leaves `stop` to whoever has the text, and refuses the other two.
+    """
 
     _error = RequestError
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import index
@@ -10,15 +10,25 @@ from operator import index
 import numpy as np
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.build import Rows
+from hpu_runner.forward_meta.build import Rows, needed_shape
 from hpu_runner.forward_meta.meta import Indices, Ints
+from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.forward_meta.step import NO_COPIES
 from hpu_runner.model_runner.batch import ModelForwardBatch, Request
-from hpu_runner.model_runner.request_checks import CheckedRequest, RequestChecker, as_ints
+from hpu_runner.model_runner.request_checks import CheckedRequest, RequestChecker, as_ints, id_of
 from hpu_runner.model_runner.shared_inputs import SharedInputs
 
 AnyBatch = ModelForwardBatch | Sequence[Request] | None
-_NO_ROWS = Rows()
+_NO_ROWS, _NOTHING = Rows(), StepShape()
+# The concrete types come first, since they are much quicker to test for.
+_LIST, _DICT = (tuple, list, Collection), (dict, Mapping)
+_BATCH_FIELDS = {
+    "finished_request_ids": _LIST,
+    "new_requests": _LIST,
+    "new_block_ids": _DICT,
+    "block_copies": _LIST,
+    "num_scheduled_tokens": _DICT,
+}
 
 
 @dataclass(slots=True)
@@ -35,6 +45,15 @@ class Schedule:
     decoder: Rows = _NO_ROWS
     order: Indices | None = None  # [n] the index in `req_ids` of each encoder, then decoder row
     tokens: int = 0
+    need: StepShape = _NOTHING  # of the encoder and decoder rows
+
+
+def _check_fields(batch: ModelForwardBatch) -> None:
+    for name, kinds in _BATCH_FIELDS.items():
+        value = getattr(batch, name)
+        if not isinstance(value, kinds) or isinstance(value, str):
+            wanted = "a dict by request id" if kinds is _DICT else "a list"
+            raise RequestError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 class BatchChecker:
@@ -52,6 +71,7 @@ class BatchChecker:
 
     def check(self, batch: AnyBatch) -> Schedule:
         if isinstance(batch, ModelForwardBatch):
+            _check_fields(batch)
             self._change(batch)
             self._run(batch.num_scheduled_tokens)
         else:
@@ -67,18 +87,19 @@ class BatchChecker:
             )
         joining, more_blocks = [], {}
         for request in requests or ():
-            slot = self._slot_of.get(getattr(request, "request_id", ""))
+            slot = self._slot_of.get(id_of(request))
             if slot is None:
                 joining.append(request)
                 continue
             held = self._inputs.tables.block_tables[slot, : self._blocks[slot]].tolist()
-            if list(request.block_tables[: len(held)]) != held:
+            table = self._checked_blocks(request.block_tables, request.request_id)
+            if table[: len(held)] != held:
                 raise RequestError("its block table may only grow", request.request_id)
-            more_blocks[request.request_id] = request.block_tables[len(held) :]
+            more_blocks[request.request_id] = table[len(held) :]
         return ModelForwardBatch(new_requests=joining, new_block_ids=more_blocks)
 
     def _change(self, batch: ModelForwardBatch) -> None:
-        if batch.finished_request_ids or batch.new_requests:
+        if len(batch.finished_request_ids) or batch.new_requests:
             self._leave_and_join(batch.finished_request_ids, batch.new_requests)
         if batch.new_requests or batch.new_block_ids:
             self._blocks = self._blocks.copy()
@@ -92,8 +113,8 @@ class BatchChecker:
 
     def _leave_and_join(self, finished: Sequence[str], requests: Sequence[Request]) -> None:
         plan, slot_of = self._plan, dict(self._slot_of)
-        if isinstance(finished, str):
-            raise RequestError("finished_request_ids must be a list of ids, not one string")
+        if not all(isinstance(name, Hashable) for name in finished):
+            raise RequestError("finished_request_ids must hold ids, which are strings")
         plan.leaving = [name for name in dict.fromkeys(finished) if name in slot_of]
         plan.joining = [self._requests.check(request) for request in requests]
         slots = self._inputs.slots_for(len(requests), [slot_of.pop(name) for name in plan.leaving])
@@ -116,7 +137,7 @@ class BatchChecker:
         try:
             ids = list(map(index, blocks))
         except TypeError:
-            raise RequestError("block ids must be whole numbers", request_id) from None
+            raise RequestError("block ids must be whole numbers, in a list", request_id) from None
         for block in ids:
             if not 0 <= block <= self._last_block:
                 raise RequestError(
@@ -134,7 +155,8 @@ class BatchChecker:
         self._plan.new_blocks.append((slot, ids))
 
     def _copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
-        if len(pairs) > self._limits.max_num_seqs or any(len(pair) != 2 for pair in pairs):
+        paired = all(isinstance(pair, _LIST) and len(pair) == 2 for pair in pairs)
+        if not paired or len(pairs) > self._limits.max_num_seqs:
             raise RequestError("block_copies must be at most max_num_seqs pairs (from, to)")
         sources, targets = (self._checked_blocks(side) for side in zip(*pairs, strict=True))
         if len(set(targets) - set(sources)) < len(targets):
@@ -187,6 +209,7 @@ class BatchChecker:
                 f"{self._limits.max_num_batched_tokens}"
             )
         self._split(rows, prompt)
+        plan.need = needed_shape(plan.encoder, plan.decoder, self._limits.block_size)
 
     def _why_not(self, slot: int, start: int, count: int) -> str:
         size, end = self._limits.block_size, start + count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from hpu_runner.forward_meta.build import Tables
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.model_runner.batch import ModelRunnerOutput
 from hpu_runner.model_runner.request_checks import CheckedRequest
 
 
@@ -42,7 +43,8 @@ class SharedInputs:
         self.ended = np.zeros(slots, np.bool_)  # [S] over, but the engine has yet to hear of it
         # [S] changes with the slot's holder, so that a late token never reaches a newcomer
         self.tenancy = np.zeros(slots, np.int64)
-        self._retired: set[int] = set()
+        self.blocks_held = 0  # the sum of `num_blocks`
+        self._retired: dict[int, ModelRunnerOutput] = {}  # by slot, the output that tells of it
         self._free = list(range(slots))  # a heap: low slots first keeps few rows resident
 
     def slots_for(self, joining: int, leaving: list[int]) -> list[int]:
@@ -69,21 +71,24 @@ class SharedInputs:
         end = min(held + len(blocks), len(row))
         row[held:end] = blocks[: end - held]
         self.num_blocks[slot] = end
+        self.blocks_held += end - held
 
-    def retire(self, slot: int) -> None:
+    def retire(self, slot: int, output: ModelRunnerOutput) -> None:
         """End a request, but keep its name known until the engine has the output that says so."""
         self.ended[slot] = True
         self.tenancy[slot] += 1
-        self._retired.add(slot)
+        self._retired[slot] = output
 
-    def release_retired(self, request_ids: Iterable[str]) -> None:
-        for request_id in request_ids:
-            if self.slot_of.get(request_id) in self._retired:
+    def release_retired(self, output: ModelRunnerOutput) -> None:
+        for request_id in output.finish_reasons:
+            # The id may have gone to a newcomer since.
+            if self._retired.get(self.slot_of.get(request_id, -1)) is output:
                 self.leave(request_id)
 
     def leave(self, request_id: str) -> None:
         slot = self.slot_of.pop(request_id)
-        self._retired.discard(slot)
+        self._retired.pop(slot, None)
+        self.blocks_held -= self.num_blocks.item(slot)
         self.num_blocks[slot] = 0
         self.ended[slot] = False
         self.tenancy[slot] += 1

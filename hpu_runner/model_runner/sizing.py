@@ -77,6 +77,6 @@ def count_blocks(wanted: int | None, limits: Limits, block_bytes: int, free: int
             f"{wanted} KV blocks of {limits.block_size} tokens need {_size(needed)}, and "
             f"{_size(max(free, 0))} is free: lower num_blocks, or leave it unset"
         )
-    if not 1 <= wanted <= addressable:
-        raise ConfigError(f"num_blocks is {wanted}, and must be from 1 to {addressable}")
+    if wanted > addressable:
+        raise ConfigError(f"num_blocks is {wanted}, and must be at most {addressable}")
     return wanted

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from hpu_runner.forward_meta.build import Rows, needed_shape
-from hpu_runner.forward_meta.meta import Part
-from hpu_runner.forward_meta.step import Step
+from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.prepare import Prepared
 from hpu_runner.model_runner.shared_inputs import SharedInputs
 from hpu_runner.ops.contract import Backend
@@ -20,8 +18,8 @@ _KINDS: dict[tuple[bool, bool], Literal["prefill", "decode", "mixed", "idle"]] =
 }
 
 
-def _kind(step: Step) -> Literal["prefill", "decode", "mixed", "idle"]:
-    return _KINDS[len(step.meta.encoder.batch_ids) > 0, len(step.meta.decoder.batch_ids) > 0]
+def _kind(need: StepShape) -> Literal["prefill", "decode", "mixed", "idle"]:
+    return _KINDS[need.encoder_tokens > 0, need.decoder_rows > 0]
 
 
 class Stats:
@@ -31,10 +29,11 @@ class Stats:
         self.device_seconds = 0.0  # launching ops and waiting for them; the rest is host work
         self._steps = self._mixed = self._scheduled = self._padded = 0
 
-    def count(self, step: Step, scheduled: int) -> None:
+    def count(self, prepared: Prepared, scheduled: int) -> None:
+        step = prepared.step
         sent = len(step.meta.positions) + (len(step.source.positions) if step.source else 0)
         self._steps += 1
-        self._mixed += _kind(step) == "mixed"
+        self._mixed += _kind(prepared.need) == "mixed"
         self._scheduled += scheduled
         self._padded += sent - scheduled
 
@@ -55,20 +54,20 @@ class Stats:
         return report
 
 
-def _rows(part: Part) -> Rows:
-    return Rows(part.batch_ids, part.context_lens, part.token_counts)
-
-
 def step_facts(prepared: Prepared, inputs: SharedInputs, *, warmup: bool) -> StepFacts:
     step = prepared.step
     encoder, decoder = step.meta.encoder, step.meta.decoder
-    padded_rows = [output.rows for output in step.outputs]
+    rows, padded_rows = len(prepared.yielding.slots), len(step.pooled.starts) if step.pooled else 0
+    for owners in prepared.scored:
+        rows += len(owners.slots)
+    for output in step.outputs:
+        padded_rows += len(output.rows)
     return StepFacts(
-        kind=_kind(step),
-        real=needed_shape(_rows(encoder), _rows(decoder), inputs.limits.block_size),
+        kind=_kind(prepared.need),
+        real=prepared.need,
         padded=step.meta.shape,
-        output_rows=sum(len(owners.slots) for owners in (prepared.yielding, *prepared.scored)),
-        padded_output_rows=len(step.pooled.starts) if step.pooled else sum(map(len, padded_rows)),
+        output_rows=rows,
+        padded_output_rows=padded_rows,
         block_list_lengths=(
             len(encoder.block_list),
             len(encoder.block_indices),
@@ -76,7 +75,7 @@ def step_facts(prepared: Prepared, inputs: SharedInputs, *, warmup: bool) -> Ste
             len(decoder.block_indices),
         ),
         running=len(inputs.slot_of),
-        kv_blocks_held=int(inputs.num_blocks.sum()),
+        kv_blocks_held=inputs.blocks_held,
         kv_blocks_total=inputs.tables.pad_block,
         new_shape=prepared.new_shape,
         warmup=warmup,

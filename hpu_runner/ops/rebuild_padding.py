@@ -33,6 +33,8 @@ def rebuild_padding_v3_1(
     encoder_starts: ArrayLike | None = None,
 ) -> Tensor:
     """`rebuild_padding_mixed_v3_1` for a step of encoder rows alone, or of decoder rows alone."""
+    if not is_prompt and output.shape[0] != total_batch:
+        raise ValueError(f"{total_batch} decoder rows are as many tokens, not {output.shape[0]}")
     present, absent = (batch_ids, total_batch), ((), 0)
     encoder, decoder = (present, absent) if is_prompt else (absent, present)
     return rebuild_padding_mixed_v3_1(
@@ -82,6 +84,8 @@ def rebuild_padding_mixed_v3_1(
         ends = starts + stride
     else:
         starts = _flat(encoder_starts)[: len(slots)]
+        if len(starts) < len(slots):
+            raise ValueError(f"encoder_starts needs a start for each of {len(slots)} rows")
         ends = np.full_like(starts, encoder_tokens)
     if np.any((lengths < 1) | (starts < 0) | (starts + lengths > ends)):
         raise ValueError(f"encoder lengths {lengths.tolist()} do not fit their rows")

@@ -1,15 +1,14 @@
-"""One of two launched data-parallel ranks, driving its own runner. Saves what it saw."""
+"""One of two data-parallel ranks, driving its own runner. Prints what it saw."""
 
 import json
-import os
 import sys
-from pathlib import Path
 
-from tests.support.driving import finish, make_runner, request
+from hpu_runner import ModelRunner, RunnerConfig
+from tests.support.driving import SMALL, finish, request
 
-folder, prompts = sys.argv[1], json.loads(sys.argv[2])
-rank = int(os.environ["PADDLE_TRAINER_ID"])
-runner = make_runner(folder, data_parallel_size=2, enable_expert_parallel=True)
+folder, prompts, rank, rendezvous = json.loads(sys.argv[1])
+config = RunnerConfig(model=folder, **SMALL, data_parallel_size=2, enable_expert_parallel=True)
+runner = ModelRunner.from_config(config, rank=rank, rendezvous=rendezvous)
 seen = {"idle": runner.execute_model() is None, "tokens": []}
 
 # Each phase lasts until neither rank has work: (rank 0's new tokens, rank 1's).
@@ -21,4 +20,4 @@ for counts in [(8, 0), (2, 8), (0, 3)]:
 if rank == 0:
     seen["tokens"].append(finish(runner, request("a", prompts[0])).tokens["a"])
 runner.close()
-Path(sys.argv[3], f"{rank}.json").write_text(json.dumps(seen))
+print(json.dumps(seen))

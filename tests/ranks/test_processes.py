@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 from hpu_runner import ConfigError, DeviceError, Engine, RunnerError, SamplingParams
+from hpu_runner.ops.groups import free_port
 from tests.oracle import expected
 from tests.support.driving import make_runner
 
@@ -83,25 +85,23 @@ def test_ranks_of_simulated_cards_compile_nothing_after_warmup(checkpoint, layou
         assert result.logprobs[0] == pytest.approx(case["logprobs"][0], abs=0.15)
 
 
-def test_launched_replicas_go_idle_come_back_and_shut_down(checkpoint, tmp_path):
+def test_replicas_go_idle_come_back_and_shut_down(checkpoint):
     prompts, tokens = cases_of("qwen3_moe")
-    script = Path(__file__).with_name("replica.py")
-    launch(tmp_path, script, checkpoint("qwen3_moe"), json.dumps(prompts), tmp_path)
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    folder, rendezvous = str(checkpoint("qwen3_moe")), f"127.0.0.1:{free_port()}"
+
+    def replica(rank):
+        settings = json.dumps([folder, prompts, rank, rendezvous])
+        command = [sys.executable, "-m", "tests.ranks.replica", settings]
+        return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=120).splitlines()[-1])
+
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(replica, (0, 1))
     assert first == {"idle": True, "tokens": [tokens[0], tokens[0][:2], [], tokens[0]]}
     assert second == {"idle": True, "tokens": [[], tokens[1], tokens[1][:3]]}
 
 
 def generate_command(folder, requests):
-    flags = [
-        "--backend",
-        "cpu",
-        "--dtype",
-        "float32",
-        "--tensor-parallel-size",
-        "2",
-        "--ignore-eos",
-    ]
+    flags = ["--backend=cpu", "--dtype=float32", "--tensor-parallel-size=2", "--ignore-eos"]
     return ["generate", "--json", "--model", folder, "--input", requests, *flags]
 
 

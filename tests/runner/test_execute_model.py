@@ -1,5 +1,7 @@
 """The three forms of a batch, and what the runner shows of its last step."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -183,3 +185,19 @@ def test_an_engine_can_size_the_cache_itself(checkpoint):
     runner.warm_up()
     assert runner.config.num_blocks == 5
     assert len(finish(runner, request("a", [5, 6], [4, 3])).tokens["a"]) == 8
+
+
+def test_a_cache_that_is_replaced_or_closed_gives_its_memory_back(checkpoint):
+    runner = ModelRunner(RunnerConfig(model=checkpoint("llama"), backend="sim"))
+    runner.load_model()
+    gc.collect()  # earlier tests' tensors would count as taken
+    free, size = runner.backend.free_memory(), 50 * runner.block_bytes
+    runner.allocate_cache(50)
+    assert runner.backend.free_memory() < free - size
+
+    # A card with room for one such cache, but not for two.
+    others, free_memory = free - 3 * size // 2, runner.backend.free_memory
+    runner.backend.free_memory = lambda: free_memory() - others
+    runner.allocate_cache(50)
+    runner.close()
+    assert free_memory() > free - 2 * runner.block_bytes

@@ -57,3 +57,15 @@ def test_results_can_be_asked_for_late_twice_and_out_of_order(runner):
     assert [tokens_of(step.result())["a"][0] for step in reversed(steps)] == expected[::-1]
     assert steps[-1].result().finish_reasons == {"a": "length"}
     assert not runner.not_need_stop()
+
+
+def test_an_old_result_does_not_drop_the_next_holder_of_its_id(runner):
+    old = runner.submit([request("a", prompt_of(5), max_tokens=1)])
+    old.result()
+    new = runner.submit([request("a", prompt_of(5), max_tokens=1), request("b", [5], [20])])
+    both = ModelForwardBatch(num_scheduled_tokens={"a": 1, "b": 1})
+    runner.submit(both)
+    runner.submit(both)  # reads the step in which the new "a" ends
+    old.result()
+    assert list(tokens_of(runner.execute_model(both))) == ["b"]
+    assert new.result().finish_reasons == {"a": "length"}

@@ -3,6 +3,7 @@ import paddle
 import pytest
 
 from hpu_runner.ops import rebuild_padding_mixed_v3_1, rebuild_padding_v3_1
+from tests.support.driving import make_runner, prompt_of, request, step
 
 
 def numbered(tokens):
@@ -47,6 +48,41 @@ def test_decode_alone(total):
     result = rebuild_padding_v3_1(numbered(total), [5, 1, 2], total, np.zeros(6), False)
     assert picked(result)[:3] == [0, 1, 2]
     assert result.shape[0] == total
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sim"])
+def test_the_runner_gathers_the_rows_that_these_functions_do(checkpoint, monkeypatch, backend):
+    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
+    runner, gathered = make_runner(checkpoint("llama"), backend=backend, dtype="auto"), []
+    gather = runner.backend.gather_rows
+
+    def noting(hidden, output):
+        gathered.append(output.rows.tolist())
+        return gather(hidden, output)
+
+    monkeypatch.setattr(runner.backend, "gather_rows", noting)
+    a, b, c = (request(name, prompt_of(3 + i), [i]) for i, name in enumerate("abc"))
+    for joining, scheduled in [([a], {"a": 3}), ([b, c], {"c": 5, "a": 1, "b": 4}), ([], {"b": 1})]:
+        step(runner, *joining, **scheduled)
+        meta, real = runner.forward_meta, len(scheduled)
+        lengths = meta.seq_lens_encoder[meta.batch_ids_encoder]
+        result = rebuild_padding_mixed_v3_1(
+            numbered(len(runner.share_inputs["ids_remove_padding"])),
+            meta.batch_ids_encoder,
+            meta.total_batch_encoder,
+            meta.batch_ids_decoder,
+            meta.total_batch_decoder,
+            meta.seq_lens_encoder,
+            encoder_starts=lengths.cumsum() - lengths,
+        )
+        assert picked(result)[:real] == gathered.pop()[:real]
+
+
+def test_too_few_starts_and_too_many_tokens_are_refused():
+    with pytest.raises(ValueError, match="a start for each of 2 rows"):
+        rebuild_padding_v3_1(numbered(8), [0, 1], 2, [1, 1], True, encoder_starts=[0])
+    with pytest.raises(ValueError, match="4 decoder rows are as many tokens, not 8"):
+        rebuild_padding_v3_1(numbered(8), [0, 1], 4, [0, 0], False)
 
 
 @pytest.mark.parametrize(

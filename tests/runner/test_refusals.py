@@ -5,6 +5,7 @@ import pytest
 from hpu_runner import (
     ConfigError,
     ModelForwardBatch,
+    ModelRunner,
     Request,
     RequestError,
     RunnerConfig,
@@ -40,7 +41,15 @@ BAD_BATCHES = {
     "given blocks, but is not running": {"new_block_ids": {"x": [1]}},
     "scheduled, but is not running": joining(x=1),
     "'a': it is scheduled, but": {"finished_request_ids": ["a"], "num_scheduled_tokens": {"a": 1}},
-    "not one string": {"finished_request_ids": "a"},
+    "finished_request_ids must be a list, not str": {"finished_request_ids": "a"},
+    "must hold ids": {"finished_request_ids": [request("a", [1])]},
+    "new_requests must be a list, not Request": {"new_requests": request("x", [1])},
+    "new_requests must be a list, not list_iterator": {"new_requests": iter([])},
+    "new_block_ids must be a dict by request id, not NoneType": {"new_block_ids": None},
+    "num_scheduled_tokens must be a dict": {"num_scheduled_tokens": ["a"]},
+    "request_id must be a string": joining(request(["x"], [1])),
+    "in a list": {"new_block_ids": {"a": 3}},
+    "pairs": {"block_copies": [1, 2]},
     "scheduled for 0 tokens": joining(a=0),
     "scheduled for 2 tokens, and has 1": joining(a=2),
     "has 3 to run": joining(request("x", [1, 2, 3]), x=2**31 - 1),
@@ -71,6 +80,29 @@ def test_the_list_form_refuses_a_table_that_changed(runner):
     with pytest.raises(RequestError, match="may only grow") as refusal:
         runner.execute_model([request("a", prompt_of(5), [2, 3])])
     assert refusal.value.request_id == "a"
+
+
+@pytest.mark.parametrize(
+    ("batch", "cause"),
+    [
+        (request("a", [1]), "a list of Request or None, not Request"),
+        (["a"], "expected a Request, got str"),
+        ([Request("a", [1], block_tables=None)], "block ids must be"),
+    ],
+)
+def test_the_list_form_refuses_what_is_no_list_of_requests(runner, batch, cause):
+    runner.execute_model([request("a", prompt_of(5), [1])])
+    with pytest.raises(RequestError, match=cause):
+        runner.execute_model(batch)
+
+
+def test_start_up_names_an_argument_of_the_wrong_kind(runner):
+    with pytest.raises(ConfigError, match="expected a RunnerConfig, got str"):
+        ModelRunner.from_config("a/name")
+    for count in (0, 2.5):
+        with pytest.raises(ConfigError, match="num_blocks"):
+            runner.allocate_cache(count)
+    assert runner.execute_model() is None  # the cache is still there
 
 
 def test_a_prompt_that_can_never_fit_is_told_the_numbers(checkpoint):

@@ -52,14 +52,6 @@ class Follower(ModelRunner):
             return self._channel.recv()
 
 
-def follow(config: RunnerConfig, rank: int | None = None, rendezvous: str | None = None) -> None:
-    follower = Follower(config, rank=rank, rendezvous=rendezvous)
-    follower.load_model()
-    follower.allocate_cache()
-    follower.warm_up()
-    follower.serve()
-
-
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # rank 0 writes no more, so this returns when it is gone
     os.write(2, b"Error: a rank cannot go on: rank 0 has ended\n")
@@ -70,7 +62,11 @@ def _main() -> int:
     settings = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        follow(RunnerConfig(**settings["config"]), settings["rank"], settings["rendezvous"])
+        Follower.from_config(
+            RunnerConfig(**settings["config"]),
+            rank=settings["rank"],
+            rendezvous=settings["rendezvous"],
+        ).serve()
     except RunnerError as error:
         where = "" if isinstance(error, DeviceError) else f"rank {settings['rank']}: "
         print(f"Error: {where}{error}", file=sys.stderr)

@@ -31,7 +31,7 @@ _EXIT_SECONDS = 10
 def start_ranks(config: RunnerConfig) -> ModelRunner:
     """Rank 0's runner. In a launched process of another rank, this serves and then exits."""
     if launched_rank():
-        follower.follow(config)
+        follower.Follower.from_config(config).serve()
         raise SystemExit(0)
     if launched_rank() == 0:
         leader = Leader(config)
