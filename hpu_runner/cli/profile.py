@@ -72,8 +72,8 @@ def compare(a: Path, b: Path, threshold: int, as_json: bool) -> None:
     noise, or waits for the device, copies or compiles more often.
     """
     from hpu_runner.profiling.reports.compare import compare_steps
+    from hpu_runner.profiling.reports.compare_text import comparison_text
     from hpu_runner.profiling.reports.read import read_steps
-    from hpu_runner.profiling.reports.tables import comparison_text
 
     before, after = read_steps([a]), read_steps([b])
     _mention_skipped(before.skipped_lines + after.skipped_lines)
@@ -102,6 +102,7 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
     from hpu_runner.forward_meta.planner import plan_buckets
     from hpu_runner.forward_meta.planner_traffic import fit_to_traffic
     from hpu_runner.profiling.reports.read import read_steps
+    from hpu_runner.profiling.reports.summary import VERSION
     from hpu_runner.profiling.reports.tables import padding_table
 
     steps = read_steps(logs)
@@ -122,9 +123,8 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
     }
     if as_json:
         buckets = {"default": default_size, "fitted": len(fitted.warmup_shapes())}
-        write_json(
-            {"steps": len(steps), "buckets": buckets, "padding": padding, "plan": fitted.to_json()}
-        )
+        figures = {"version": VERSION, "steps": len(steps), "buckets": buckets, "padding": padding}
+        write_json(figures | {"plan": fitted.to_json()})
         return
     then = f"Run with --bucket-plan {save}" if save else "--save FILE writes it, for --bucket-plan"
     write(

@@ -90,9 +90,13 @@ def _clock(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
+def text_writer(pid: int) -> str:
+    return f" {pid:<5}{TEXT_MARK}"
+
+
 def text_lines(step: TimedStep, run: Run) -> str:
     second, millis = divmod(int(step.began * 1000), 1000)
-    head = f"INFO     {_clock(second)},{millis:03} {run.pid:<5}{TEXT_MARK}{step.number}]"
+    head = f"INFO     {_clock(second)},{millis:03}{text_writer(run.pid)}{step.number}]"
     prepare, model, rebuild, logits, sampler, post = [
         f"time(ms): {step.stage_ns[stage] / 1e6:.4f}" for stage in STAGES
     ]

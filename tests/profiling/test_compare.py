@@ -62,6 +62,13 @@ def test_microseconds_in_a_tiny_stage_do_not():
     assert regressions(noisy(rng), noisy(rng, RebuildPadding=1.5)) == []
 
 
+@pytest.mark.parametrize(("spread", "verdict"), [(0.02, "negligible"), (1.0, "unclear")])
+def test_a_change_is_ruled_out_only_if_the_noise_could_not_hide_one(spread, verdict):
+    rng = np.random.default_rng(5)
+    rows = compare_steps(noisy(rng, spread=spread), noisy(rng, spread=spread), 0.1)["times"]
+    assert [row["verdict"] for row in rows if row["stage"] == "Model"] == [verdict]
+
+
 def compare(cli, a, b, *flags):
     return cli("compare", write_records(Path("a"), a), write_records(Path("b"), b), *flags)
 
@@ -71,6 +78,8 @@ def test_another_mix_of_shapes_is_no_change(cli):
     result = compare(cli, [small] * 90 + [large] * 10, [large] * 90 + [small] * 10, "--json")
     assert result.exit_code == 0
     assert json.loads(result.stdout)["steps"]["paired"] == 20
+    # 420 ms, of 1,220 and of 2,980
+    assert "only 34% of A's time and 14% of B's" in cli("compare", "a", "b").stdout
 
 
 def test_the_exit_status_follows_the_threshold(cli):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from hpu_runner import profiling
-from tests.support.profiles import fastdeploy_step, record, write_records
+from tests.support.profiles import USUAL_MS, fastdeploy_step, record, write_records
 
 
 def report_of(records, **options):
@@ -13,6 +13,18 @@ def report_of(records, **options):
 def test_a_healthy_run_gets_no_advice():
     [finding] = report_of([record()] * 50)["findings"]
     assert finding.startswith("Nothing stands out. Model takes 80%")
+
+
+def test_a_full_cache_that_holds_all_that_the_limits_allow_is_large_enough():
+    [finding] = report_of([record(kv_blocks=[8 * 64, 8 * 64])])["findings"]
+    assert finding.startswith("Nothing stands out")
+
+
+def test_a_pause_too_short_to_feel_is_no_finding():
+    quick = {stage: ms / 10 for stage, ms in USUAL_MS.items()}
+    records = [record(ms=quick), record((50, 4, 4, 16))]
+    [finding] = report_of(records)["findings"]
+    assert finding.startswith("Nothing stands out")
 
 
 def test_padding_and_the_bucket_that_would_save_most():
@@ -61,6 +73,9 @@ def test_a_compilation_shows_in_fastdeploys_log():
             "75% of decode rows are padding: add a bucket at 1",
         ),
         ([record((0, 0, 4, 4), (0, 0, 4, 16))], "75% of the KV blocks"),
+        ([record((32, 2, 0, 0), (32, 8, 0, 0))], "75% of the KV blocks that prefill"),
+        ([record(rank=1, world_size=4)], "covers 1 of 4 ranks"),
+        ([record(device={})], "The card was simulated"),
         ([record(kv_blocks=[63, 64])], "raise num_blocks"),
         ([record(), record(kind="idle")], "50% of the time went to steps of padding alone"),
         ([record(), record(step=4)], "lack 3 steps"),

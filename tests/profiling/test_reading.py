@@ -1,6 +1,7 @@
 """Every form of log that `profile report` takes."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,18 @@ def test_fastdeploys_ranks_share_a_file(chunk, monkeypatch):
     assert totals == [(1, 3, 43.5), (1234567, 3, 73.5)]
 
 
+def test_fastdeploys_shapes_as_paddle_prints_them():
+    import paddle
+
+    def printed(match):
+        return f"shape={paddle.zeros([int(match[1])]).shape}"
+
+    lines = fastdeploy_step(prompt=128) + fastdeploy_step()
+    report = report_of(re.sub(r"shape=\[(\d+)\]", printed, line) for line in lines)
+    assert report == report_of(lines)
+    assert report["stages"]["Model"]["total_ms"] == 37
+
+
 def test_a_log_that_was_grepped_for_one_stage():
     report = report_of(line for line in 3 * fastdeploy_step() if "Sampler" in line)
     assert (report["steps"], list(report["stages"])) == (3, ["Sampler"])
@@ -139,6 +152,21 @@ def test_the_records_beside_a_log_stand_for_it_unless_it_is_anothers():
     report = report_of(f"hello\n{(SAMPLES / 'v1.log').read_text()}INFO   ")
     assert (report["files"], report["skipped_lines"]) == (["x.log.jsonl"], 2)
     assert report_of(fastdeploy_step())["files"] == ["x.log"]
+
+
+@pytest.mark.parametrize("chunk", [2000, 1 << 20])
+def test_records_that_a_removed_or_replaced_log_left_behind_do_not_count(chunk, monkeypatch):
+    monkeypatch.setattr(read, "_CHUNK", chunk)
+
+    def runs(name, *pids):
+        return "".join((SAMPLES / name).read_text().replace("12604", pid) for pid in pids)
+
+    Path("x.log.jsonl").write_text(runs("v1.log.jsonl", "11111", "22222", "33333"))
+    report = report_of(runs("v1.log", "22222", "33333"))
+    assert [process["pid"] for process in report["processes"]] == [22222, 33333]
+    assert (report["files"], report["warmup"]["steps"]) == (["x.log.jsonl"], 4)
+    assert report_of(runs("v1.log", "44444"))["files"] == ["x.log"]
+    assert len(profiling.report("x.log.jsonl")["processes"]) == 3
 
 
 def test_what_cannot_be_read_is_named(cli, tmp_path):

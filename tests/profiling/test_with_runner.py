@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from hpu_runner import profiling
+from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.timed import TimedBackend
 from hpu_runner.profiling.trace import for_perfetto
 from tests.support.driving import finish, make_runner, prompt_of, request
 from tests.support.profiles import LIMITS, STAGES, read_records, record, write_records
@@ -119,6 +121,11 @@ def test_the_breakdown_changes_no_token(runner, model, settings, op):
     assert said == serve(runner({"HPU_WARMUP_BUCKET": "0"}, model, **settings))
     ops = profiling.report("log/hpu_model_runner_profile.log")["ops"]
     assert any(entry["op"] == op and entry["gflop_per_s"] > 0 for entry in ops)
+
+
+def test_the_breakdown_passes_on_all_of_the_contract_but_replay():
+    inherited = {name for name in vars(Backend) if name not in vars(TimedBackend)}
+    assert {name for name in inherited if name[0] != "_"} == {"capture", "compiles_shapes"}
 
 
 def traced_stages(tmp_path):

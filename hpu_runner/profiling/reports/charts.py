@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import re
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Final
 
 import numpy as np
@@ -67,7 +67,11 @@ def _axes(width: float, height: float) -> tuple[Figure, Axes]:
 
 
 def _legend(figure: Figure, columns: int) -> None:
-    figure.legend(loc="outside upper left", ncols=columns, handlelength=1.2, columnspacing=1.4)
+    """Each label once, though several panels have it."""
+    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    handles = {label: handle for handle, label in chain.from_iterable(pairs)}
+    spacing = {"handlelength": 1.2, "columnspacing": 1.4}
+    figure.legend(handles.values(), handles, loc="outside upper left", ncols=columns, **spacing)
 
 
 def _step_time_axis(axes: Axes, ms: Array) -> None:
@@ -138,8 +142,9 @@ def _shares(report: Data) -> Figure:
 
 def _latency(steps: Steps) -> Figure:
     figure, axes = _axes(_HALF, 2.6)
-    nines = np.linspace(0.05, 3, 120)  # at x, all but one step in 10 ** x are faster
     for kind, mask in steps.kinds().items():
+        # At x, all but one step in 10 ** x are faster. A line ends where its steps run out.
+        nines = np.linspace(0.05, np.log10(np.clip(mask.sum(), 2, 1000)), 120)
         ms = np.quantile(steps.step_ms[mask], 1 - 10**-nines)
         axes.plot(nines, ms, lw=2, color=_KIND_COLOURS[kind], label=kind)
     axes.set_xticks([np.log10(2), 1, 2, 3], ["p50", "p90", "p99", "p99.9"])
@@ -169,7 +174,7 @@ def _layers(ops: list[Data]) -> Figure:
         if op["layers"]:
             by_kind.setdefault(op["kind"], []).append(op)
     names = sorted({op["op"] for layered in by_kind.values() for op in layered})
-    figure = Figure(figsize=(_FULL, 2.2), layout="constrained")
+    figure = Figure(figsize=(_FULL, 2.4), layout="constrained")
     panels = figure.subplots(1, len(by_kind), squeeze=False)[0]
     for axes, (kind, layered) in zip(panels, by_kind.items(), strict=True):
         for op in layered:
@@ -181,5 +186,5 @@ def _layers(ops: list[Data]) -> Figure:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(axis="y")
-    panels[0].legend(ncols=2)
+    _legend(figure, columns=6)
     return figure

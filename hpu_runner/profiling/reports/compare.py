@@ -15,9 +15,8 @@ import numpy as np
 from hpu_runner.errors import ConfigError
 from hpu_runner.profiling.facts import STAGES
 from hpu_runner.profiling.reports.steps import KINDS, Array, Steps, group_rows
-from hpu_runner.profiling.reports.summary import Data, ratio
+from hpu_runner.profiling.reports.summary import VERSION, Data, ratio
 
-VERSION: Final = 1
 STRETCHES: Final = 8
 WHOLE_STEP: Final = "step"
 _T_999: Final = 5.408  # Student's t for a 99.9% interval, at STRETCHES - 1 degrees of freedom
@@ -42,6 +41,10 @@ def compare_steps(a: Steps, b: Steps, threshold: float) -> Data:
     return {
         "version": VERSION,
         "steps": {"a": len(a), "b": len(b), "paired": len(in_a)},
+        "paired_time_share": {
+            "a": ratio(a.step_ms[in_a].sum(), a.step_ms.sum()),
+            "b": ratio(b.step_ms[in_b].sum(), b.step_ms.sum()),
+        },
         "skipped_lines": {"a": a.skipped_lines, "b": b.skipped_lines},
         "sync_mode": {"a": a.sync_mode, "b": b.sync_mode},
         "threshold": threshold,
@@ -123,10 +126,14 @@ def _estimate(
     ratios = np.array(list(map(log_ratio, *stretches)))
     middle, margin = ratios.mean(), _T_999 * _standard_error(ratios)
     change, low, high = np.expm1([middle, middle - margin, min(middle + margin, 50)]).tolist()
-    if abs(change) < threshold or abs(change) * a_ms < _LEAST_SHARE * centre(step_ms):
-        verdict = "same"
+
+    def counts(size: float) -> bool:
+        return size >= threshold and size * a_ms >= _LEAST_SHARE * float(centre(step_ms))
+
+    if counts(abs(change)) and (low > 0 or high < 0):
+        verdict = "slower" if low > 0 else "faster"
     else:
-        verdict = "slower" if low > 0 else "faster" if high < 0 else "noise"
+        verdict = "unclear" if counts(max(high, -low)) else "negligible"
     return {**row, "change": change, "interval": [low, high], "verdict": verdict}
 
 

@@ -15,6 +15,7 @@ _NOTABLE: Final = 0.1  # a share of the time, or of the tokens, that is worth a 
 _TOKEN_GRAIN: Final = 16  # suggested token buckets are multiples of this
 _LEAST_CALLS: Final = 20  # of a layer, before it is called slow
 _STALL: Final = 3  # times the usual
+_FELT_MS: Final = 20  # a shorter hitch in a stream of tokens goes unnoticed
 
 
 class _Finding(NamedTuple):
@@ -28,20 +29,33 @@ def full_report(steps: Steps) -> Data:
 
 
 def _findings(steps: Steps, report: Data) -> list[str]:
-    rules = (_padding, _new_shapes, _stalls, _stages, _engine, _prompts, _cache, _device, _ops)
+    rules = (
+        *(_padding, _missed_shapes, _slow_first_times, _stalls, _stages, _idle),
+        *(_engine, _prompts, _cache, _device, _ops),
+    )
     found = sorted((finding for rule in rules for finding in rule(steps, report)), reverse=True)
+    advice = [finding.text for finding in found] or [_all_clear(steps, report)]
+    return [*_caveats(steps, report), *advice]
+
+
+def _all_clear(steps: Steps, report: Data) -> str:
     stage, figures = max(report["stages"].items(), key=lambda item: item[1]["share"])
-    otherwise = f"Nothing stands out. {stage} takes {figures['share']:.0%} of the time."
+    text = f"Nothing stands out. {stage} takes {figures['share']:.0%} of the time."
     if stage == facts.MODEL and steps.details and not report["ops"]:
-        otherwise += " HPU_PROFILE_OPS=1 breaks it down by op and layer."
-    return [*_caveats(report), *([finding.text for finding in found] or [otherwise])]
+        text += " HPU_PROFILE_OPS=1 breaks it down by op and layer."
+    return text
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _caveats(report: Data) -> Iterator[str]:
+def _caveats(steps: Steps, report: Data) -> Iterator[str]:
+    if steps.details and steps.details.counts:  # which only `sim` keeps
+        yield (
+            "The card was simulated. Its shapes, padding and counters are what a Gaudi would be "
+            "sent, but its times are the simulator's own."
+        )
     if report["sync_mode"] is False:
         yield (
             "Sync mode was off, so on a Gaudi the stage times mislead: the device's work lands on "
@@ -61,6 +75,12 @@ def _caveats(report: Data) -> Iterator[str]:
             f"The steps come from {len(report['processes'])} processes (ranks, or runs that "
             "wrote to one file), and all are counted."
         )
+    ranks = {process["rank"] for process in report["processes"]}
+    if steps.details and len(ranks) < (world_size := steps.details.world_size):
+        yield (
+            f"This covers {len(ranks)} of {world_size} ranks. Each has its own file, with .rank1 "
+            "and so on in the name: give them all to pool them, or two to `compare`."
+        )
 
 
 def _padding(steps: Steps, report: Data) -> Iterator[_Finding]:
@@ -71,26 +91,27 @@ def _padding(steps: Steps, report: Data) -> Iterator[_Finding]:
         (0, "encoder_tokens", "prefill tokens", _TOKEN_GRAIN),
         (2, "decoder_rows", "decode rows", 1),
     ):
-        part = report["padding"][name]
-        if part["share"] < _NOTABLE:
+        totals = report["padding"][name]
+        if totals["share"] < _NOTABLE:
             continue
-        wasted = part["padded"] - part["real"]
+        wasted = totals["padded"] - totals["real"]
         size, saved = _best_new_bucket(details.real[:, axis], details.padded[:, axis], grain)
         advice = (
             f": add a bucket at {size}, which leaves "
-            f"{ratio(wasted - saved, part['padded'] - saved):.0%}. "
+            f"{ratio(wasted - saved, totals['padded'] - saved):.0%}. "
             "`hpu-runner profile plan` fits all the buckets to this traffic"
         )
         yield _Finding(
             ratio(wasted, all_tokens),
-            f"{part['share']:.0%} of {noun} are padding{advice if saved else ''}.",
+            f"{totals['share']:.0%} of {noun} are padding{advice if saved else ''}.",
         )
-    if (share := report["padding"]["decoder_blocks"]["share"]) >= 3 * _NOTABLE:
-        yield _Finding(
-            share / 10,
-            f"{share:.0%} of the KV blocks that decode attention reads are padding: "
-            "`hpu-runner profile plan` fits the block lists to this traffic.",
-        )
+    for name, part in (("encoder_blocks", "prefill"), ("decoder_blocks", "decode")):
+        if (share := report["padding"][name]["share"]) >= 3 * _NOTABLE:
+            yield _Finding(
+                share / 10,
+                f"{share:.0%} of the KV blocks that {part} attention reads are padding: "
+                "`hpu-runner profile plan` fits the block lists to this traffic.",
+            )
 
 
 def _best_new_bucket(real: Array, padded: Array, grain: int) -> tuple[int, int]:
@@ -108,7 +129,7 @@ def _best_new_bucket(real: Array, padded: Array, grain: int) -> tuple[int, int]:
     return int(sizes[saved.argmax()]), int(saved.max())
 
 
-def _new_shapes(steps: Steps, report: Data) -> Iterator[_Finding]:
+def _missed_shapes(steps: Steps, report: Data) -> Iterator[_Finding]:
     new, total = report["new_shapes"], report["step"]["total_ms"]
     if steps.details and new["count"]:
         yield _Finding(
@@ -118,7 +139,12 @@ def _new_shapes(steps: Steps, report: Data) -> Iterator[_Finding]:
             f"{new['slowest'][0]['ms']:,.1f} ms). Every request in flight waits for a compilation: "
             "leave warmup on, and set strict_shapes to make a miss an error.",
         )
-    elif (slow := steps.new_shape & (steps.step_ms > _STALL * steps.usual_ms)).any():
+
+
+def _slow_first_times(steps: Steps, report: Data) -> Iterator[_Finding]:
+    """A text log does not say what compiled."""
+    total, slow = report["step"]["total_ms"], steps.step_ms > _STALL * steps.usual_ms
+    if not steps.details and (slow := slow & steps.new_shape).any():
         extra = float((steps.step_ms - steps.usual_ms)[slow].sum())
         yield _Finding(
             ratio(extra, total),
@@ -147,7 +173,8 @@ def _stages(steps: Steps, report: Data) -> Iterator[_Finding]:
         yield _Finding(
             share,
             f"{facts.PREPARE} takes {share:.0%} of the time. That is the host's work, and much of "
-            "it is the same for any batch: run more requests in each step.",
+            "it is the same for any batch: send more requests at once, up to a higher "
+            "max_num_seqs.",
         )
     if steps.sync_mode and (share := shares[facts.SAMPLER]) >= _NOTABLE:
         yield _Finding(
@@ -161,6 +188,9 @@ def _stages(steps: Steps, report: Data) -> Iterator[_Finding]:
             f"{facts.POST_PROCESS} takes {share:.0%} of the time, reading results back and "
             "applying stop rules. Fewer logprobs and stop sequences make it shorter.",
         )
+
+
+def _idle(steps: Steps, report: Data) -> Iterator[_Finding]:
     if idle := report["kinds"].get("idle"):
         share = ratio(idle["total_ms"], report["step"]["total_ms"])
         if share >= _NOTABLE:
@@ -183,7 +213,7 @@ def _engine(steps: Steps, report: Data) -> Iterator[_Finding]:
 
 def _prompts(steps: Steps, report: Data) -> Iterator[_Finding]:
     decode, mixed = report["kinds"].get("decode"), report["kinds"].get("mixed")
-    if not decode or not mixed or not 0 < _STALL * decode["p50_ms"] < mixed["p50_ms"]:
+    if not decode or not mixed or mixed["p50_ms"] <= max(_STALL * decode["p50_ms"], _FELT_MS):
         return
     if (often := ratio(mixed["count"], mixed["count"] + decode["count"])) >= 0.01:
         yield _Finding(
@@ -195,7 +225,15 @@ def _prompts(steps: Steps, report: Data) -> Iterator[_Finding]:
 
 
 def _cache(steps: Steps, report: Data) -> Iterator[_Finding]:
-    if steps.details and (often := float((steps.details.kv_share >= 0.9).mean())) >= _NOTABLE:
+    if not (details := steps.details):
+        return
+    # With room for a full batch at full length, no request ever waits for a block.
+    ample = min(
+        limits["max_num_seqs"] * -(-limits["max_model_len"] // limits["block_size"])
+        for limits in details.limits
+    )
+    tight = (details.kv_share >= 0.9) & (details.kv_total < ample)
+    if (often := float(tight.mean())) >= _NOTABLE:
         yield _Finding(
             often,
             f"Requests held over 90% of the KV cache in {often:.0%} of the steps. Unless they "

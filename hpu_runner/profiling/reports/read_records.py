@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from operator import itemgetter
 from typing import Annotated, Final, Literal
 
@@ -56,6 +57,7 @@ class _Record(TypedDict):
     sync: bool
     pid: _Count
     rank: _Count
+    world_size: _Count
     limits: _Limits
     device: NotRequired[dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]]]
     ops: NotRequired[list[tuple[str, _Count | None, _Amount, _Amount, _Amount]]]
@@ -78,13 +80,14 @@ class RecordReader:
         self._columns = Columns()
         self._count_ids: dict[tuple[tuple[tuple[str, str], int], ...], int] = {}
         self._counting = False
+        self._world_size = 1
         self._limits: list[_Limits] = []
         self._ops: dict[tuple[str, str, int | None], list[float]] = defaultdict(lambda: [0] * 4)
         self._warmup_steps = 0
         self._warmup_ms = 0.0
 
-    def read(self, chunk: str) -> int:
-        """Take in these lines. Returns how many were skipped."""
+    def read(self, chunk: str, pids: Container[int] | None = None) -> int:
+        """Take in these lines, or those of some processes. Returns how many were no records."""
         skipped, serving = 0, []
         for line in filter(str.strip, chunk.split("\n")):
             try:
@@ -92,6 +95,8 @@ class RecordReader:
             except ValidationError as error:
                 _refuse_newer(line, error)
                 skipped += 1
+                continue
+            if pids is not None and record["pid"] not in pids:
                 continue
             if record["warmup"]:
                 self._warmup_steps += 1
@@ -124,9 +129,11 @@ class RecordReader:
                 "padded": sizes[:, 4:8],
                 "shape": sizes[:, [4, 8, 6, 9, 11]],
                 "kv_share": (sizes[:, 12] / np.maximum(sizes[:, 13], 1)).astype(np.float32),
+                "kv_total": sizes[:, 13],
                 "count_ids": np.array([self._count_id(r) for r in records], np.int32),
             }
         )
+        self._world_size = max(self._world_size, *map(itemgetter("world_size"), records))
         for record in records:
             if record["limits"] not in self._limits:
                 self._limits.append(record["limits"])
@@ -157,10 +164,12 @@ class RecordReader:
             real=pop("real"),
             padded=pop("padded"),
             kv_share=pop("kv_share"),
+            kv_total=pop("kv_total"),
             sync=pop("sync"),
             count_ids=pop("count_ids"),
             counts=[dict(counts) for counts in self._count_ids] if self._counting else [],
             limits=[dict(limits) for limits in self._limits],  # type: ignore[arg-type]
+            world_size=self._world_size,
             ops=dict(self._ops),
         )
         return Steps(

@@ -42,7 +42,8 @@ _LINE: Final = re.compile(
     rf"({_NAME})(?: execution)? time\(ms\): (\d{{1,15}}(?:\.\d+)?(?:e-\d+)?)(.*)",
     re.ASCII,
 )
-_SHAPE = r"\[(\d{1,9}(?:, \d{1,9})?)?\]"
+# FastDeploy prints a tensor's shape, which is [2] or, on later Paddles, paddle.Size([2]).
+_SHAPE = r"(?:paddle\.Size\()?\[(\d{1,9}(?:, \d{1,9})?)?\]\)?"
 _TAIL: Final = re.compile(
     rf", BT=(\d{{1,9}})(?:, block_list_(\w*)shape={_SHAPE}, block_indices_\2shape={_SHAPE})?\s*",
     re.ASCII,

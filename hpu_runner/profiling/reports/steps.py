@@ -44,10 +44,12 @@ class Details:
     real: Array  # [N, 4] as `facts.Sizes`
     padded: Array  # [N, 4]
     kv_share: Array  # [N] blocks held, of those that exist
+    kv_total: Array  # [N] blocks that exist
     sync: Array  # [N]
     count_ids: Array  # [N] index into `counts`
     counts: list[dict[tuple[str, str], int]]  # (stage, counter) -> increase; empty if none counted
     limits: list[dict[str, int]]  # each distinct set
+    world_size: int  # the largest
     # (kind, op, layer) -> [calls, ms, bytes, flops]
     ops: dict[tuple[str, str, int | None], list[float]]
 

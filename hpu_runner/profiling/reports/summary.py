@@ -18,7 +18,7 @@ from hpu_runner.profiling.reports.steps import (
 
 Data: TypeAlias = dict[str, Any]
 
-VERSION: Final = 1
+VERSION: Final = 1  # of what the `profile` commands print with `--json`
 LISTED: Final = 20  # most rows in a list that grows with the log
 SIZES: Final = ("encoder_tokens", "encoder_blocks", "decoder_rows", "decoder_blocks")
 _PAUSE_MS: Final = 1000  # a longer gap between steps is a pause, and no cost of the engine's

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hpu_runner.profiling.reports.compare import WHOLE_STEP
 from hpu_runner.profiling.reports.findings import counted
 from hpu_runner.profiling.reports.summary import SIZES, Data, ratio
 
@@ -162,10 +161,6 @@ def _op(op: Data, kind_ms: float) -> Sequence[str]:
     )
 
 
-def comparison_text(comparison: Data) -> str:
-    return "\n".join([str(_comparison_table(comparison)), "", *_verdicts(comparison)])
-
-
 def padding_table(columns: dict[str, Data]) -> Table:
     """Each column is a `summary.padding_shares`."""
     names = ("prefill tokens", "prefill KV blocks", "decode rows", "decode KV blocks")
@@ -174,48 +169,3 @@ def padding_table(columns: dict[str, Data]) -> Table:
         for name, size in zip(names, SIZES, strict=True)
     ]
     return Table(("padding in", *columns), rows)
-
-
-def _comparison_table(comparison: Data) -> Table:
-    return Table(
-        ("kind", "stage", "pairs", "A ms", "B ms", "change", "99.9% interval", "verdict"),
-        [
-            (
-                row["kind"],
-                row["stage"] + (" (mean)" if row["statistic"] == "mean" else ""),
-                f"{row['pairs']:,}",
-                figure(row["a_ms"]),
-                figure(row["b_ms"]),
-                f"{row['change']:+.1%}",
-                "{:+.0%} to {:+.0%}".format(*row["interval"]) if row["interval"] else "-",
-                row["verdict"],
-            )
-            for row in comparison["times"]
-            if row["interval"] or row["stage"] == WHOLE_STEP
-        ],
-        labels=2,
-    )
-
-
-def _verdicts(comparison: Data) -> Iterator[str]:
-    paired = counted(comparison["steps"]["paired"], "like step")
-    for row in comparison["counts"]:
-        way = "rose" if row["b"] > row["a"] else "fell"
-        yield f"{row['stage']}: {row['counter']} {way} from {row['a']} to {row['b']} in {paired}."
-    for row in comparison["times"]:
-        if row["verdict"] in ("slower", "faster"):
-            yield (
-                f"{row['stage']}: {row['verdict']} in {row['kind']} steps, from "
-                f"{figure(row['a_ms'])} to {figure(row['b_ms'])} ms."
-            )
-        elif row["verdict"] == "noise" and row["change"] > 0:
-            yield (
-                f"{row['stage']}: {row['change']:+.0%} in {row['kind']} steps, but the runs are "
-                "too unsteady to tell. Record longer ones, on a quieter machine."
-            )
-    if all(row["verdict"] == "too few" for row in comparison["times"]):
-        yield f"{paired} are too few to judge times by: record longer runs."
-    elif not comparison["regressions"]:
-        yield f"B is no worse than A, beyond noise, in {paired}."
-    if comparison["regressions"] and False in comparison["sync_mode"].values():
-        yield "Sync mode was off, so a Gaudi's time may have landed on a later stage."
