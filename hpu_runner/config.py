@@ -21,7 +21,9 @@ class RunnerConfig(Settings):
 
     _error = ConfigError
 
-    model: PathText = Field(min_length=1, description="A Hugging Face name or a local folder.")
+    model: PathText = Field(
+        min_length=1, max_length=4096, description="A Hugging Face name or a local folder."
+    )
     backend: Literal["auto", "cpu", "hpu", "sim", "reference"] = Field(
         default="auto", description="auto takes a Gaudi if there is one, else cpu."
     )
@@ -74,10 +76,16 @@ class RunnerConfig(Settings):
         default=False, description="Give each rank whole experts, not a slice of every one."
     )
     threads: Int | None = Field(
-        default=None, ge=1, le=1024, description="Default: the cores that this process may use."
+        default=None,
+        ge=1,
+        le=1024,
+        description="Threads of the cpu back end. Default: the cores that this process may use.",
     )
     device_id: Int = Field(
-        default=0, ge=0, description="The card to use. Further ranks take the ones after it."
+        default=0,
+        ge=0,
+        le=1024,
+        description="The card to use. Further ranks take the ones after it.",
     )
     bucket_plan: PathText | None = Field(
         default=None, description="A saved bucket plan. Default: derived from the limits."

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from hpu_runner.errors import RunnerError
 
 _Self = TypeVar("_Self", bound="Settings")
+_PREAMBLE = re.compile("^(Value error,|Input|String|Tuple|Dictionary) ")
 
 
 def _refuse_bool(value: object) -> object:
@@ -25,17 +27,17 @@ Float = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(key), list(known), n=1)
+    nearest = difflib.get_close_matches(str(key)[:100], list(known), n=1)
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     return f"unknown key {reprlib.repr(key)}{hint}"
 
 
-def explain(error: ValidationError, known: Iterable[str]) -> str:
+def _explain(error: ValidationError, known: Iterable[str], *outer: str) -> str:
     """The first few findings of `error`, for a model whose fields are `known`."""
     sentences = []
     for finding in error.errors()[:3]:
-        where = ".".join(str(part) for part in finding["loc"])
-        what = finding["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        where = ".".join(str(part)[:60] for part in (*outer, *finding["loc"]))
+        what = _PREAMBLE.sub("", finding["msg"]).replace("valid tuple", "list")
         if finding["type"] == "extra_forbidden":
             sentences.append(unknown_key(where, known))
         elif finding["type"] == "missing":
@@ -45,6 +47,17 @@ def explain(error: ValidationError, known: Iterable[str]) -> str:
         else:
             sentences.append(what)
     return "; ".join(sentences)
+
+
+def _fail_fast(schema: object) -> None:
+    """Check each list and mapping up to its first bad item: a million findings take a minute."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("tuple", "list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            _fail_fast(part)
 
 
 class Settings(BaseModel):
@@ -61,10 +74,29 @@ class Settings(BaseModel):
             try:
                 super().__init__(**given)
             except ValidationError as error:
-                raise self._error(explain(error, known)) from None
+                raise self._error(_explain(error, known)) from None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        schema = handler(source)
+        _fail_fast(schema)
+        return schema
 
     def replace(self: _Self, **changes: Any) -> _Self:
         """A checked copy with other values."""
         return type(self)(
             **{**{key: getattr(self, key) for key in self.model_fields_set}, **changes}
         )
+
+
+def read_field(settings: type[Settings], key: str, value: object) -> Any:
+    """`value` as the field `key` would hold it, whatever the other fields are. None stays None."""
+    known = settings.model_fields
+    if key not in known:
+        raise settings._error(unknown_key(key, known))
+    if value is None:
+        return None
+    try:
+        return TypeAdapter(known[key].rebuild_annotation()).validate_python(value)
+    except ValidationError as error:
+        raise settings._error(_explain(error, known, key)) from None
