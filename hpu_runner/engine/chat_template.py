@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from hpu_runner.errors import RequestError
+from hpu_runner.models.files.json_file import read_bytes, read_object, without_nulls
 
 
 class ChatTemplate:
@@ -21,10 +22,10 @@ class ChatTemplate:
 
     def __init__(self, folder: Path) -> None:
         try:
-            config = _read_json(folder / "tokenizer_config.json")
+            config = _read_optional(folder / "tokenizer_config.json")
             source = _template_source(folder, config)
-            self._template = None if source is None else _environment().from_string(source)
-            self._tokens = _named_tokens(_read_json(folder / "special_tokens_map.json"))
+            self._template = _environment().from_string(source) if source else None
+            self._tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json"))
             self._tokens |= _named_tokens(config)
         except Exception as error:
             raise RequestError(f"the model's chat template cannot be read: {error}") from None
@@ -47,16 +48,16 @@ def _checked(number: int, message: object) -> dict[str, Any]:
         raise RequestError(f"message {number} should have a role and a content")
     if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
         raise RequestError(f"the content of message {number} should be text")
-    return dict(message)
+    return without_nulls(dict(message))  # templates ask whether a key is there
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
 
 
 def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8-sig")
+        return read_bytes(path).decode("utf-8-sig")
     source = config.get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")

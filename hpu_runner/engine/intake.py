@@ -24,6 +24,9 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or
 
 # A text with more than this for each token of `max_model_len` is not worth tokenizing.
 MAX_CHARACTERS_PER_TOKEN = 128
+# Running requests wait while a new one is rendered and tokenized.
+MAX_MESSAGES = 2**16
+MAX_BAD_WORD_CHARACTERS = 2**18
 _NOT_A_PROMPT = "a prompt should be text, a list of token ids or a list of chat messages"
 
 
@@ -68,6 +71,9 @@ class Intake:
         """`texts` is one text, or a pair."""
         tokenizer = self.tokenizer_for("text")
         texts = [self._bounded(text, truncate) for text in texts]
+        texts[0] = self._info.text_prefix + texts[0]
+        if self._info.lower_case:
+            texts = [text.lower() for text in texts]
         tokens, types = tokenizer.encode_typed(texts, self.max_model_len if truncate else None)
         if len(tokens) > self.max_model_len:
             raise RequestError(
@@ -83,6 +89,8 @@ class Intake:
             tokens = tokenizer.encode(self._bounded(prompt)) if prompt else []
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             tokenizer = self.tokenizer_for("a chat")
+            if len(prompt) > MAX_MESSAGES:
+                raise RequestError(f"a chat can have {MAX_MESSAGES:,} messages at most")
             text = self._chat_template.render(cast(Sequence[Mapping[str, Any]], prompt))
             tokens = tokenizer.encode(self._bounded(text), add_special_tokens=False)
         else:
@@ -114,6 +122,8 @@ class Intake:
         tokenizer = self.tokenizer_for("stop" if params.stop else "bad_words")
         for stop in params.stop:
             check_text(stop)
+        if sum(map(len, params.bad_words)) > MAX_BAD_WORD_CHARACTERS:
+            raise RequestError(f"bad_words can have {MAX_BAD_WORD_CHARACTERS:,} characters in all")
         banned = (*params.bad_words_token_ids, *tokenizer.encode_bad_words(params.bad_words))
         return params.replace(stop=(), bad_words=(), bad_words_token_ids=banned)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from hpu_runner.errors import ModelError, RequestError
+from hpu_runner.models.files.json_file import read_bytes
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
@@ -25,8 +27,9 @@ def check_text(text: str) -> None:
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
+        data = read_bytes(path)
         try:
-            self._inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            self._inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"{path} cannot be read as a tokenizer: {error}") from None
         # Some files carry these settings, which would change a text without a word.

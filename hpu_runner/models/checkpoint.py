@@ -65,8 +65,8 @@ class Checkpoint:
         return shard
 
     def _general_info(self, read: WeightReader) -> ModelInfo:
-        config, path = self._config, self.folder / "generation_config.json"
-        generation = SpecialTokens.parse(read_object(path, optional=True), path)
+        config = self._config
+        generation = SpecialTokens.read_optional(self.folder / "generation_config.json")
         end_tokens = dict.fromkeys(config.eos_token_id + generation.eos_token_id)
         start = None
         if self._architecture.has_encoder_and_decoder:
@@ -86,8 +86,10 @@ class Checkpoint:
 def _read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
     path = folder / "config.json"
     values = read_object(path)
-    model_type = values.get("model_type")
-    architecture = BY_MODEL_TYPE.get(str(model_type))
+    if "model_type" not in values:
+        raise ModelError(f"{path} has no model_type")
+    model_type = str(values["model_type"])[:80]
+    architecture = BY_MODEL_TYPE.get(model_type)
     if architecture is None:
         raise ModelError(
             f"{path}: model_type {model_type!r} is not implemented; "

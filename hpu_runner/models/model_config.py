@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from hpu_runner.errors import ModelError
-from hpu_runner.models.files.json_file import without_nulls
+from hpu_runner.models.files.json_file import read_object, without_nulls
 from hpu_runner.ops.specs import Activation
 from hpu_runner.validation import Float, Int, Settings
 
@@ -39,7 +40,7 @@ def _refuse(value: object) -> object:
 
 Size = Annotated[Int, Field(ge=1, lt=2**31)]
 Count = Annotated[Int, Field(ge=0, lt=2**31)]
-Positive = Annotated[Float, Field(gt=0)]
+Positive = Annotated[Float, Field(ge=1e-30, le=1e30)]  # stays finite and above 0 in float32
 ActivationName = Annotated[Activation, BeforeValidator(activation)]
 NotImplementedFlag = Annotated[bool, BeforeValidator(_refuse)]  # must be absent, false or empty
 
@@ -56,6 +57,11 @@ class Fields(Settings):
             return cls(**without_nulls(values))
         except ModelError as error:
             raise ModelError(f"{where}: {error}") from None
+
+    @classmethod
+    def read_optional(cls: type[_Fields], path: Path) -> _Fields:
+        """An absent file leaves every key at its default."""
+        return cls.parse(read_object(path) if path.exists() else {}, path)
 
 
 class SpecialTokens(Fields):

@@ -23,7 +23,7 @@ class RotaryConfig(Fields):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
-    rope_theta: Annotated[Float, Field(gt=1)]
+    rope_theta: Annotated[Float, Field(gt=1, le=1e30)]
     partial_rotary_factor: Float = 1.0
     max_position_embeddings: Size
     original_max_position_embeddings: Size

@@ -43,6 +43,7 @@ def test_each_place_of_a_template_renders_as_in_transformers(tmp_path):
     ("template", "cause"),
     [
         (None, "no chat template"),
+        ("", "no chat template"),
         ("{% if %}", "cannot be read"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
@@ -52,6 +53,17 @@ def test_each_place_of_a_template_renders_as_in_transformers(tmp_path):
 def test_a_template_that_fails_or_reaches_out_refuses_the_request(tmp_path, template, cause):
     with pytest.raises(RequestError, match=cause):
         template_in(tmp_path, chat_template=template).render(MESSAGES)
+
+
+def test_null_in_a_message_is_an_absent_key(tmp_path):
+    with_nulls = [message | {"tool_calls": None} for message in MESSAGES]
+    assert template_in(tmp_path, chat_template=TEMPLATE).render(with_nulls) == RENDERED
+
+
+def test_a_broken_file_is_named(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{,}")
+    with pytest.raises(RequestError, match=r"tokenizer_config\.json is not valid JSON"):
+        ChatTemplate(tmp_path)
 
 
 @pytest.mark.parametrize("message", [{"content": "x"}, {"role": "user"}, "hello"])

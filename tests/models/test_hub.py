@@ -34,6 +34,8 @@ class Hub(BaseHTTPRequestHandler):
         files = self.server.models.get(f"{owner}/{name}")
         if name == "gated":
             self.reply(403, b"{}", {"X-Error-Code": "GatedRepo"})
+        elif name == "forbidden":
+            self.reply(403, b"{}", {})
         elif files is None:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
@@ -104,6 +106,7 @@ def snapshot(home, name):
 
 def test_only_what_is_needed_is_fetched_and_only_once(hub, open_each, dead_port, tmp_path):
     hub.models["tiny/llama3"]["chat_template.jinja"] = b"{{ messages }}"
+    hub.models["tiny/bert"]["config_sentence_transformers.json"] = b"{}"
     needed = {name: dict(files) for name, files in hub.models.items()}
     for files in hub.models.values():
         files |= dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "modeling.py"], b"-")
@@ -139,6 +142,7 @@ def test_each_refusal_is_one_sentence_and_fetches_no_weights(hub, open_each):
     words = {
         "tiny/absent": "neither a folder nor a model on the Hugging Face hub",
         "tiny/gated": "is gated",
+        "tiny/forbidden": "answered 403; check the name",
         "tiny/pickled": "only pickled weights",
         "tiny/gguf": "has no config.json",
         "tiny/llama-biased": "'gemma' is not implemented",

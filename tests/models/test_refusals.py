@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError
 from hpu_runner.models.checkpoint import Checkpoint
 from tests.support.checkpoints import write_json
@@ -14,6 +15,7 @@ from tests.support.checkpoints import write_json
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -29,6 +31,10 @@ def assert_refused(model, *words):
     ("name", "settings", "words"),
     [
         ("llama", {"model_type": "gemma"}, ["'gemma'", "llama, qwen2"]),
+        ("llama", {"model_type": None}, ["has no model_type"]),
+        ("llama", {"rope_theta": 1e308}, ["rope_theta"]),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 1e308}}, ["factor"]),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "beta_fast": 1e-320}}, ["beta_fast"]),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequence"]),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, ["quantization_config"]),
         ("llama", {"hidden_act": "relu2"}, ["hidden_act", "relu2"]),
@@ -141,6 +147,9 @@ def test_an_index_that_points_outside_its_folder(altered, absolute):
         ("bert", "modules.json", '[{"type": "Pooling", "path": "../x"}]', "outside its folder"),
         ("bert", "1_Pooling/config.json", '{"pooling_mode_max_tokens": true}', "max_tokens"),
         ("bert", "1_Pooling/config.json", '{"pooling_mode": ["cls", "mean"]}', "cls + mean"),
+        ("bert", "sentence_bert_config.json", '{"max_seq_length": "long"}', "max_seq_length"),
+        ("bert", SENTENCE_CONFIG, '{"truncate_dim": 8}', "truncate_dim"),
+        ("bert", SENTENCE_CONFIG, '{"default_prompt_name": "q"}', "not one of the prompts"),
     ],
     ids=lambda value: value[:24],
 )
@@ -148,6 +157,20 @@ def test_a_broken_json_file(altered, name, file, text, words):
     folder = altered(name)
     (folder / file).write_text(text)
     assert_refused(folder, file, words)
+
+
+def test_a_default_prompt_that_is_left_out_of_the_pooling(altered):
+    folder = altered("bert")
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False})
+    assert Checkpoint.open(folder).info.text_prefix == ""
+    write_json(folder / SENTENCE_CONFIG, {"prompts": {"q": "Q: "}, "default_prompt_name": "q"})
+    assert_refused(folder, "include_prompt")
+
+
+def test_a_tokenizer_that_is_a_git_lfs_pointer(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(LFS_POINTER)
+    with pytest.raises(ModelError, match="git lfs pull"):
+        Tokenizer.find(tmp_path)
 
 
 def test_a_path_that_is_not_a_checkpoint(checkpoint, tmp_path):

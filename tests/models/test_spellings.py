@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from hpu_runner import ModelRunner
+from hpu_runner import Engine, ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import Pooling
 from hpu_runner.ops.groups import Ranks
@@ -128,6 +128,42 @@ def test_pooling_follows_the_checkpoint(altered, config, mode):
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": 100})
     info = Checkpoint.open(folder).info
     assert (info.pooling, info.max_positions) == (Pooling(mode, normalize=True), 100)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_last_token_pooling_gives_the_last_state(altered, backend):
+    folder = altered("bert-cls")
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode": "lasttoken"})
+    cases = expected("pooling")["bert-cls"]
+    got = pool(ModelRunner.from_config(config_for(folder, backend, max_model_len=160)), cases)
+    np.testing.assert_allclose(got, [case["last_state"] for case in cases], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "job", "given", "read_as"),
+    [
+        ("bert", "embed", [["Été A"]], [["q: été a"]]),
+        ("bert-rerank", "rerank", ["Why", ["So"]], ["q: why", ["so"]]),
+    ],
+)
+def test_the_default_prompt_and_lower_case_apply(checkpoint, altered, name, job, given, read_as):
+    folder = altered(name)
+    prompts = {"prompts": {"query": "Q: ", "document": None}, "default_prompt_name": "query"}
+    write_json(folder / "config_sentence_transformers.json", prompts)
+    write_json(folder / "sentence_bert_config.json", {"do_lower_case": True})
+    with (
+        Engine.from_pretrained(folder, backend="cpu") as tuned,
+        Engine.from_pretrained(checkpoint(name), backend="cpu") as plain,
+    ):
+        assert getattr(tuned, job)(*given) == getattr(plain, job)(*read_as)
+        assert getattr(tuned, job)(*given) != getattr(plain, job)(*given)
+
+
+@pytest.mark.parametrize(("saved", "length"), [(90, 90), (10**30, 160), (None, 160)])
+def test_an_encoders_length_may_be_its_tokenizers(altered, saved, length):
+    folder = altered("bert")
+    write_json(folder / "tokenizer_config.json", {"model_max_length": saved})
+    assert Checkpoint.open(folder).info.max_positions == length
 
 
 def test_a_bare_encoder_gives_its_mean_state(altered):

@@ -142,7 +142,10 @@ def pooling_case(name, prompt, token_types):
         pooled = out.last_hidden_state[0, 0]
     else:
         pooled = torch.nn.functional.normalize(out.last_hidden_state[0].mean(0), dim=0)
-    return {"prompt": prompt, "token_types": token_types, "pooled": rounded(pooled)}
+    case = {"prompt": prompt, "token_types": token_types, "pooled": rounded(pooled)}
+    if name == "bert-cls":
+        case["last_state"] = rounded(out.last_hidden_state[0, -1])
+    return case
 
 
 def pooling():

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from hpu_runner.models.architectures.base import Architecture, BlockSpec
-from hpu_runner.models.files.pooling import read_pooling, read_trained_length
+from hpu_runner.models.files.sentence_files import read_pooling, with_text_rules
 from hpu_runner.models.info import ModelInfo, Pooling
 from hpu_runner.models.model_config import (
     ActivationName,
@@ -70,12 +70,17 @@ class Bert(Architecture[BertConfig]):
     harmless_tensors = r"(bert\.)?(embeddings\.position_ids|pooler\.dense\.(weight|bias))"
 
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
-        positions = self.config.max_position_embeddings
-        info = replace(general, num_token_types=self.config.type_vocab_size, eos_token_ids=())
+        info = replace(
+            general,
+            max_positions=self.config.max_position_embeddings,
+            num_token_types=self.config.type_vocab_size,
+            eos_token_ids=(),
+        )
+        info = with_text_rules(folder, info)
         if self.config.reranks:
-            return replace(info, job="rerank", pooling=Pooling("first"), max_positions=positions)
-        positions = min(positions, read_trained_length(folder) or positions)
-        return replace(info, job="embed", pooling=read_pooling(folder), max_positions=positions)
+            return replace(info, job="rerank", pooling=Pooling("first"))
+        pooling = read_pooling(folder, has_prefix=bool(info.text_prefix))
+        return replace(info, job="embed", pooling=pooling)
 
     def cache_shape(self) -> CacheShape:
         """Nothing is kept between steps, so all layers take turns with one."""

@@ -9,7 +9,12 @@ from pathlib import Path
 
 from hpu_runner.errors import ModelError
 from hpu_runner.models.files.json_file import read_object
-from hpu_runner.models.files.pooling import MODULES, pooling_files
+from hpu_runner.models.files.sentence_files import (
+    INPUT_CONFIG,
+    MODEL_CONFIG,
+    MODULES,
+    pooling_files,
+)
 from hpu_runner.models.files.tensor_files import INDEX, SINGLE, no_weights, weight_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
@@ -19,7 +24,8 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "sentence_bert_config.json",
+    INPUT_CONFIG,
+    MODEL_CONFIG,
     MODULES,
     INDEX,
 )
@@ -113,6 +119,9 @@ def _explained(model: str) -> Iterator[None]:
         ) from None
     except Exception as error:  # each version of the hub's client has its own HTTP library
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            reason = f"it answered {status}; check the name, HF_TOKEN and HF_ENDPOINT"
         raise _UnreachableError(
             f"{model!r} is not a folder or in the cache, "
             f"and fetching it from the Hugging Face hub failed: {reason}"

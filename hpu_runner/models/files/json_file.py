@@ -16,22 +16,25 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
-def read_json(path: Path) -> Any:
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_json(path: Path) -> Any:
+    data = read_bytes(path)
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from None
 
 
-def read_object(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The file's keys, less those set to null. An `optional` file that is absent has none."""
-    if optional and not path.exists():
-        return {}
+def read_object(path: Path) -> dict[str, Any]:
+    """The file's keys, less those set to null."""
     values = read_json(path)
     if not isinstance(values, dict):
         raise ModelError(f"{path} should hold a JSON object")

@@ -1,0 +1,114 @@
+"""The files that sentence-transformers saves beside an encoder: how it reads a text, and pools."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from hpu_runner.errors import ModelError
+from hpu_runner.models.files.json_file import inside, read_json, read_object
+from hpu_runner.models.info import ModelInfo, Pooling
+from hpu_runner.models.model_config import Fields, NotImplementedFlag
+from hpu_runner.validation import Float, Int
+
+MODULES = "modules.json"
+INPUT_CONFIG = "sentence_bert_config.json"
+MODEL_CONFIG = "config_sentence_transformers.json"
+_MODES: dict[str, Literal["first", "last", "mean"]] = {
+    "cls": "first",
+    "cls_token": "first",
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "lasttoken": "last",
+}
+
+
+class _InputConfig(Fields):
+    max_seq_length: Annotated[Int, Field(ge=2)] | None = None
+    do_lower_case: bool = False
+    processing_kwargs: NotImplementedFlag = False
+
+
+class _TokenizerConfig(Fields):
+    """Newer releases of sentence-transformers keep `max_seq_length` here."""
+
+    model_max_length: Annotated[Float, Field(ge=2)] = 1e30
+
+
+class _ModelConfig(Fields):
+    prompts: dict[str, str | None] = Field(default_factory=dict)
+    default_prompt_name: str | None = None
+    truncate_dim: NotImplementedFlag = False
+
+    @property
+    def default_prompt(self) -> str:
+        return self.prompts.get(self.default_prompt_name or "") or ""
+
+    @model_validator(mode="after")
+    def _check_name(self) -> _ModelConfig:
+        if self.default_prompt_name and self.default_prompt_name not in self.prompts:
+            raise ValueError("default_prompt_name is not one of the prompts")
+        return self
+
+
+def with_text_rules(folder: Path, info: ModelInfo) -> ModelInfo:
+    """`info`, with the length, the case and the prefix of the texts that the model was tuned on."""
+    given = _InputConfig.read_optional(folder / INPUT_CONFIG)
+    tokenizer = _TokenizerConfig.read_optional(folder / "tokenizer_config.json")
+    return replace(
+        info,
+        max_positions=min(
+            info.max_positions, given.max_seq_length or int(tokenizer.model_max_length)
+        ),
+        text_prefix=_ModelConfig.read_optional(folder / MODEL_CONFIG).default_prompt,
+        lower_case=given.do_lower_case,
+    )
+
+
+def pooling_files(folder: Path) -> list[str]:
+    return [file.as_posix() for kind, file in _modules(folder) if kind == "Pooling"]
+
+
+def read_pooling(folder: Path, *, has_prefix: bool) -> Pooling:
+    modules = _modules(folder)
+    if not modules:
+        return Pooling("mean")  # what sentence-transformers does with a bare encoder
+    kinds = [kind for kind, _ in modules]
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise ModelError(
+            f"{folder / MODULES} has the modules {', '.join(kinds)}; only Transformer, Pooling "
+            "and optionally Normalize are implemented"
+        )
+    path = folder / modules[1][1]
+    config = read_object(path)
+    prefix = "pooling_mode_"
+    flags = [key[len(prefix) :] for key, on in config.items() if key.startswith(prefix) and on]
+    named = config.get("pooling_mode", flags)
+    mode = " + ".join(map(str, named)) if isinstance(named, list) else str(named)
+    if mode not in _MODES:
+        raise ModelError(
+            f"{path}: pooling mode {mode!r} is not implemented; cls, mean and lasttoken are"
+        )
+    if has_prefix and not config.get("include_prompt", True):
+        raise ModelError(f"{path}: a default prompt without include_prompt is not implemented")
+    return Pooling(_MODES[mode], normalize="Normalize" in kinds)
+
+
+def _modules(folder: Path) -> list[tuple[str, Path]]:
+    """Each module's class name, and its config file from the folder."""
+    path = folder / MODULES
+    if not path.exists():
+        return []
+    listed = read_json(path)
+    if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
+        raise ModelError(f"{path} should hold a list of modules")
+    return [
+        (
+            str(module.get("type")).rpartition(".")[2],
+            Path(inside(module.get("path") or "", path), "config.json"),
+        )
+        for module in listed
+    ]
