@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hpu_runner.cli.jsonl import Line
-from hpu_runner.cli.output import printable, write, write_json
+from hpu_runner.cli.output import printable, warn, write, write_json
 
 if TYPE_CHECKING:
     from hpu_runner.engine.results import Delta, Result
 
-_OPTIONAL = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
+_LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
 
 
 @dataclass
@@ -43,6 +43,7 @@ class AnswerWriter:
         self.ended = self.failed = 0
         self._as_json, self._headings, self._on_end = as_json, headings, on_end
         self._queue: deque[Answer] = deque()
+        self._hid_logprobs = False
 
     def is_idle(self) -> bool:
         return not self._queue
@@ -75,6 +76,9 @@ class AnswerWriter:
             write(printable(text) + ("\n" if answer.has_ended else ""))
         if answer.error:
             answer.line.report(answer.error)
+        elif answer.result and _logprobs(answer.result) and not self._hid_logprobs:
+            self._hid_logprobs = True
+            warn("log-probabilities are printed only with --json")
 
 
 def _record(answer: Answer) -> dict[str, Any]:
@@ -86,8 +90,12 @@ def _record(answer: Answer) -> dict[str, Any]:
         "token_ids": result.token_ids,
         "text": result.text,
         "finish_reason": result.finish_reason,
-        **{key: value for key in _OPTIONAL if (value := getattr(result, key)) is not None},
+        **_logprobs(result),
     }
+
+
+def _logprobs(result: Result) -> dict[str, Any]:
+    return {key: value for key in _LOGPROBS if (value := getattr(result, key)) is not None}
 
 
 def _heading(line: Line) -> str:

@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 
-from hpu_runner.cli.options import config_options, json_option, sampling_options
+from hpu_runner.cli.options import config_options, json_option, make_config, sampling_options
 from hpu_runner.cli.output import exit_if_failed, printable, write, write_json
-from hpu_runner.config import RunnerConfig
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 _BATCH_DEFAULTS = {"batch": 1, "prompt_len": 128, "new_tokens": 128, "repeat": 3}
@@ -27,9 +26,11 @@ _BATCH_DEFAULTS = {"batch": 1, "prompt_len": 128, "new_tokens": 128, "repeat": 3
 )
 @click.option("--workload", type=click.File("rb"), help="Replay these requests (JSON Lines).")
 @click.option(
-    "--request-rate", type=float, help="Its mean arrivals a second. Default: all at once."
+    "--request-rate",
+    type=float,
+    help="The workload's mean arrivals a second. Default: all at once.",
 )
-@click.option("--chat", is_flag=True, help="Send its text prompts as chat messages.")
+@click.option("--chat", is_flag=True, help="Send the workload's prompts as chat messages.")
 @json_option
 @config_options
 @sampling_options
@@ -49,7 +50,7 @@ def bench(
     """
     from hpu_runner.cli.bench_figures import as_table, peak_rss_mb
 
-    config, params = RunnerConfig(**settings), SamplingParams(**sampling)
+    config, params = make_config(settings), SamplingParams(**sampling)
     given = {name: value for name, value in sizes.items() if value is not None}
     if workload is None:
         if request_rate is not None or chat:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from hpu_runner.cli.bench_figures import percentiles_ms
+from hpu_runner.cli.bench_figures import percentiles_ms, setup_of
+from hpu_runner.cli.start import engine_for
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.errors import ConfigError
@@ -38,7 +39,13 @@ def bench_batch(
     repeat: int,
 ) -> dict[str, Any]:
     info = Checkpoint.open(config.model).info
+    info.require("generate", config.model)
     length = prompt_len + (info.decoder_start_token_id is not None)
+    if length + 1 + new_tokens > info.max_positions:
+        raise ConfigError(
+            f"--prompt-len and --new-tokens come to {length + 1 + new_tokens} tokens with the "
+            f"first, and {config.model} has only {info.max_positions} positions"
+        )
     config, head_start = _fit_limits(config, batch, length, new_tokens)
     random = np.random.default_rng(0)
     # No two prompts start alike, for as long as the vocabulary lasts.
@@ -50,7 +57,7 @@ def bench_batch(
         own = params.replace(max_tokens=1 + steps + head_start, ignore_eos=True)
         return _measure(engine, prompts.tolist(), own, steps)
 
-    with Engine(config) as engine:
+    with engine_for("generate", config) as engine:
         _check_cache(engine.config, batch, length + new_tokens + head_start)
         run(0, min(new_tokens, _WARMUP_STEPS))
         numbers = tqdm(range(1, 1 + repeat), unit="run", delay=1, leave=False, disable=None)
@@ -61,7 +68,7 @@ def bench_batch(
     decode = min(runs, key=lambda run: sum(run.steps)) if new_tokens else prefill
     prefill_s, decode_s = max(prefill.first_tokens), sum(decode.steps)
     return {
-        **used.model_dump(include={"model", "backend", "dtype", "quantization", "threads"}),
+        **setup_of(used),
         "batch": batch,
         "prompt_len": prompt_len,
         "new_tokens": new_tokens,

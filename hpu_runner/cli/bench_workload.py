@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from hpu_runner.cli.bench_figures import percentiles_ms
+from hpu_runner.cli.bench_figures import percentiles_ms, setup_of
 from hpu_runner.cli.jsonl import Line, read_jsonl
 from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
+from hpu_runner.cli.start import engine_for
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.engine.intake import Prompt
@@ -45,7 +46,7 @@ def bench_workload(
     for request, arrival in zip(requests, (gaps.cumsum() - gaps[0]).tolist(), strict=True):
         request.arrival = arrival
 
-    with Engine(config) as engine:
+    with engine_for("generate", config) as engine:
         engine.generate([[0]], SamplingParams(max_tokens=4, ignore_eos=True))  # pages weights in
         before, busy = engine.stats(), engine.device_seconds
         seconds, idle = _replay(engine, requests)
@@ -56,7 +57,7 @@ def bench_workload(
     output_tokens = sum(request.tokens for request in done)
     waits = [(request, request.first_token or 0.0) for request in done]
     return {
-        **used.model_dump(include={"model", "backend", "dtype", "quantization", "threads"}),
+        **setup_of(used),
         "request_rate": rate if np.isfinite(rate) else None,
         "requests": total,
         "failed": total - len(done),

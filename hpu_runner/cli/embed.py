@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from hpu_runner.cli.options import config_options, json_option
+from hpu_runner.cli.options import config_options, json_option, make_config
+from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
-from hpu_runner.config import RunnerConfig
 
 
 @click.command()
@@ -20,7 +20,5 @@ from hpu_runner.config import RunnerConfig
 @config_options
 def embed(file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]) -> None:
     """Turn texts into vectors, with an embedding model."""
-    from hpu_runner.engine.engine import Engine
-
-    with Engine(RunnerConfig(**settings)) as engine:
+    with engine_for("embed", make_config(settings)) as engine:
         answer_texts(file, partial(engine.embed, truncate=truncate), "embedding", as_json)

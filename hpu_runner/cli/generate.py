@@ -15,11 +15,11 @@ import click
 
 from hpu_runner.cli.answers import Answer, AnswerWriter
 from hpu_runner.cli.jsonl import Line, read_jsonl
-from hpu_runner.cli.options import config_options, json_option, sampling_options
+from hpu_runner.cli.options import config_options, json_option, make_config, sampling_options
 from hpu_runner.cli.output import exit_if_failed
 from hpu_runner.cli.progress import progress_bar
 from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
-from hpu_runner.config import RunnerConfig
+from hpu_runner.cli.start import engine_for
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -58,12 +58,10 @@ def generate(
     """
     if bool(prompts) == (file is not None):
         raise click.UsageError("give either --prompt or --input")
-    config, flags = RunnerConfig(**settings), SamplingParams(**sampling)
+    config, flags = make_config(settings), SamplingParams(**sampling)
     if stats is not None:
         stats.touch()  # fail now, not after the work
-    from hpu_runner.engine.engine import Engine
-
-    with Engine(config) as engine, progress_bar(file, len(prompts)) as bar:
+    with engine_for("generate", config) as engine, progress_bar(file, len(prompts)) as bar:
         writer = AnswerWriter(as_json=as_json, headings=len(prompts) != 1, on_end=bar.update)
         lines: Iterable[Line | None] = (
             [Line(None, index, {"prompt": text}) for index, text in enumerate(prompts)]

@@ -101,7 +101,7 @@ def _parse(text: str) -> dict[str, Any]:
         raise RequestError("not UTF-8 text; save the file as UTF-8")
     too_deep = RequestError(f"nested more than {MAX_NESTING} deep, the limit")
     try:
-        value = json.loads(text.lstrip("\ufeff").strip(), object_pairs_hook=_without_duplicates)
+        value = json.loads(text.lstrip("\ufeff").strip(), object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
         what = error.msg.removesuffix(" at")
         raise RequestError(f"not valid JSON: {what} at column {error.colno}; {_FORM}") from None
@@ -118,7 +118,7 @@ def _parse(text: str) -> dict[str, Any]:
     return value
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

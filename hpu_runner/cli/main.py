@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -21,7 +20,7 @@ COMMANDS = ("generate", "bench", "perplexity", "embed", "rerank", "profile", "bu
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in COMMANDS if importlib.util.find_spec(f"hpu_runner.cli.{name}")]
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
@@ -40,6 +39,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             _discard_stdout()
             sys.exit(128 + signal.SIGPIPE)
+        except MemoryError:
+            _fail("out of memory", EXIT_FAILED)
         except DeviceError as error:
             _fail(str(error), EXIT_FAILED)
         except RunnerError as error:
@@ -71,6 +72,9 @@ def _discard_stdout() -> None:
 @click.version_option(__version__, message="hpu-runner %(version)s")
 def main() -> None:
     """Run language models with PaddlePaddle, on Intel Gaudi or a CPU.
+
+    \b
+    hpu-runner generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hi
 
     Results go to standard output, progress and logs to standard error. Exit status: 0 done,
     1 some request failed, 2 bad usage, configuration or model.

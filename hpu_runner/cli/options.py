@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
+from hpu_runner.cli.jsonl import without_duplicates
 from hpu_runner.config import RunnerConfig
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.validation import Settings
@@ -39,6 +40,14 @@ def config_options(command: Callback) -> Callback:
         type=click.Path(dir_okay=False, path_type=Path),
         help="A YAML file of the keys below. A flag beats the file.",
     )(_add_flags(RunnerConfig, with_settings))
+
+
+def make_config(settings: dict[str, Any]) -> RunnerConfig:
+    if "model" not in settings:
+        raise click.UsageError(
+            "give --model (a Hugging Face name or a folder), or a --config file that has one"
+        )
+    return RunnerConfig(**settings)
 
 
 def sampling_options(command: Callback) -> Callback:
@@ -91,7 +100,7 @@ def _param_type(kind: Any) -> Any:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=without_duplicates)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 

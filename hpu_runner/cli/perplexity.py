@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from hpu_runner.cli.options import config_options, json_option
+from hpu_runner.cli.options import config_options, json_option, make_config
 from hpu_runner.cli.output import write, write_json
-from hpu_runner.config import RunnerConfig
+from hpu_runner.cli.start import engine_for
 from hpu_runner.errors import RequestError
 
 MAX_TEXT_CHARACTERS = 2**24
@@ -34,10 +34,8 @@ def perplexity(
     settings: dict[str, Any],
 ) -> None:
     """Measure how well a model predicts a text."""
-    config, text = RunnerConfig(**settings), _read_text(file)
-    from hpu_runner.engine.engine import Engine
-
-    with Engine(config) as engine:
+    config, text = make_config(settings), _read_text(file)
+    with engine_for("perplexity", config) as engine:
         result = engine.perplexity(text, window=window, stride=stride, progress=True)
     if as_json:
         write_json(asdict(result))

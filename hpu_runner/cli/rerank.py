@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from hpu_runner.cli.options import config_options, json_option
+from hpu_runner.cli.options import config_options, json_option, make_config
+from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
-from hpu_runner.config import RunnerConfig
 
 
 @click.command()
@@ -23,7 +23,5 @@ def rerank(
     query: str, file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]
 ) -> None:
     """Score texts against a query, with a cross-encoder."""
-    from hpu_runner.engine.engine import Engine
-
-    with Engine(RunnerConfig(**settings)) as engine:
+    with engine_for("rerank", make_config(settings)) as engine:
         answer_texts(file, partial(engine.rerank, query, truncate=truncate), "score", as_json)

@@ -36,7 +36,6 @@ def answer_texts(
     as_json: bool,
 ) -> None:
     """Write the `key` of what `compute` makes of each line's text."""
-    compute([])  # a model that cannot do the job says so, whatever the file holds
     failed = total = 0
     with progress_bar(file) as bar:
         for lines in _groups(file):

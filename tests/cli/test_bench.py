@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hpu_runner import ModelRunner
+from hpu_runner import ModelRunner, RunnerConfig
 
 
 @pytest.fixture
@@ -54,6 +54,13 @@ def test_the_figures_of_a_real_clock(run, model):
     assert figures["peak_rss_mb"] > 50
 
 
+def test_threads_is_the_count_in_use_when_unset(cli, checkpoint):
+    runner = ModelRunner(RunnerConfig(model=checkpoint("llama"), backend="cpu"))
+    options = "--backend cpu --prompt-len 2 --new-tokens 0 --repeat 1 --json"
+    done = cli("bench", "--model", checkpoint("llama"), *options.split())
+    assert json.loads(done.stdout)["threads"] == runner.backend.threads
+
+
 def test_a_workload_counts_the_wait_in_the_queue(run, steps):
     line = json.dumps({"prompt": "abc", "max_tokens": 5, "ignore_eos": True}) + "\n"
     done = run("bench", "--workload", "-", "--max-num-seqs", 1, stdin=line * 3 + "{}")
@@ -78,7 +85,7 @@ def test_requests_arrive_at_the_rate(run, steps):
         ("--workload - --batch 2", "--batch is for random prompts"),
         ("--workload - --request-rate 0", "--request-rate"),
         ("--workload -", "no request"),
-        ("--prompt-len 5000", "1024 positions"),
+        ("--prompt-len 5000", "come to 5129 tokens"),
         ("--batch 4 --num-blocks 20", "needs 64 KV blocks"),
     ],
 )

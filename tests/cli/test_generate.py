@@ -57,12 +57,14 @@ def test_bad_lines_are_named_and_the_others_run(run):
         '{"prompt": "a", "stop": "\\ud83d"}': "stop",
         '{"prompt": "a", "top_p": NaN}': "top_p",
         '{"prompt": "a", "max_token": 1}': "did you mean 'max_tokens'",
+        json.dumps({"messages": [{}] * 70_000}): "65,536 messages",
+        json.dumps({"prompt": "a", "bad_words": ["a" * 4000] * 70}): "262,144 characters",
     }
     good = {"prompt": "a", "max_tokens": 4}
     done = run("generate", "--input", "-", stdin=jsonl(good, *bad, good))
     first, *refused, last = done.rows
-    assert (done.exit_code, done.stderr) == (1, "11 of 13 requests failed\n")
-    assert last == first | {"id": 12} and len(first["token_ids"]) == 4
+    assert (done.exit_code, done.stderr) == (1, "13 of 15 requests failed\n")
+    assert last == first | {"id": 14} and len(first["token_ids"]) == 4
     for index, (row, cause) in enumerate(zip(refused, bad.values(), strict=True), 1):
         assert (list(row), row["id"]) == (["id", "error"], index)
         assert row["error"].startswith(f"line {index + 1}: ") and cause in row["error"]
@@ -76,6 +78,12 @@ def test_text_output_cannot_drive_a_terminal(cli, checkpoint):
     done = cli(*forced, "--prompt", "a\x07", "--prompt", "", "--prompt", "c")
     assert done.stdout == "[0] a\\x07\n\\x1b\\x1b\n\n[2] c\n\\x1b\\x1b\n"
     assert done.stderr.startswith("Error in request 1: the prompt is empty\n")
+
+
+def test_text_output_says_once_that_it_has_no_logprobs(cli, checkpoint):
+    options = ["--backend", "cpu", "--max-tokens", 1, "--logprobs", 0, "--prompt=a", "--prompt=b"]
+    done = cli("generate", "--model", checkpoint("llama"), *options)
+    assert (done.exit_code, done.stderr) == (0, "log-probabilities are printed only with --json\n")
 
 
 def test_no_tokenizer_means_null_text(run):
@@ -110,6 +118,7 @@ def test_stats(run, tmp_path):
         ("--prompt a --max-num-seqs 0", "max_num_seqs"),
         ("--prompt a --temperature -1", "temperature"),
         ("--prompt a --logit-bias {", "--logit-bias"),
+        ('--prompt a --logit-bias {"5":1,"5":2}', "--logit-bias"),
         ("--prompt a --model ./missing/model/folder", "missing/model/folder"),
     ],
 )
@@ -119,14 +128,15 @@ def test_a_mistake_exits_with_2_and_its_cause(run, arguments, cause):
     assert cause in done.stderr
 
 
-@pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 141)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("SIGINT", 130), ("closed pipe", 141), ("SIGTERM", 143)]
+)
 def test_a_live_pipe_is_answered_at_once_and_ends_cleanly(checkpoint, ending, status):
     arguments = ["--model", checkpoint("llama"), "--backend", "cpu", "--input", "-", "--json"]
     command = [sys.executable, "-m", "hpu_runner", "generate", *arguments]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    default = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # if ignored, it is inherited
+    # An ignored signal would be inherited.
+    default = signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, **pipes, bufsize=0) as process:
         signal.signal(signal.SIGINT, default)
         process.stdin.write(b'{"prompt": "a", "max_tokens": 2}\n')
@@ -134,7 +144,7 @@ def test_a_live_pipe_is_answered_at_once_and_ends_cleanly(checkpoint, ending, st
         if ending == "closed pipe":
             process.stdout.close()
         process.stdin.write(b'{"prompt": "b", "max_tokens": 900, "ignore_eos": true}\n')
-        if ending == "interrupt":
-            process.send_signal(signal.SIGINT)
+        if ending != "closed pipe":
+            process.send_signal(signal.Signals[ending])
         assert process.wait(60) == status
         assert process.stderr.read() == (b"Error: interrupted\n" if status == 130 else b"")

@@ -7,7 +7,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from hpu_runner import ConfigError, RunnerConfig, SamplingParams, __version__
+from hpu_runner import ConfigError, RequestError, RunnerConfig, SamplingParams, __version__
 from hpu_runner.cli.config_file import read_config_file
 from hpu_runner.cli.options import config_options, sampling_options
 
@@ -53,6 +53,28 @@ def test_a_config_as_people_save_it(tmp_path, encoding):
     assert read_config_file(path) == {"model": "模型", "threads": 2}
 
 
+def test_a_value_in_the_file_means_what_it_does_as_a_flag(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("model: 2.10\nblock_size: 016\nenable_overlap: off\ndata_parallel_size: 2")
+    expected = {"model": "2.10", "block_size": 16, "enable_overlap": False, "data_parallel_size": 2}
+    assert read_config_file(path) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stop": [1, 2]},
+        {"stop_token_sequences": [["a", "b"], ["c"]]},
+        {"logit_bias": {1: "a", 2: "b"}},
+    ],
+)
+def test_a_list_is_checked_only_up_to_its_first_bad_item(options):
+    """Collecting a finding for each of a million items took over a minute."""
+    with pytest.raises(RequestError) as caught:
+        SamplingParams(**options)
+    assert str(caught.value).count("should be") == 1
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -60,9 +82,13 @@ def test_a_config_as_people_save_it(tmp_path, encoding):
         (b"max-num-seqs: 1", "line 1: unknown key 'max-num-seqs' (did you mean 'max_num_seqs'?)"),
         (b"- threads", "key: value"),
         (b"threads: [1", "not valid YAML"),
-        (b"threads: &a [*a]", "single value"),
-        (b"threads: 2026-13-45", "not valid YAML"),
-        (b"model: !!python/name:os.system", "not valid YAML"),
+        (b"threads: &a [*a]", "single, plain value"),
+        (b"threads: 2026-13-45", "line 1: threads: should be a valid integer"),
+        (b"\nmax_model_len: 1:30", "line 2: max_model_len: should be a valid integer"),
+        (b"threads: true", "line 1: threads: should be a valid integer"),
+        (b"threads: 0", "line 1: threads: should be greater than or equal to 1"),
+        (b"thread:", "did you mean 'threads'"),
+        (b"model: !!python/name:os.system", "single, plain value"),
         (b"model: caf\xe9", "UTF-8"),
         pytest.param(b"model: " + b"[" * 600, "nested too deeply", id="deep"),
         pytest.param(b"#" * 10**5, "limit", id="long"),
@@ -83,6 +109,11 @@ def test_every_key_is_documented():
     page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     keys = [*RunnerConfig.model_fields, *SamplingParams.model_fields]
     assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+def test_no_model_says_how_to_give_one(cli):
+    done = cli("generate", "--prompt", "a")
+    assert done.exit_code == 2 and "give --model" in done.stderr
 
 
 def test_version(cli):

@@ -1,6 +1,6 @@
 import pytest
 
-from hpu_runner import Engine
+from hpu_runner import Engine, ModelRunner
 
 LINES = '{"id": "a", "text": "one"}\n{"text": 2}\n{"text": "%s"}\n{"text": "two"}\n' % ("x" * 200)
 
@@ -32,8 +32,24 @@ def test_perplexity_of_a_file_as_people_save_it(run, checkpoint):
 
 @pytest.mark.parametrize(
     ("command", "stdin", "cause"),
-    [("perplexity", b"caf\xe9", "UTF-8"), ("perplexity", b"", "2 tokens"), ("embed", b"", "embed")],
+    [("perplexity", b"caf\xe9", "UTF-8"), ("perplexity", b"", "2 tokens")],
 )
 def test_a_job_that_cannot_run_exits_with_2(run, command, stdin, cause):
     done = run(command, "--input", "-", stdin=stdin)
+    assert (done.exit_code, done.stdout) == (2, "") and cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "cause"),
+    [
+        ("embed --input -", "llama", "cannot embed"),
+        ("rerank --input - --query a", "bert", "cannot rerank"),
+        ("generate --prompt a", "bert", "cannot generate"),
+        ("bench", "bert", "cannot generate"),
+        ("perplexity --input -", "t5", "needs a causal language model"),
+    ],
+)
+def test_the_wrong_model_is_refused_before_it_is_loaded(run, monkeypatch, arguments, model, cause):
+    monkeypatch.delattr(ModelRunner, "load_model")
+    done = run(*arguments.split(), model=model, stdin="")
     assert (done.exit_code, done.stdout) == (2, "") and cause in done.stderr
