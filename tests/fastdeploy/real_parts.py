@@ -17,6 +17,7 @@ from fastdeploy import envs
 from fastdeploy.engine import request as fd_request
 from fastdeploy.engine.args_utils import EngineArgs
 from fastdeploy.engine.sched import resource_manager_v1
+from fastdeploy.entrypoints.openai import protocol
 from fastdeploy.input.preprocess import InputPreprocessor
 from fastdeploy.output.token_processor import TokenProcessor
 
@@ -108,6 +109,8 @@ def test_the_stand_in_has_only_real_fields(model):
     request = fd_request.Request.from_dict({"request_id": "a"})
     assert {field.name for field in dataclasses.fields(stand_in.Request)} <= set(vars(request))
     assert set(stand_in.OPTIONS) <= set(vars(request.sampling_params))
+    for body in (protocol.ChatCompletionRequest, protocol.CompletionRequest):
+        assert set(stand_in.HTTP_FIELDS) <= set(body.model_fields)
     for task in (stand_in.ScheduledDecodeTask, stand_in.ScheduledPreemptTask):
         real = getattr(resource_manager_v1, task.__name__)
         assert list(task.__annotations__) == list(real.__annotations__)

@@ -69,6 +69,7 @@ OPTIONS = {
     "bad_words_token_ids": None,
     "logits_processors_args": None,
 }
+HTTP_FIELDS = {"response_format": None, "guided_regex": None, "logits_processors_args": None}
 
 
 def modules():

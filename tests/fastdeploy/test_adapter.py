@@ -9,7 +9,7 @@ import pytest
 
 from hpu_runner import ConfigError, ModelError, RequestError
 from hpu_runner.integrations import fastdeploy as hooks
-from hpu_runner.integrations.fastdeploy.requests import sampling_params
+from hpu_runner.integrations.fastdeploy.requests import adopt_or_refuse, sampling_params
 from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner
 from hpu_runner.integrations.fastdeploy.settings import runner_config
 from tests.fastdeploy import stand_in
@@ -214,6 +214,36 @@ def test_unsupported_options_are_refused_by_name(options, why):
         sampling_params(plain | options, VOCAB_SIZE)
 
 
+def parse(body):
+    """As FastDeploy's server does: the fields that it lacks are gone."""
+    fields = {name: body.get(name, value) for name, value in stand_in.HTTP_FIELDS.items()}
+    adopt_or_refuse(body, parsed := SimpleNamespace(**fields))
+    return parsed
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ({"lora_path": "mine"}, "the field 'lora_path'"),
+        ({"ignore_eos": True}, "the field 'ignore_eos'"),
+        ({"tool_choice": "required"}, "the field 'tool_choice'"),
+        ({"add_special_tokens": False}, "the field 'add_special_tokens'"),
+        ({"response_format": SimpleNamespace(type="structural_tag")}, "structured output"),
+        ({"guided_regex": "a+"}, "structured output"),
+        ({"logit_bias": {"5": 1}, "logits_processors_args": {"logit_bias": {}}}, "not both"),
+    ],
+)
+def test_no_field_of_an_http_body_is_ignored(body, why):
+    with pytest.raises(RequestError, match=why):
+        parse(body)
+
+
+def test_openais_logit_bias_is_adopted_and_fields_that_ask_for_nothing_pass():
+    idle = {"tool_choice": "auto", "ignore_eos": False, "lora_path": None, "functions": []}
+    parsed = parse(idle | {"logit_bias": {"5": 1}})
+    assert parsed.logits_processors_args == {"logit_bias": {"5": 1}}
+
+
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
@@ -235,6 +265,12 @@ def test_unsupported_settings_are_refused_by_name(changes, why):
 def test_the_old_scheduler_is_refused(envs):
     envs.ENABLE_V1_KVCACHE_SCHEDULER = 0
     with pytest.raises(ConfigError, match="old scheduler"):
+        runner_config(fd_config("model"))
+
+
+def test_the_back_end_must_be_named(monkeypatch):
+    monkeypatch.setenv("HPU_RUNNER_BACKEND", "auto")
+    with pytest.raises(ConfigError, match="must name a back end"):
         runner_config(fd_config("model"))
 
 

@@ -136,17 +136,24 @@ def test_smollm_a_seed_repeats(server):
     assert first["text"] == again["text"] != other["text"]
 
 
+def test_smollm_takes_openais_logit_bias(server):
+    [choice] = server.choices({"messages": QUESTION, "max_tokens": 4, "logit_bias": {"500": 100}})
+    assert choice["message"]["completion_token_ids"][:-1] == [500] * 3
+
+
 def test_smollm_refusals_say_why_and_spare_their_neighbours(model, server):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
     bad = {
         "structured output": {"messages": QUESTION, "response_format": {"type": "json_object"}},
         "reads only text": {"messages": image},
+        "the field 'lora_path'": {"prompt": STORY, "lora_path": "mine"},
         "outside the vocabulary": {"prompt": [5, 10**6]},
     }
     good = {"prompt": STORY, "max_tokens": 20, "min_tokens": 20}
     (_, answer), *refusals = server.post(good, *bad.values())
-    for why, (status, refusal) in zip(bad, refusals, strict=True):
-        assert status >= 400 and why in refusal["error"]["message"]
+    assert [status for status, _ in refusals] == [400, 400, 400, 500]
+    for why, (_, refusal) in zip(bad, refusals, strict=True):
+        assert why in refusal["error"]["message"]
     assert [answer["choices"][0]["completion_token_ids"][:-1]] == standalone(model, [STORY], 20)
 
 

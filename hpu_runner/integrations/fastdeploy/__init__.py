@@ -4,11 +4,7 @@ FastDeploy has no hook for a Gaudi runner, so two that exist for other purposes 
 they run: in every one of its processes, and without swallowing errors.
 """
 
-import os
-
-
-def chosen_backend() -> str:
-    return os.environ.get("HPU_RUNNER_BACKEND", "").strip()
+from hpu_runner.integrations import chosen_backend
 
 
 def on_import() -> None:

@@ -12,7 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpu_runner.integrations.fastdeploy import chosen_backend, contract, reports, requests
+from pydantic import create_model, model_validator
+
+from hpu_runner.integrations import chosen_backend
+from hpu_runner.integrations.fastdeploy import contract, reports, requests
 from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner
 from hpu_runner.integrations.fastdeploy.settings import runner_config
 
@@ -30,6 +33,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def apply_early() -> None:
     _restart_worker_with_simulated_card()
     _pass_for_gaudi()
+    _check_http_bodies()
 
 
 def apply() -> None:
@@ -72,6 +76,28 @@ def _pass_for_gaudi() -> None:
                 setattr(current_platform, name, functools.partial(bool, name == "is_intel_hpu"))
     except ImportError:
         raise contract.unsupported("it has no platforms.current_platform") from None
+
+
+def _check_http_bodies() -> None:
+    """The server drops the fields that it lacks, and gives any later refusal status 500."""
+
+    def checked(cls: type, body: Any, parse: Any) -> Any:
+        request = parse(body)
+        if isinstance(body, dict):
+            requests.adopt_or_refuse(body, request)
+        return request
+
+    for name in ("ChatCompletionRequest", "CompletionRequest"):
+        try:
+            protocol = importlib.import_module("fastdeploy.entrypoints.openai.protocol")
+            stock = getattr(protocol, name)
+        except (ImportError, AttributeError):
+            raise contract.unsupported(f"it has no entrypoints.openai.protocol.{name}") from None
+        check: Any = {"checked": model_validator(mode="wrap")(checked)}
+        model = create_model(
+            name, __base__=stock, __module__=stock.__module__, __validators__=check
+        )
+        setattr(protocol, name, model)
 
 
 def _replace_runner() -> None:
@@ -121,7 +147,7 @@ def _check_settings_before_launch() -> None:
 
 
 def _check_requests_at_the_door() -> None:
-    """Only here does a refusal reach the client with its reason.
+    """Later than here, a refusal would not reach the client with its reason.
 
     This is also the last sight of two options that FastDeploy then garbles: it turns temperature 0
     into 1, and a `stop` that is one string into a stop for each of its characters.

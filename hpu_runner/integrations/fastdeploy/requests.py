@@ -36,6 +36,30 @@ KNOWN_OPTIONS = {
     *("n", "stop", "stop_seqs_len", "bad_words"),  # the engine turns these into the others
     *("temp_scaled_logprobs", "top_p_normalized_logprobs"),  # mean nothing without logprobs
 }
+# Fields that FastDeploy's server lacks, and the value with which each asks for nothing.
+_IDLE_VALUES = {
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "ignore_eos": False,
+    "store": False,
+}
+
+
+def adopt_or_refuse(body: dict[str, Any], parsed: Any) -> None:
+    """Account for all of an HTTP body. `parsed` is FastDeploy's model of it, less what it lacks."""
+    fields = vars(parsed)
+    for name, value in body.items():
+        if name in fields or value in (None, [], {}, _IDLE_VALUES.get(name)):
+            continue
+        if name != "logit_bias":
+            raise RequestError(f"FastDeploy does not support the field {name!r}")
+        arguments = parsed.logits_processors_args or {}
+        if "logit_bias" in arguments:
+            raise RequestError("give logit_bias or logits_processors_args.logit_bias, not both")
+        parsed.logits_processors_args = arguments | {"logit_bias": value}
+    if parsed.response_format and parsed.response_format.type != "text":
+        raise RequestError("hpu-runner does not support structured output (response_format)")
+    refuse_unsupported(fields)
 
 
 def refuse_unsupported(request: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hpu_runner import ConfigError, RunnerConfig
-from hpu_runner.integrations.fastdeploy import chosen_backend
+from hpu_runner.integrations import BACKEND_VARIABLE, chosen_backend
 
 
 def runner_config(fd_config: Any) -> RunnerConfig:
@@ -19,6 +19,8 @@ def runner_config(fd_config: Any) -> RunnerConfig:
             f"({cache.block_size})"
         )
     backend: Any = chosen_backend()
+    if backend == "auto":  # the patches and the launcher must know before Paddle has looked
+        raise ConfigError(f"under FastDeploy, {BACKEND_VARIABLE} must name a back end, not auto")
     # The dtype stays the checkpoint's. FastDeploy has no flag for it, and assumes bfloat16.
     return RunnerConfig(
         model=model.model,

@@ -5,17 +5,12 @@ vLLM imports this module in every process once the package is installed, so it s
 
 from __future__ import annotations
 
-import os
 from importlib.metadata import version
 
 from hpu_runner.errors import ConfigError
+from hpu_runner.integrations import BACKEND_VARIABLE, chosen_backend
 
-BACKEND_VARIABLE = "HPU_RUNNER_BACKEND"
 VLLM_VERSION = "0.30.0"
-
-
-def chosen_backend() -> str:
-    return os.environ.get(BACKEND_VARIABLE, "").strip()
 
 
 def register() -> str | None:

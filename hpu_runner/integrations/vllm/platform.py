@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.platforms import Platform, PlatformEnum
 
 from hpu_runner import RequestError
-from hpu_runner.integrations.vllm import chosen_backend
+from hpu_runner.integrations import chosen_backend
 
 # vLLM loads this module partway through its own import, so the rest of it is imported late.
 if TYPE_CHECKING:

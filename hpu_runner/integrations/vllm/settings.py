@@ -6,7 +6,7 @@ from vllm import SamplingParams as VllmSamplingParams
 from vllm.config import VllmConfig
 
 from hpu_runner import ConfigError, RequestError, RunnerConfig, SamplingParams
-from hpu_runner.integrations.vllm import chosen_backend
+from hpu_runner.integrations import chosen_backend
 
 # The runner's settings that vLLM has no flag for. They come by --additional-config.
 _ADDITIONAL = ("quantization", "threads", "device_id", "bucket_plan", "strict_shapes")
