@@ -92,7 +92,8 @@ class Bench:
             return values
         encoder = np.arange(meta.encoder.token_counts.sum())
         decoder = meta.encoder.num_tokens + np.arange(len(meta.decoder.batch_ids))
-        return values[np.concatenate([encoder, decoder])]
+        real: Floats = values[np.concatenate([encoder, decoder])]
+        return real
 
     # Steps.
 

@@ -42,6 +42,10 @@ class Workload:
         def tokens(count: int) -> list[int]:
             return list(map(int, random.integers(info.vocab_size, size=min(count, longest))))
 
+        # A text is read in one step. At worst each character is a token, and a pair adds four.
+        characters = min(room, budget) if info.job == "embed" else min(room, budget) // 2
+        self._texts = [text[: max(1, characters - 4)] for text in _TEXTS]
+
         random = np.random.default_rng(0)
         long = tokens(longest)
         shares_a_block = (long[: block + 1] + tokens(4))[:longest]
@@ -51,8 +55,8 @@ class Workload:
         if self._info.job == "generate":
             return _served(engine.generate(self._prompts, self._greedy))
         if self._info.job == "embed":
-            return [_value(x.embedding, x.error) for x in engine.embed(_TEXTS, truncate=True)]
-        scores = engine.rerank(_TEXTS[0], _TEXTS, truncate=True)
+            return [_value(x.embedding, x.error) for x in engine.embed(self._texts, truncate=True)]
+        scores = engine.rerank(self._texts[0], self._texts, truncate=True)
         return [_value(None if x.score is None else [x.score], x.error) for x in scores]
 
     def exercise(self, engine: Engine) -> None:

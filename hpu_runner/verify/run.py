@@ -21,7 +21,6 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops import registry
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.sim import unproven
 from hpu_runner.profiling.flags import Flags
 from hpu_runner.verify import device
 from hpu_runner.verify.bench import limits_for
@@ -29,6 +28,7 @@ from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.model import Workload, reference_config
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.report import Check, Report, crashed
+from hpu_runner.verify.unproven import unproven
 
 _PACKAGES = ("paddlepaddle", "paddle-intel-hpu", "numpy")
 _SETUP = ("backend", "dtype", "quantization", "block_size")
@@ -53,20 +53,17 @@ def verify(settings: dict[str, Any]) -> Report:
         # The model goes first: the ops' cases would compile shapes that its warmup may have missed.
         model = [Check("greedy tokens", "not checked", "needs --model")]
         costs = device.not_checked("needs --model")
-        trusted: set[str] = set()
+        head_sizes = []
         if checkpoint:
             model, costs = _check_model(config, checkpoint.info, recipes)
-            if backend.compiles_shapes:
-                shape = checkpoint.cache_shape(Ranks())
-                trusted.update(unproven.of_head_size(shape.head_dim))
+            head_sizes.append(checkpoint.cache_shape(Ranks()).head_dim)
         if backend.compiles_shapes:
-            trusted.update(
-                unproven.ALWAYS, unproven.of_block_size(backend.options.limits.block_size)
-            )
+            trusted = unproven(backend.options.limits.block_size, head_sizes)
         else:
+            trusted = []
             costs = device.not_checked(f"{config.backend} compiles nothing, and has no device")
         ops = _check_ops(config)
-    return Report(setup, _versions(), ops, model, costs, sorted(trusted))
+    return Report(setup, _versions(), ops, model, costs, trusted)
 
 
 def _resolve(config: RunnerConfig) -> RunnerConfig:

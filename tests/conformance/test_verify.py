@@ -19,6 +19,7 @@ from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.model import compare_tokens
 from hpu_runner.verify.ops import check_op
+from hpu_runner.verify.unproven import unproven
 
 SMALL = "--block-size 8 --max-model-len 64 --max-num-seqs 4 --max-num-batched-tokens 16"
 BY_NAME = {case.name: case for case in CASES}
@@ -52,7 +53,12 @@ def change(monkeypatch, method, wrapper):
 
 @pytest.mark.parametrize(
     ("name", "result"),
-    [("llama", "greedy tokens"), ("t5", "greedy tokens"), ("bert", "embeddings")],
+    [
+        ("llama", "greedy tokens"),
+        ("t5", "greedy tokens"),
+        ("bert", "embeddings"),
+        ("bert-rerank", "scores"),
+    ],
 )
 @pytest.mark.parametrize("backend", ["sim", "cpu"])
 def test_a_sound_back_end_passes(checkpoint, backend, name, result):
@@ -68,6 +74,11 @@ def test_the_report_says_what_was_not_checked_and_what_is_unproven():
     for text in ("paddlepaddle: 3.", "needs --model", "block size 8", "pad block"):
         assert text in result.stdout
     assert result.stdout.endswith("2 passed, 0 failed, 4 not checked\n")
+
+
+def test_only_sizes_that_the_vendor_never_tested_are_unproven():
+    assert not any("size" in line for line in unproven(64, [128]) + unproven(128, []))
+    assert "head size 80" in unproven(128, [80])[0]
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,8 @@ def test_each_card_has_its_own_recipes_and_counts(card):
     x.exp()
     card.use()
     x.exp()
-    assert (card.compiled, card.launched) == ({"exp": 1}, {"exp": 2})
-    assert (other.compiled, other.launched) == ({"exp": 1}, {"exp": 1})
+    assert (card.compiled, card.counters()["launches"]) == ({"exp": 1}, 2)
+    assert (other.compiled, other.counters()["launches"]) == ({"exp": 1}, 1)
 
 
 def test_two_back_ends_are_charged_apart():

@@ -5,7 +5,6 @@ import paddle
 import pytest
 
 from hpu_runner.errors import DeviceError
-from hpu_runner.ops.sim import unproven
 from hpu_runner.ops.sim.card import CacheLayout
 from tests.support.card_tensors import BF16, assert_close, get, normal, put
 
@@ -249,17 +248,10 @@ def test_only_the_pad_block_may_be_written_twice(vendor, card):
     slots, source = put(np.zeros((2 * BLOCKS * BLOCK, DIM)), BF16), put(np.ones((2, DIM)), BF16)
     for slot in (PAD * BLOCK, 2 * BLOCKS * BLOCK - 1):
         vendor.index_copy_(slots, put([slot, slot]), source, 0)
-    assert card.unproven == {unproven.PAD_WRITES}
+    assert np.flatnonzero(get(slots).any(axis=1)).tolist() == [PAD * BLOCK, len(slots) - 1]
     for slot in (PAD * BLOCK - 1, BLOCKS * BLOCK):
         with pytest.raises(DeviceError, match=f"index {slot} is written twice"):
             vendor.index_copy_(slots, put([slot, slot]), source, 0)
-
-
-def test_untested_sizes_are_allowed_and_listed(vendor, card, rng):
-    call(vendor.fused_block_attention, decode_case(rng)[0])
-    listed = " ".join(card.unproven)
-    assert f"head size {DIM}" in listed
-    assert f"block size {BLOCK}" in listed
 
 
 CASES = {

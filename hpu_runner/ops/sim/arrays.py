@@ -21,7 +21,7 @@ EVERY_DTYPE = (*FLOATS, BOOL, U8, I8, I16, I32, I64)  # of those that the card c
 
 # One buffer over all addresses makes a view cost a single call.
 _FIRST_ADDRESS = 4096
-_MEMORY = (ctypes.c_char * 2**56).from_address(_FIRST_ADDRESS)
+_MEMORY: Any = (ctypes.c_char * 2**56).from_address(_FIRST_ADDRESS)
 _CACHED_ELEMENTS = 1 << 17  # as float32, these fit a core's cache
 
 

@@ -1,4 +1,4 @@
-"""What a card remembers: its recipes, its counts, and what it took on trust."""
+"""What a card remembers: its recipes and its counts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, NoReturn
 import numpy as np
 
 from hpu_runner.errors import DeviceError
-from hpu_runner.ops.sim import plugin, unproven
+from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.arrays import I32, I64, Array
 
 RECIPE_CACHE_SIZE = 10240  # the vendor's default
@@ -44,9 +44,7 @@ class Card:
         self._tally = plugin.Tally()
         self._recipes: OrderedDict[Hashable, Mapping[str, object]] = OrderedDict()
         self.compiled: Counter[str] = Counter()  # recipes, by op
-        self.launched: Counter[str] = Counter()  # by op; copies within the card are not named
         self.fell_back: Counter[str] = Counter()  # by kernel
-        self.unproven: set[str] = set()
         self.cache_layout: CacheLayout | None = None
         self.use()
 
@@ -87,15 +85,8 @@ class Card:
                 f"its recipe was compiled for {name} = {first.get(name)}, not {frozen.get(name)}, "
                 f"and the cache key cannot tell them apart"
             )
-        self.launched[op] += 1
         self._tally.launches += 1
         self._tally.waited = 0
-
-    def check_addresses(self, addresses: Sequence[int], *, may_alias: bool = False) -> None:
-        if not may_alias and len(set(addresses)) < len(addresses):
-            refuse("two arguments start at one address, and its graph would take them for one")
-        if any(address % 128 for address in addresses):
-            self.unproven.add(unproven.UNALIGNED)
 
     def check_writes(self, target: Array, rows: Array, row_elements: int) -> None:
         """`rows` of `target`, each of `row_elements`, are written at once: none may come twice."""
@@ -110,7 +101,11 @@ class Card:
             repeated = repeated[outside.any(axis=0)]
         if len(repeated):
             refuse(f"index {repeated[0]} is written twice, and which write wins is unknown")
-        self.unproven.add(unproven.PAD_WRITES)
+
+
+def check_addresses(addresses: Sequence[int]) -> None:
+    if len(set(addresses)) < len(addresses):
+        refuse("two arguments start at one address, and its graph would take them for one")
 
 
 def check_index(name: str, index: Array, size: int) -> None:

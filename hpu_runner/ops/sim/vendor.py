@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import Array
-from hpu_runner.ops.sim.card import Card, RefusedError, refuse
+from hpu_runner.ops.sim.card import Card, RefusedError, check_addresses, refuse
 from hpu_runner.ops.sim.fused import decode, mlp, qkv, sdpa
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE
 
@@ -52,7 +52,7 @@ class Vendor:
                     for name, value in given.items()
                     if isinstance(value, Tensor)
                 }
-                self.card.check_addresses([x.data_ptr() for x in tensors.values() if x.size])
+                check_addresses([x.data_ptr() for x in tensors.values() if x.size])
                 views = {name: _view(tensor) for name, tensor in tensors.items()}
                 with np.errstate(all="ignore"):
                     result = compute(**given | views)
@@ -67,7 +67,9 @@ class Vendor:
         return op
 
     def _tensor(self, values: Array) -> Tensor:
-        tensor: Tensor = paddle._C_ops.empty(values.shape, _PADDLE_DTYPES[values.dtype], self.place)
+        tensor: Tensor = paddle._C_ops.empty(
+            [*values.shape], _PADDLE_DTYPES[values.dtype], self.place
+        )
         _view(tensor)[...] = values
         return tensor
 

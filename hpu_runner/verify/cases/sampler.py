@@ -137,25 +137,26 @@ def _fed_tokens(bench: Bench) -> Results:
 
 _EVERYTHING = (_temperature, _top_k, _top_p, _min_p, _penalties, _bias, _allowed, _logprobs)
 
+_RUNS: dict[str, Callable[[Bench], Results]] = {
+    "greedy": partial(_sample, options=()),
+    "temperature": partial(_sample, options=(_temperature,)),
+    "top-k": partial(_sample, options=(_temperature, _top_k)),
+    "top-p": partial(_sample, options=(_temperature, _top_p)),
+    "min-p": partial(_sample, options=(_temperature, _min_p)),
+    "penalties": partial(_sample, options=(_penalties,)),
+    "bias and bans": partial(_sample, options=(_bias,)),
+    "allowed tokens": partial(_sample, options=(_temperature, _allowed)),
+    "log-probabilities alone": partial(_sample, options=(partial(_logprobs, count=0),)),
+    "top log-probabilities": partial(
+        _sample, options=(_temperature, partial(_logprobs, count=MAX_LOGPROBS // 2))
+    ),
+    "forced tokens": partial(_sample, options=(_forced, _logprobs)),
+    "every option": partial(_sample, options=_EVERYTHING),
+    "every option, 5,003 tokens": partial(_sample, options=_EVERYTHING, vocab=5003),
+    "rows that fail": partial(_sample, options=(_temperature, _nothing_left), nan_row=3),
+    "tokens fed on the device": _fed_tokens,
+}
+
 CASES = tuple(
-    Case(f"sampler: {name}", run, roundings=2, in_float32=True)
-    for name, run in {
-        "greedy": partial(_sample, options=()),
-        "temperature": partial(_sample, options=(_temperature,)),
-        "top-k": partial(_sample, options=(_temperature, _top_k)),
-        "top-p": partial(_sample, options=(_temperature, _top_p)),
-        "min-p": partial(_sample, options=(_temperature, _min_p)),
-        "penalties": partial(_sample, options=(_penalties,)),
-        "bias and bans": partial(_sample, options=(_bias,)),
-        "allowed tokens": partial(_sample, options=(_temperature, _allowed)),
-        "log-probabilities alone": partial(_sample, options=(partial(_logprobs, count=0),)),
-        "top log-probabilities": partial(
-            _sample, options=(_temperature, partial(_logprobs, count=MAX_LOGPROBS // 2))
-        ),
-        "forced tokens": partial(_sample, options=(_forced, _logprobs)),
-        "every option": partial(_sample, options=_EVERYTHING),
-        "every option, 5,003 tokens": partial(_sample, options=_EVERYTHING, vocab=5003),
-        "rows that fail": partial(_sample, options=(_temperature, _nothing_left), nan_row=3),
-        "tokens fed on the device": _fed_tokens,
-    }.items()
+    Case(f"sampler: {name}", run, roundings=2, in_float32=True) for name, run in _RUNS.items()
 )

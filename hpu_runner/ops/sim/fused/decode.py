@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpu_runner.ops.sim import unproven
 from hpu_runner.ops.sim.arrays import BF16, F16, F32, I64, Array, dot, rounded, wide
 from hpu_runner.ops.sim.card import Card, check_index, refuse
 from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
@@ -145,10 +144,6 @@ def _check_reading(
     expect("linear_weights", linear_weights, BF16, (heads * head_dim, linear_weights.shape[1]))
     check_index("block_list", blocks, len(keys))
     check_index("block_groups", groups, rows + 1)
-    trusted = Card.in_use.unproven
-    trusted.update(unproven.of_head_size(head_dim), unproven.of_block_size(keys.shape[1]))
-    if (groups == rows).any():
-        trusted.add(unproven.SPARE_GROUP)
 
 
 def _attend(
@@ -169,7 +164,7 @@ def _attend(
 
     mapping, bias = wide(mapping), wide(bias)
     # An entry of no row that repeats the one before it changes nothing. Most padding is such.
-    unmapped = ~mapping.any(axis=1)
+    unmapped = np.count_nonzero(mapping, axis=1) == 0
     needed = np.ones(len(blocks), bool)
     needed[1:] = ~(unmapped[1:] & unmapped[:-1]) | (bias[1:] != bias[:-1]).any(axis=1)
     needed[1:] |= (blocks[1:] != blocks[:-1]) | (groups[1:] != groups[:-1])

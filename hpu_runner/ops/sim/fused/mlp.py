@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hpu_runner.ops.sim import unproven
 from hpu_runner.ops.sim.arrays import BF16, F32, Array, dot, ranking, rounded, silu, softmax, wide
 from hpu_runner.ops.sim.card import Card, refuse
 from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
@@ -101,12 +100,9 @@ def fused_gate_moe(
     expect("down_weights", down_weights, BF16, (local, width, hidden))
     if down_weights[0].nbytes % 128:
         refuse("each expert's weights must fill a multiple of 128 bytes")
-    card = Card.in_use
-    if local < experts:
-        card.unproven.add(unproven.OTHER_RANKS_EXPERTS)
     attributes = (top_k, norm_topk_prob, activation, experts_min, experts_max, chunk_size)
     shapes = (hidden_states.shape, gate_weights.shape, down_weights.shape)
-    card.launch("fused_gate_moe", (gate_correction_bias is None, *attributes), shapes, {})
+    Card.in_use.launch("fused_gate_moe", (gate_correction_bias is None, *attributes), shapes, {})
 
     x = wide(hidden_states)
     shares = softmax(x @ gate_weights)

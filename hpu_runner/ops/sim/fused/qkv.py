@@ -4,19 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpu_runner.ops.sim import unproven
-from hpu_runner.ops.sim.arrays import (
-    BF16,
-    F16,
-    FLOATS,
-    I8,
-    U8,
-    Array,
-    dot,
-    rms_norm,
-    rounded,
-    wide,
-)
+from hpu_runner.ops.sim.arrays import BF16, F16, FLOATS, I8, U8, Array, dot, rms_norm, rounded, wide
 from hpu_runner.ops.sim.card import Card, check_index, refuse
 from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
 
@@ -42,7 +30,6 @@ def project_and_rotate(
         refuse(f"{width} outputs are not {num_head} heads of {head_dim} with their keys and values")
     expect("qkv_weights", weights, dtype, (src.shape[1], width)[:: -1 if transpose else 1])
     expect("qkv_biases", biases, dtype, (width,))
-    Card.in_use.unproven.update(unproven.of_head_size(head_dim))
 
     projected = rounded(dot(wide(src), weights, transposed=transpose), dtype)
     if biases is not None:

@@ -2,20 +2,9 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
-from hpu_runner.ops.sim import unproven
-from hpu_runner.ops.sim.arrays import (
-    BF16,
-    F16,
-    F32,
-    Array,
-    dot,
-    rounded,
-    softmax,
-    wide,
-)
+from hpu_runner.ops.sim.arrays import BF16, F16, F32, Array, dot, rounded, softmax, wide
 from hpu_runner.ops.sim.card import Card, refuse
 from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
 
@@ -61,9 +50,7 @@ def fused_sdpa_proj_t(
         _attend(query_states[row], key_value_states[:, row], masks[row], scaling_factor)
         for row in range(rows)
     ]
-    card = Card.in_use
-    card.unproven.update(unproven.of_head_size(head_dim))
-    card.launch(
+    Card.in_use.launch(
         "fused_sdpa_proj",
         (dtype, np.float32(scaling_factor), causal),
         (query_states.shape, key_value_states.shape, (rows * length, hidden)),
@@ -95,7 +82,7 @@ def _attend(queries: Array, keys_values: Array, mask: Array, scale: float) -> Ar
 
 def _is_moderate(x: Array) -> bool:
     """Finite, and so small that no sum of products can overflow."""
-    limit = np.array(min(2.0**50, float(ml_dtypes.finfo(x.dtype).max)), x.dtype)
+    limit = np.array(2.0**50 if x.dtype == BF16 else np.finfo(np.float16).max, x.dtype)
     return bool((x.view(np.uint16) & 0x7FFF).max() <= limit.view(np.uint16))
 
 

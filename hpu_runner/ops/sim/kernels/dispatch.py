@@ -17,7 +17,7 @@ import numpy as np
 
 from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.arrays import I32, I64, Array, Dtype
-from hpu_runner.ops.sim.card import Card, RefusedError, refuse
+from hpu_runner.ops.sim.card import Card, RefusedError, check_addresses, refuse
 from hpu_runner.ops.sim.kernels import phi as c_api
 from hpu_runner.ops.sim.kernels.phi import dtype_attribute, phi, vector
 
@@ -118,7 +118,8 @@ def _run(entry: Kernel, call: plugin.Call) -> None:
 
     if len(inputs.dtypes) > 1:
         refuse(f"its operands mix {' and '.join(sorted(map(str, inputs.dtypes)))}")
-    card.check_addresses(inputs.addresses, may_alias=entry.may_alias)
+    if not entry.may_alias:
+        check_addresses(inputs.addresses)
     results = entry.compute(*values)
     if entry.outputs == 1:
         results = (results,)

@@ -89,9 +89,15 @@ _register(
 _register({"bitwise_not": np.invert}, (I16, I32, BOOL), 1)
 
 _register(
-    {"exp": np.exp, "log": np.log, "abs": np.abs, "sqrt": np.sqrt, "tanh": np.tanh}
-    | {"sin": np.sin, "cos": np.cos, "floor": np.floor, "ceil": np.ceil, "sigmoid": sigmoid}
-    | {"rsqrt": lambda x: 1 / np.sqrt(x), "relu": lambda x: np.maximum(x, 0)},
+    {
+        name: getattr(np, name)
+        for name in ("exp", "log", "abs", "sqrt", "tanh", "sin", "cos", "floor", "ceil")
+    },
+    FLOATS,
+    1,
+)
+_register(
+    {"sigmoid": sigmoid, "rsqrt": lambda x: 1 / np.sqrt(x), "relu": lambda x: np.maximum(x, 0)},
     FLOATS,
     1,
 )
@@ -108,7 +114,8 @@ not_simulated("swiglu", FLOATS, inputs=2)
 def scale(x: Array, factor: float, bias: float, bias_after: bool) -> Array:
     """In float32 whatever the dtype, so integers above 2 ** 24 lose bits."""
     shift = np.float32(bias) * np.float32(1 if bias_after else factor)
-    return (x.astype(F32) * np.float32(factor) + shift).astype(x.dtype)
+    scaled: Array = x.astype(F32) * np.float32(factor) + shift
+    return scaled.astype(x.dtype)
 
 
 @kernel("where", (*FLOATS, I32, I64), Arg.OTHER, Arg.DATA, Arg.DATA)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hpu_runner.ops.sim import arrays, unproven
+from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import BOOL, F32, F64, FLOATS, I32, I64, Array, Dtype, rounded, wide
-from hpu_runner.ops.sim.card import Card, refuse
+from hpu_runner.ops.sim.card import refuse
 from hpu_runner.ops.sim.kernels.dispatch import Arg, kernel, not_simulated
 
 
@@ -44,7 +44,6 @@ def comparable(x: Array) -> Array:
     x = wide(x)
     if x.dtype != F32 or not np.isnan(x).any():
         return x
-    Card.in_use.unproven.add(unproven.NAN_ROWS)
     return np.where(np.isnan(x), np.float32(-np.inf), x)
 
 
@@ -52,7 +51,6 @@ def comparable(x: Array) -> Array:
 def argmax(x: Array, axis: float, keep: bool, flatten: bool, dtype: Dtype) -> Array:
     if flatten:
         refuse("without an axis it reads an empty tensor")
-    Card.in_use.unproven.add(unproven.FIRST_OF_EQUALS)
     indices: Array = comparable(x).argmax(int(axis), keepdims=keep).astype(dtype)
     return indices
 
@@ -75,8 +73,6 @@ def cumsum(x: Array, axis: float, flatten: bool, exclusive: bool, reverse: bool)
         )
     if exclusive or reverse:
         refuse("exclusive and reverse sums are not simulated")
-    if x.ndim > 1:
-        Card.in_use.unproven.add(unproven.MIDDLE_AXIS)
     return wide(x).cumsum(int(axis)).astype(x.dtype)
 
 
