@@ -121,7 +121,7 @@ class BatchChecker:
         if len(slots) < len(requests):
             raise RequestError(
                 f"no slot is free: max_num_seqs is {self._limits.max_num_seqs}",
-                requests[len(slots)].request_id,
+                plan.joining[len(slots)].request_id,
             )
         self._slot_of, self._ended = slot_of, self._ended.copy()
         self._tokens, self._prompt = self._tokens.copy(), self._prompt.copy()
