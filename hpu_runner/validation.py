@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, Valida
 from hpu_runner.errors import RunnerError
 
 _Self = TypeVar("_Self", bound="Settings")
-_PREAMBLE = re.compile("^(Value error,|Input|String|Tuple|Dictionary) ")
+_JARGON = re.compile("^(Value error,|Input|String|Tuple|Dictionary) | after validation")
 
 
 def _refuse_bool(value: object) -> object:
@@ -33,11 +33,14 @@ def unknown_key(key: object, known: Iterable[str]) -> str:
 
 
 def _explain(error: ValidationError, known: Iterable[str], *outer: str) -> str:
-    """The first few findings of `error`, for a model whose fields are `known`."""
+    """The first finding for each of a few fields, of a model whose fields are `known`."""
+    by_field: dict[object, Any] = {}
+    for finding in error.errors():
+        by_field.setdefault(finding["loc"][:1], finding)
     sentences = []
-    for finding in error.errors()[:3]:
+    for finding in list(by_field.values())[:3]:
         where = ".".join(str(part)[:60] for part in (*outer, *finding["loc"]))
-        what = _PREAMBLE.sub("", finding["msg"]).replace("valid tuple", "list")
+        what = _JARGON.sub("", finding["msg"]).replace("valid tuple", "list")
         if finding["type"] == "extra_forbidden":
             sentences.append(unknown_key(where, known))
         elif finding["type"] == "missing":

@@ -35,7 +35,11 @@ class _Commands(click.Group):
             super().invoke(ctx)
             sys.stdout.flush()
         except KeyboardInterrupt:
-            _fail("interrupted", 128 + signal.SIGINT)
+            _interrupted()
+        except ImportError as error:  # what Ctrl-C turns into while Paddle's extension loads
+            if not isinstance(error.__cause__, KeyboardInterrupt):
+                raise
+            _interrupted()
         except BrokenPipeError:
             _discard_stdout()
             sys.exit(128 + signal.SIGPIPE)
@@ -48,6 +52,10 @@ class _Commands(click.Group):
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             _fail(f"{where}{error.strerror or error}", EXIT_USAGE)
+
+
+def _interrupted() -> NoReturn:
+    _fail("interrupted", 128 + signal.SIGINT)
 
 
 def _fail(message: str, status: int) -> NoReturn:

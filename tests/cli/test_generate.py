@@ -128,6 +128,15 @@ def test_a_mistake_exits_with_2_and_its_cause(run, arguments, cause):
     assert cause in done.stderr
 
 
+def test_ctrl_c_while_an_extension_loads_is_no_traceback(run, monkeypatch):
+    def load(engine, config):
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    monkeypatch.setattr(Engine, "__init__", load)
+    done = run("generate", "--prompt", "a")
+    assert (done.exit_code, done.stderr) == (130, "Error: interrupted\n")
+
+
 @pytest.mark.parametrize(
     ("ending", "status"), [("SIGINT", 130), ("closed pipe", 141), ("SIGTERM", 143)]
 )

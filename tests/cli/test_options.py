@@ -63,16 +63,18 @@ def test_a_value_in_the_file_means_what_it_does_as_a_flag(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"stop": [1, 2]},
-        {"stop_token_sequences": [["a", "b"], ["c"]]},
-        {"logit_bias": {1: "a", 2: "b"}},
+        {"stop": [1, 2, 3]},
+        {"allowed_token_ids": ["a", "b", "c"]},
+        {"stop_token_sequences": [["a", "b", "c"], ["d"]]},
+        {"logit_bias": {1: "a", 2: "b", 3: "c"}},
     ],
 )
 def test_a_list_is_checked_only_up_to_its_first_bad_item(options):
     """Collecting a finding for each of a million items took over a minute."""
     with pytest.raises(RequestError) as caught:
         SamplingParams(**options)
-    assert str(caught.value).count("should be") == 1
+    assert str(caught.value).count("should") == 1
+    assert caught.value.__context__.error_count() <= 2  # the item, and perhaps the list's length
 
 
 @pytest.mark.parametrize(
