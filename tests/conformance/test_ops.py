@@ -8,6 +8,7 @@ import pytest
 from hpu_runner.ops import registry
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.cpu import _native
+from hpu_runner.ops.sim import backend as sim_backend
 from hpu_runner.verify.bench import Bench, limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.ops import check_op
@@ -33,9 +34,17 @@ def assert_conforms(case, backend, block_size, dtype, quantization=None):
     assert not any((each.counters() or {}).get("cpu_fallbacks") for each in made)
 
 
+@pytest.fixture(scope="module")
+def vendor():
+    return sim_backend.Vendor(sim_backend.Card())
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: "-".join(filter(None, target)))
 @pytest.mark.parametrize("name", BY_NAME)
-def test_an_op(monkeypatch, name, target):
+def test_an_op(monkeypatch, vendor, name, target):
+    # On a real card all of verify's cases share one process's recipes, so they must not collide.
+    monkeypatch.setattr(sim_backend, "Card", lambda: vendor.card)
+    monkeypatch.setattr(sim_backend, "Vendor", lambda _: vendor)
     backend, path, *precision = target
     if path:
         monkeypatch.setenv("HPU_RUNNER_CPU_ISA", path)
@@ -51,12 +60,8 @@ def test_attention_at_other_block_sizes(name, block_size, backend):
 
 def test_the_cases_reach_every_op_of_the_contract():
     names = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"}
-    unused = names - {
-        "block_bytes",
-        "free_memory",
-        "synchronize",
-        "counters",
-    }  # these compute nothing
+    compute_nothing = {"block_bytes", "free_memory", "synchronize", "counters"}
+    unused = names - compute_nothing
 
     def spy(name, method, *arguments, **named):
         unused.discard(name)
