@@ -20,6 +20,8 @@ _LONGEST_PROMPT = 700  # the reference is slow
 # Logits reach about 32, and what a model's layers add to their error comes to about 4 roundings.
 _LOGIT_ROUNDINGS = 32 * 4
 _POOLED_ROUNDINGS = 16
+# A near tie in a router sends a token to another expert, which is no small change.
+_REROUTED_SHARE = 0.1
 _TEXTS = ("Tides", "The moon pulls on the sea.", "Bread rises when yeast has sugar to feed on.")
 
 
@@ -80,7 +82,9 @@ class Workload:
         if self._info.job == "generate":
             pairs = zip(actual, expected, strict=True)
             results = [(a, e) for a, e in pairs if isinstance(a, Result) and isinstance(e, Result)]
-            return compare_tokens(results, _LOGIT_ROUNDINGS * self._unit)
+            reroutes = self._info.num_experts and self._unit > rounding("float32")
+            excused = _REROUTED_SHARE if reroutes else 0.0
+            return compare_tokens(results, _LOGIT_ROUNDINGS * self._unit, excused)
         got, wanted = np.array(actual), np.array(expected)
         # A score is a logit, whose error does not shrink when it happens to be near 0.
         size = max(np.abs(wanted).max(), float(self._info.job == "rerank"))
@@ -90,12 +94,15 @@ class Workload:
         return [judged(name, error <= tolerance, detail, error=error, tolerance=tolerance)]
 
 
-def compare_tokens(pairs: Sequence[tuple[Result, Result]], tolerance: float) -> list[Check]:
+def compare_tokens(
+    pairs: Sequence[tuple[Result, Result]], tolerance: float, excused: float = 0.0
+) -> list[Check]:
     """Each greedy result beside the reference's, up to the first token in which they differ.
 
-    That is a near tie if the reference puts the two within `tolerance` of each other.
+    That is a near tie if the reference puts the two within `tolerance` of each other. A share
+    `excused` of the positions may be further off than that, in token or in log-probability.
     """
-    errors, near_ties, wrong = [0.0], 0, []
+    errors, near_ties, wrong = [], 0, []
     for index, (actual, expected) in enumerate(pairs):
         assert actual.logprobs and expected.top_logprobs
         steps = zip(actual.token_ids, expected.token_ids, expected.top_logprobs, strict=True)
@@ -108,14 +115,22 @@ def compare_tokens(pairs: Sequence[tuple[Result, Result]], tolerance: float) -> 
             else:
                 wrong.append(f"token {step} of request {index} is {token}, not {wanted}")
             break
-    equal, error = len(errors) - 1, float(np.max(errors))
+    equal, error = len(errors), float(np.max(errors, initial=0))
+    far = sum(not each <= tolerance for each in errors)
+    rerouted = len(wrong) + far <= excused * (equal + near_ties + len(wrong))
     tokens = "; ".join([f"{equal} equal in {len(pairs)} requests", *wrong])
     if near_ties:
         tokens += f"; {near_ties} parted at a near tie"
     logprobs = f"largest difference {error:.1e}, and {tolerance:.1e} is allowed"
+    excuse = "; few enough to be near ties between experts"
+    tokens += excuse if wrong and rerouted else ""
+    logprobs += f"; {far} beyond that{excuse}" if far and rerouted else ""
+    tokens_pass = equal > 0 and (rerouted or not wrong)
     return [
-        judged("greedy tokens", equal > 0 and not wrong, tokens, equal=equal, near_ties=near_ties),
-        judged("log-probabilities", error <= tolerance, logprobs, error=error, tolerance=tolerance),
+        judged("greedy tokens", tokens_pass, tokens, equal=equal, near_ties=near_ties),
+        judged(
+            "log-probabilities", rerouted or not far, logprobs, error=error, tolerance=tolerance
+        ),
     ]
 
 

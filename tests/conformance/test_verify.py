@@ -106,6 +106,16 @@ def test_a_wrong_op_fails_its_case_and_the_model(checkpoint, monkeypatch):
     assert "add" in names["passed"]
 
 
+def test_rerouted_tokens_do_not_hide_wrong_experts(checkpoint, monkeypatch):
+    assert outcome(checkpoint("ernie4_5_moe"))[0] == 0
+    change(
+        monkeypatch,
+        "experts",
+        lambda op, backend, spec: op(backend, replace(spec, experts=spec.experts[::-1])),
+    )
+    assert "greedy tokens" in outcome(checkpoint("ernie4_5_moe"))[1]["failed"]
+
+
 def test_an_op_that_throws_is_reported(checkpoint, monkeypatch):
     change(monkeypatch, "mlp", lambda *_: lambda x: paddle.multiply(x, x))
     status, names = outcome(checkpoint("llama"))
@@ -187,11 +197,22 @@ def test_a_small_fault_shows_even_at_the_tolerance_of_bfloat16(name, method, fau
     assert "where the reference has" in check.detail
 
 
+def result(tokens, **logprobs):
+    return Result(token_ids=tokens, text=None, finish_reason="length", **logprobs)
+
+
+@pytest.mark.parametrize(
+    ("far", "excused", "status"), [(0, 0, "failed"), (1, 0.1, "passed"), (2, 0.1, "failed")]
+)
+def test_only_a_few_positions_are_put_down_to_a_router(far, excused, status):
+    expected = result([1] * 25, top_logprobs=[{1: -1.0}] * 25)
+    actual = result([1] * 24 + [9], logprobs=[-3.0] * far + [-1.0] * (25 - far))
+    tokens, logprobs = compare_tokens([(actual, expected)], 0.5, excused)
+    assert (tokens.status, logprobs.status) == (status, status if far else "passed")
+
+
 @pytest.mark.parametrize(("token", "status"), [(2, "passed"), (3, "failed"), (4, "failed")])
 def test_a_near_tie_is_told_from_a_wrong_token(token, status):
-    def result(tokens, **logprobs):
-        return Result(token_ids=tokens, text=None, finish_reason="length", **logprobs)
-
     expected = result([1, 1, 1], top_logprobs=[{1: -1.0, 2: -1.25, 3: -2.0}] * 3)
     tokens, _ = compare_tokens([(result([1, token, 9], logprobs=[-1.0] * 3), expected)], 0.5)
     assert tokens.status == status
