@@ -26,6 +26,14 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : near_one * power;
 }
 
+// The same to one part in 10,000, for a result that is about to be rounded to bfloat16.
+INLINE Floats rough_exp(Floats x) {
+  const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder));
+  const Floats fraction = fma(x, splat(1.44269504f), kRounder - rounded);
+  const Floats power = Floats((Words(rounded) << 23) + Words(splat(1)));
+  return x < -87.0f ? Floats{} : polynomial(fraction, 1, 0.693283f, 0.242211f, 0.055009f) * power;
+}
+
 // x * sigmoid(gate)
 INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return gate < -87.0f ? Floats{} : x / (1 + exp(-gate));

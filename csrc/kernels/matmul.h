@@ -105,9 +105,21 @@ INLINE void run_sweep(int streams, int rows, const Sweep& sweep, Pair* out) {
   else sweep_floats<kFormat, kRows, kStreams>(sweep, out);
 }
 
+INLINE Index panel_outputs(const Panels& weights) { return weights.gated ? kLanes : kPanelWidth; }
+
+// The rows of an output lie far apart, so the CPU does not see these stores coming.
+INLINE void prefetch_outputs(const Panels& weights, Index panel, int rows, float* out) {
+  const Index count = panel_outputs(weights);
+  for (int r = 0; r < rows; ++r) {
+    for (Index at = 0; at < count; at += 16) {
+      prefetch(out, (r * weights.width + panel * count + at) * sizeof(float));
+    }
+  }
+}
+
 // Adds the bias, activates, gates, and stores one panel's sums for a few rows.
 inline void finish(const Panels weights, Index panel, const Pair* sums, int rows, float* out) {
-  const Index column = panel * (weights.gated ? kLanes : kPanelWidth);
+  const Index column = panel * panel_outputs(weights);
   const Index left = weights.width - column;
   for (int r = 0; r < rows; ++r) {
     float* to = out + r * weights.width + column;
@@ -144,10 +156,11 @@ void multiply_as(const Panels& weights, const Product& product) {
   for (Index row = 0; row < product.rows; row += product.tile_rows) {
     const int rows = min(product.tile_rows, product.rows - row);
     Pair sums[tile_rows(kFormat)];
+    float* out = product.out + row * weights.width;
+    if (tiles > 1) prefetch_outputs(weights, product.first_panel, rows, out);
     run_sweep<kFormat>(product.streams, rows, sweep, sums);
     for (int s = 0; s < product.streams; ++s) {
-      finish(weights, product.first_panel + s * product.panel_step, sums + s * rows, rows,
-             product.out + row * weights.width);
+      finish(weights, product.first_panel + s * product.panel_step, sums + s * rows, rows, out);
     }
     sweep.tile += rows * row_bytes;
     sweep.ahead += weights.panel_bytes / tiles;

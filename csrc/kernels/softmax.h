@@ -24,7 +24,8 @@ INLINE Softmax soften(float* scores, Index begin, Index end) {
   for (Index i = first; i < end; i += kLanes) peak = max(peak, load(scores + i));
   const float largest = max_lanes(peak);
   for (Index i = first; i < end; i += kLanes) {
-    const Floats weights = exp(load(scores + i) - largest);
+    const Floats shifted = load(scores + i) - largest;
+    const Floats weights = kInDots<kFormat> ? rough_exp(shifted) : exp(shifted);
     if constexpr (kInDots<kFormat>) {
       const Words narrowed = narrow(weights, weights);
       std::memcpy(scores + i / 2, &narrowed, kVectorBytes / 2);

@@ -4,7 +4,7 @@ namespace hpu_runner {
 namespace {
 
 // Activations that a thread keeps in its second-level cache while the weights pass by.
-constexpr Index kBandBytes = 512 << 10;
+constexpr Index kBandBytes = 256 << 10;
 
 StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
   for (const StoredMatrix& part : parts) {

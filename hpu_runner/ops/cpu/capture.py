@@ -16,6 +16,8 @@ from hpu_runner.ops.cpu.launcher import HostOp, Instruction, Launcher, Value
 from hpu_runner.ops.cpu.tensors import Results, empty, view
 
 Segment: TypeAlias = Callable[[list[Floats], _native.Pass, Ints], None]
+# These have read an input's value by the time that they write its place. Fewer buffers stay cached.
+_IN_PLACE = (_native.Add, _native.AddNorm, _native.Attention, _native.Mlp)
 
 
 class Captured:
@@ -76,7 +78,13 @@ def _assign_buffers(tape: list[Instruction], result: Value) -> tuple[dict[Value,
     last_use = {v: i for i, (_, inputs, outputs) in enumerate(tape) for v in inputs + outputs}
     place, widths = {result: 0}, [result.shape[1]]
     free: list[int] = []
-    for i, (_, inputs, outputs) in enumerate(tape):
+
+    def release(values: list[Value], now: int) -> None:
+        free.extend(sorted({place[value] for value in values if last_use[value] == now} - {0}))
+
+    for i, (op, inputs, outputs) in enumerate(tape):
+        in_place = isinstance(op, _IN_PLACE)
+        release(inputs if in_place else [], i)
         for value in outputs:
             if value is result:
                 continue
@@ -87,5 +95,5 @@ def _assign_buffers(tape: list[Instruction], result: Value) -> tuple[dict[Value,
             else:
                 place[value] = len(widths)
                 widths.append(value.shape[1])
-        free += sorted({place[value] for value in inputs + outputs if last_use[value] == i} - {0})
+        release(outputs if in_place else inputs + outputs, i)
     return place, widths
