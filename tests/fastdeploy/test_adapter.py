@@ -230,6 +230,7 @@ def parse(body):
         ({"add_special_tokens": False}, "the field 'add_special_tokens'"),
         ({"response_format": SimpleNamespace(type="structural_tag")}, "structured output"),
         ({"guided_regex": "a+"}, "structured output"),
+        ({"logit_bias": {"5": 1000}}, "less than or equal to 100"),
         ({"logit_bias": {"5": 1}, "logits_processors_args": {"logit_bias": {}}}, "not both"),
     ],
 )

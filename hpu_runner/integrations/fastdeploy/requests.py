@@ -60,6 +60,12 @@ def adopt_or_refuse(body: dict[str, Any], parsed: Any) -> None:
     if parsed.response_format and parsed.response_format.type != "text":
         raise RequestError("hpu-runner does not support structured output (response_format)")
     refuse_unsupported(fields)
+    unbounded = {name: fields.get(name) for name in ("min_p", "repetition_penalty")}
+    SamplingParams(**unbounded, logit_bias=_logit_bias(fields))  # raises if one is out of range
+
+
+def _logit_bias(request: Any) -> Any:
+    return (request.get("logits_processors_args") or {}).get("logit_bias") or {}
 
 
 def refuse_unsupported(request: Any) -> None:
@@ -93,7 +99,7 @@ def sampling_params(request: Any, vocab_size: int) -> SamplingParams:
         stop_token_ids=request.get("eos_token_ids"),  # so that min_tokens holds them back
         stop_token_sequences=tuple(tuple(stop) for stop in stops if stop),
         bad_words_token_ids=tuple((token,) for token in banned),
-        logit_bias=(request.get("logits_processors_args") or {}).get("logit_bias") or {},
+        logit_bias=_logit_bias(request),
     )
     listed = {
         "the prompt": request.get("prompt_token_ids"),
