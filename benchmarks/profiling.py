@@ -139,7 +139,7 @@ def made_up_steps(count):
         padded = tuple(size and 1 << (size - 1).bit_length() for size in real)
         lists = (padded[1], real[1], padded[3], padded[2])
         kind = "mixed" if prompt else "decode"
-        facts = StepFacts(kind, real, padded, rows, 32, lists, rows, real[3], 2048, False, False)
+        facts = StepFacts(kind, real, padded, rows, 32, lists, rows, real[3], 2048, False)
         stage_ns = {name: int(rng.lognormvariate(12, 0.3)) for name in STAGES}
         stage_ns["Model"] *= 40 + padded[0]
         began, wall_ns = 1.79e9 + number / 50, sum(stage_ns.values())

@@ -15,14 +15,7 @@ from hpu_runner.config import RunnerConfig
 
 def setup_of(used: RunnerConfig) -> dict[str, Any]:
     """What the figures were measured with. `threads` is each rank's, and only `cpu` has any."""
-    threads = None
-    if used.backend == "cpu":
-        from hpu_runner.ops.cpu.host import usable_cores
-
-        ranks = used.tensor_parallel_size * used.data_parallel_size
-        threads = used.threads or max(1, usable_cores() // ranks)
-    setup = used.model_dump(include={"model", "backend", "dtype", "quantization"})
-    return setup | {"threads": threads}
+    return used.model_dump(include={"model", "backend", "dtype", "quantization", "threads"})
 
 
 def percentiles_ms(seconds: Sequence[float]) -> dict[str, float] | None:

@@ -31,6 +31,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         reserve_stdout()
+        os.environ.setdefault("GLOG_minloglevel", "1")  # or Paddle narrates each rank's connections
         try:
             super().invoke(ctx)
             sys.stdout.flush()

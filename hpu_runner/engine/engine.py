@@ -22,7 +22,7 @@ from hpu_runner.engine.perplexity import sliding_windows
 from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
 from hpu_runner.engine.scheduler import Scheduler
-from hpu_runner.errors import ConfigError, ModelError, RequestError
+from hpu_runner.errors import ConfigError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -116,9 +116,8 @@ class Engine:
     ) -> Perplexity:
         """Scores each token but the first, once, in windows (default: `max_model_len`) that
         start `stride` tokens apart (default: half a window)."""
-        info, limit = self._loop.runner.model_info, self._intake.max_model_len
-        if info.has_source:
-            raise ModelError(f"perplexity needs a causal language model, not {info.architecture}")
+        self._require("perplexity")
+        limit = self._intake.max_model_len
         window = limit if window is None else window
         if not isinstance(window, Integral) or not 2 <= int(window) <= limit:
             raise RequestError(
@@ -158,11 +157,7 @@ class Engine:
         self.close()
 
     def _require(self, job: str) -> None:
-        info = self._loop.runner.model_info
-        if info.job != job:
-            raise ModelError(
-                f"{self.config.model} cannot {job}: it is a {info.architecture}, made to {info.job}"
-            )
+        self._loop.runner.model_info.require(job, self.config.model)
 
     def _generations(
         self, prompts: Iterable[Prompt | None], params: Iterator[SamplingParams], partial: bool

@@ -100,7 +100,7 @@ class Executor:
             vectors = None if pooled is None else self.backend.to_host(pooled)
             self.stats.device_seconds += time.perf_counter() - began
             output = self._post.file(prepared, tokens, vectors)
-        timer.end(partial(step_facts, prepared, self.inputs, warmup=self.shapes.warming_up))
+        timer.end(partial(step_facts, prepared, self.inputs))
         return output
 
     def _prepare_inputs(self, batch: AnyBatch) -> Prepared | None:

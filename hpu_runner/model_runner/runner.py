@@ -77,6 +77,7 @@ class ModelRunner:
             device_id=config.device_id + world.rank,
         )
         self.backend = create_backend(config.backend, options)
+        self.config = config.replace(threads=self.backend.threads or config.threads)
         self.buckets = self._plan_buckets()
         self._profiler = StepProfiler.from_env(
             rank=world.rank,

@@ -54,7 +54,7 @@ class Stats:
         return report
 
 
-def step_facts(prepared: Prepared, inputs: SharedInputs, *, warmup: bool) -> StepFacts:
+def step_facts(prepared: Prepared, inputs: SharedInputs) -> StepFacts:
     step = prepared.step
     encoder, decoder = step.meta.encoder, step.meta.decoder
     rows, padded_rows = len(prepared.yielding.slots), len(step.pooled.starts) if step.pooled else 0
@@ -78,5 +78,4 @@ def step_facts(prepared: Prepared, inputs: SharedInputs, *, warmup: bool) -> Ste
         kv_blocks_held=inputs.blocks_held,
         kv_blocks_total=inputs.tables.pad_block,
         new_shape=prepared.new_shape,
-        warmup=warmup,
     )

@@ -58,8 +58,6 @@ class Checkpoint:
         name = self.info.architecture
         if ranks.tensor.size > 1 and not self._architecture.splits_over_ranks:
             raise ConfigError(f"{name} runs on one rank: tensor_parallel_size must be 1")
-        if ranks.expert_parallel and not self.info.num_experts:
-            raise ConfigError(f"enable_expert_parallel needs experts, and {name} has none")
         shard = self._specs(ranks)
         shard.read_all()
         return shard

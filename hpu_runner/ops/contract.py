@@ -66,6 +66,7 @@ class Backend(ABC):
     # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
     # Every back end accepts padded steps.
     compiles_shapes: ClassVar[bool] = False
+    threads: int | None = None  # how many it computes on, if it has a pool of its own
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options

@@ -30,4 +30,3 @@ class StepFacts:
     kv_blocks_held: int  # entries in their block tables; a shared block counts for each holder
     kv_blocks_total: int
     new_shape: bool  # first time on a back end that compiles shapes
-    warmup: bool

@@ -142,7 +142,6 @@ def test_each_of_two_ranks_holds_about_half_the_weights(checkpoint, name, expert
         ("llama", 4, 1, False, "6 attention heads with 2 KV heads .* can be 1, 2, 6"),
         ("llama", 3, 1, False, "cannot be split over 3 ranks"),
         ("gpt2", 4, 1, False, "can be 1, 2, 3, 6"),
-        ("llama", 2, 1, True, "needs experts"),
         ("qwen3_moe-fused", 2, 3, True, "5 experts cannot be split over 6 ranks"),
         ("bert", 2, 1, False, "runs on one rank"),
         ("t5", 2, 1, False, "runs on one rank"),

@@ -27,7 +27,7 @@ LOG = Path("a.log")
 def facts():
     rows = np.int32(3)
     return StepFacts(
-        "mixed", (100, 2, rows, 9), (128, 2, 4, 16), 4, 4, (2, 2, 16, 4), 4, 11, 64, True, False
+        "mixed", (100, 2, rows, 9), (128, 2, 4, 16), 4, 4, (2, 2, 16, 4), 4, 11, 64, True
     )
 
 

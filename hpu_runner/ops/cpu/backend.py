@@ -24,6 +24,8 @@ _LIVE_MATRICES = 8
 
 
 class CpuBackend(Backend):
+    threads: int
+
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self.path = host.choose_path()
