@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from hpu_runner import ModelForwardBatch, ModelRunner, Request, RunnerConfig, SamplingParams
-from hpu_runner.ops import sim
+from hpu_runner.ops import install_simulator
 from tests.support.checkpoints import write_checkpoint
 
 CONTEXT, STEPS, BLOCKS, HIDDEN = 4096, 100, 512, 72
@@ -68,7 +68,7 @@ def long_checkpoint(folder):
 
 
 def main():
-    sim.install()
+    install_simulator()
     logging.getLogger("hpu_runner").setLevel(logging.ERROR)  # no warmup, so every shape is new
     print("| Sequences | `max_num_seqs` | `max_model_len` |", end="")
     print("".join(f" `{backend}`, blocks of {size} |" for backend, size in PATHS))

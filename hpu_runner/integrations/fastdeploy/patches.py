@@ -21,8 +21,8 @@ from hpu_runner.integrations.fastdeploy.settings import runner_config
 
 _WITH_SIMULATED_CARD = """
 import runpy, sys
-from hpu_runner.ops import sim
-sim.install()
+from hpu_runner.ops import install_simulator
+install_simulator()
 import paddle
 paddle.set_device("cpu")  # for FastDeploy's own tensors; the runner's name their place
 del sys.argv[0]
