@@ -1,4 +1,5 @@
-import gc
+import os
+import subprocess
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -14,7 +15,6 @@ from tests.support.on_card import (
     assert_greedy_as_reference,
     card_engine,
     reference_engine,
-    runner_of,
     write_variant,
 )
 
@@ -60,17 +60,25 @@ def test_what_the_vendors_ops_cannot_serve_is_refused(checkpoint, settings, reas
         card_engine(checkpoint("llama"), **settings)
 
 
-def test_the_cache_takes_most_of_the_cards_memory_and_leaves_room_to_run(checkpoint, monkeypatch):
-    monkeypatch.setenv("HPU_RUNNER_SIM_MEMORY_MB", "1024")
-    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
-    gc.collect()  # earlier tests' tensors would count as taken
-    taken = (1024 << 20) - runner_of(card_engine(checkpoint("llama"))).backend.free_memory()
-    monkeypatch.setenv("HPU_RUNNER_SIM_MEMORY_MB", str((taken >> 20) + 96))
-    limits = {"max_model_len": 1024, "max_num_seqs": 512, "num_blocks": None}
-    engine = card_engine(checkpoint("llama"), strict_shapes=False, **limits)
-    cache = engine.config.num_blocks * runner_of(engine).block_bytes
-    assert 48 << 20 < cache < 96 << 20
-    assert engine.generate([prompt_of(50)], SamplingParams(max_tokens=2))[0].error is None
+SIZE_AND_RUN = """
+import sys
+from hpu_runner import SamplingParams
+from tests.support.on_card import card_engine, runner_of
+
+engine = card_engine(
+    sys.argv[1], strict_shapes=False, max_model_len=1024, max_num_seqs=512, num_blocks=None
+)
+assert engine.generate([[7] * 50], SamplingParams(max_tokens=2))[0].error is None
+print(engine.config.num_blocks * runner_of(engine).block_bytes)
+"""
+
+
+def test_the_cache_takes_most_of_the_cards_memory_and_leaves_room_to_run(checkpoint, pytestconfig):
+    # In a process of its own: here, what other tests left in Paddle's pool would count as taken.
+    settings = {"HPU_RUNNER_SIM_MEMORY_MB": "112", "HPU_WARMUP_BUCKET": "0"}
+    command = [sys.executable, "-c", SIZE_AND_RUN, checkpoint("llama")]
+    printed = subprocess.check_output(command, env=os.environ | settings, cwd=pytestconfig.rootpath)
+    assert 56 << 20 < int(printed) < 112 << 20
 
 
 @pytest.fixture

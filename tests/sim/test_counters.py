@@ -9,6 +9,7 @@ from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.ops import sim
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.sim import card as card_module
+from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.card import Card
 from tests.support.card_tensors import BF16, PLACE, get, put
 
@@ -139,3 +140,12 @@ def test_the_memory_has_the_size_that_is_set(monkeypatch):
         with pytest.raises(ConfigError, match="whole number of MiB"):
             sim.create(OPTIONS)
     assert sim.create(OPTIONS).free_memory() > 64 << 20
+
+
+def test_a_kernel_that_finds_the_card_full_fails_and_the_next_one_runs(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(plugin.load().shared, "memory_total", 0)
+        paddle.device.empty_cache()
+        with pytest.raises(OSError, match="CustomDevice error"):
+            paddle.full([1 << 27], 0.0, "bfloat16", device=PLACE)
+    assert get(paddle.full([2], 3.0, "bfloat16", device=PLACE)).tolist() == [3, 3]

@@ -19,7 +19,7 @@
 // All that is needed of Python's C API, so that its headers are not.
 struct PyObject;
 extern "C" {
-extern PyObject* PyExc_KeyboardInterrupt;
+extern PyObject *PyExc_KeyboardInterrupt, *PyExc_OSError;
 void PyErr_SetObject(PyObject* type, PyObject* value);
 void PyErr_SetString(PyObject* type, const char* message);
 }
@@ -151,6 +151,19 @@ void* KernelAt(size_t slot, std::integer_sequence<int, slots...>) {
 
 EXPORT void* sim_kernel(size_t slot) {
   return KernelAt(slot, std::make_integer_sequence<int, 128>());
+}
+
+// A kernel calls Paddle through this. Paddle throws, as when the card is full, and an exception
+// that unwinds through the interpreter leaves the GIL locked for good.
+using FiveWords = uint64_t(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+
+EXPORT uint64_t sim_guarded(FiveWords* function, uint64_t a, uint64_t b, uint64_t c, uint64_t d,
+                            uint64_t e) {
+  try {
+    return function(a, b, c, d, e);
+  } catch (const std::exception& error) {
+    return PyErr_SetString(PyExc_OSError, error.what()), 0;
+  }
 }
 
 // This library is loaded before Paddle, so it can stand in front of two of Paddle's functions.

@@ -66,7 +66,7 @@ class Plugin:
 
     def __init__(self, path: Path) -> None:
         # Globally, so that it stands in front of two of Paddle's functions (see plugin.cc).
-        library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+        self.library = library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
         self.kernel_address = library.sim_kernel
         self.kernel_address.argtypes = [ctypes.c_size_t]
         self.kernel_address.restype = ctypes.c_void_p

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
+from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.arrays import (
     BF16,
     BOOL,
@@ -24,7 +25,6 @@ from hpu_runner.ops.sim.arrays import (
     view,
 )
 from hpu_runner.ops.sim.card import refuse
-from hpu_runner.ops.sim.plugin import DEVICE_TYPE
 
 # Each dtype's number in the C interface, and in C++, which is how attributes arrive.
 _NUMBERS = {
@@ -50,8 +50,10 @@ class Phi:
             return ctypes.PYFUNCTYPE(result, *arguments)((f"PD_{name}", library))
 
         def getter(name: str, result: Any, *arguments: Any) -> Any:
-            """These end in a pointer to a status, which may be null."""
-            return function(name, result, c_void_p, *arguments, c_void_p)
+            """These may throw. They end in a pointer to a status, which may be null."""
+            signature = ctypes.PYFUNCTYPE(result, c_void_p, c_void_p, *arguments, c_void_p)
+            guarded = signature(("sim_guarded", plugin.load().library))
+            return functools.partial(guarded, library[f"PD_{name}"])
 
         self._rank = getter("TensorGetNumDims", c_int64)
         self._size = getter("TensorGetDim", c_int64, c_size_t)
@@ -76,7 +78,7 @@ class Phi:
     ) -> None:
         """Attributes go unnamed: only a static graph would need them, and the card runs none."""
         self._register(
-            name.encode(), DEVICE_TYPE.encode(), _NUMBERS[dtype][0], 0,
+            name.encode(), plugin.DEVICE_TYPE.encode(), _NUMBERS[dtype][0], 0,
             len(inputs), (c_int * len(inputs))(*inputs), 0, None,
             outputs, (c_int * outputs)(*[TENSOR] * outputs),
             _NO_ADJUSTMENTS, None, address,
