@@ -38,6 +38,7 @@ class TimedBackend(Backend):
     def __init__(self, inner: Backend, profiler: StepProfiler) -> None:
         super().__init__(inner.options)
         self.compiles_shapes = inner.compiles_shapes  # type: ignore[misc]
+        self.threads = inner.threads
         self._inner = inner
         self._profiler = profiler
         self._value_bytes = 2 if inner.options.dtype == "bfloat16" else 4

@@ -125,7 +125,8 @@ def test_the_breakdown_changes_no_token(runner, model, settings, op):
 
 def test_the_breakdown_passes_on_all_of_the_contract_but_replay():
     inherited = {name for name in vars(Backend) if name not in vars(TimedBackend)}
-    assert {name for name in inherited if name[0] != "_"} == {"capture", "compiles_shapes"}
+    set_in_init = {"compiles_shapes", "threads"}
+    assert {name for name in inherited if name[0] != "_"} == {"capture", *set_in_init}
 
 
 def traced_stages(tmp_path):
