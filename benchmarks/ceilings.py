@@ -1,4 +1,4 @@
-"""The speed that no program can pass on this CPU: each step is bound by bytes or by operations."""
+"""What this CPU allows at a weight width: each step is bound by bytes or by operations."""
 
 import json
 import subprocess

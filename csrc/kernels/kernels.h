@@ -29,6 +29,14 @@ struct StoredRow {
   Stored type;
 };
 
+// A weight that its squeezed panel cannot hold. See squeeze.h.
+struct Patch {
+  uint32_t place;
+  uint16_t weight;
+};
+
+constexpr uint32_t kEndOfPatches = UINT32_MAX;
+
 // A weight matrix, cut into panels of two vectors of outputs.
 struct Panels {
   Format format;
@@ -38,7 +46,9 @@ struct Panels {
   const Byte* data;
   const float* bias;  // two vectors for each panel, or null
   Activation activation;
-  bool gated;  // a panel yields one vector: activation(first) * second
+  bool gated;                  // a panel yields one vector: activation(first) * second
+  const Patch* patches;        // null unless the panels are squeezed
+  const Index* first_patches;  // of each panel, and then their number
 };
 
 // Some rows of activations times some panels.
@@ -50,6 +60,7 @@ struct Product {
   Index panel_step;
   int streams;  // panels, read side by side; streams * tile_rows must fit in a tile
   float* out;   // [rows, width]
+  Byte* spare;  // room for one panel that is not squeezed
 };
 
 struct Norm {
@@ -111,6 +122,7 @@ struct Kernels {
   // Weights.
   Index (*panel_bytes)(Format, Index depth);
   void (*pack_panel)(Format, const StoredRow* rows, Index depth, Byte* panel);
+  Index (*squeeze_panel)(const Byte* panel, Index bytes, Byte* to, Patch* patches);  // counts them
   void (*add_weight_row)(const Panels&, Index row, float* out);
 
   // Matrix products. Activations are first packed into tiles of a few rows.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/layout.h"
+#include "kernels/squeeze.h"
 
 namespace hpu_runner {
 namespace {
@@ -15,11 +16,22 @@ struct Sweep {
   const Byte* panel;
   Index stream_bytes;
   Index chunks;
-  Index ahead;       // weights to prefetch, in bytes from `panel`
-  Index ahead_step;  // and how far that moves with each step
+  Index ahead;               // weights to prefetch, in bytes from `panel`
+  Index ahead_step;          // and how far that moves with each step
+  const Expander* squeezed;  // one for each panel, or null
+  Byte* keep;                // where to leave the expanded panel, or null
 };
 
-// Both kernels write out[stream][row].
+template <Format kFormat, int kRows>
+INLINE void add_step(Pair (&sums)[kRows], Pair weights, const Byte* words) {
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    const Byte* word = words + r * kChunkBytes;
+    sums[r].first = add_product<kFormat>(sums[r].first, weights.first, word);
+    sums[r].second = add_product<kFormat>(sums[r].second, weights.second, word);
+  }
+}
+
+// Each kernel writes out[stream][row].
 template <Format kFormat, int kRows, int kStreams>
 KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
   constexpr Format kStep = step_format(kFormat);
@@ -32,14 +44,44 @@ KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
     for (Index step = 0; step < kChunkSteps; ++step) {
       UNROLL for (int s = 0; s < kStreams; ++s) {
         prefetch_pair<kStep>(sweep.panel, ahead + s * sweep.stream_bytes);
-        const Pair w = load_pair<kStep>(weights + s * sweep.stream_bytes);
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const Byte* word = x + r * kChunkBytes + 4 * step;
-          sums[s][r].first = add_product<kFormat>(sums[s][r].first, w.first, word);
-          sums[s][r].second = add_product<kFormat>(sums[s][r].second, w.second, word);
-        }
+        add_step<kFormat>(sums[s], load_pair<kStep>(weights + s * sweep.stream_bytes),
+                          x + 4 * step);
       }
       weights += kPairBytes<kStep>, ahead += sweep.ahead_step;
+    }
+  }
+  UNROLL for (int s = 0; s < kStreams; ++s) {
+    UNROLL for (int r = 0; r < kRows; ++r) out[s * kRows + r] = sums[s][r];
+  }
+}
+
+template <int kRows, int kStreams>
+KERNEL void sweep_squeezed(const Sweep sweep, Pair* out) {
+  constexpr Format kFormat = Format::kBfloat16, kStep = step_format(kFormat);
+  constexpr Index kSteps = 4 * kVectorBytes / kPairBytes<kStep>;  // in four vectors
+  Pair sums[kStreams][kRows] = {};
+  Expander panels[kStreams];
+  UNROLL for (int s = 0; s < kStreams; ++s) panels[s] = sweep.squeezed[s];
+  Halves* keep = reinterpret_cast<Halves*>(sweep.keep);
+  Index ahead = sweep.ahead;
+  for (Index chunk = 0; chunk < sweep.chunks; ++chunk) {
+    const Byte* x = sweep.tile + chunk * kRows * kChunkBytes;
+#pragma GCC unroll 1
+    for (Index step = 0; step < kChunkSteps; step += kSteps, ahead += kSteps * sweep.ahead_step) {
+      UNROLL for (int s = 0; s < kStreams; ++s) {
+        UNROLL for (Index line = 0; line < 3 * kVectorBytes; line += 64) {
+          prefetch(sweep.panel, ahead + s * sweep.stream_bytes + line);
+        }
+        Halves vectors[4];
+        panels[s].next(vectors);
+        if (kStreams == 1 && keep) {
+          UNROLL for (int i = 0; i < 4; ++i)* keep++ = vectors[i];
+        }
+        UNROLL for (Index i = 0; i < kSteps; ++i) {
+          const Byte* pair = reinterpret_cast<Byte*>(vectors) + i * kPairBytes<kStep>;
+          add_step<kFormat>(sums[s], load_pair<kStep>(pair), x + 4 * (step + i));
+        }
+      }
     }
   }
   UNROLL for (int s = 0; s < kStreams; ++s) {
@@ -102,6 +144,7 @@ INLINE void run_sweep(int streams, int rows, const Sweep& sweep, Pair* out) {
   else if (streams != kStreams) run_sweep<kFormat, kStreams + 1>(streams, rows, sweep, out);
   else if (rows != kRows) run_sweep<kFormat, kStreams, kRows - 1>(streams, rows, sweep, out);
   else if constexpr (kFormat == Format::kInt8) sweep_int8<kRows, kStreams>(sweep, out);
+  else if (kSqueezes && sweep.squeezed) sweep_squeezed<kRows, kStreams>(sweep, out);
   else sweep_floats<kFormat, kRows, kStreams>(sweep, out);
 }
 
@@ -142,7 +185,8 @@ template <Format kFormat>
 void multiply_as(const Panels& weights, const Product& product) {
   // A lone tile prefetches a little ahead of itself. Several share out the next panel, so that
   // memory stays busy all the while that they compute.
-  constexpr Index kLead = 2048;
+  const Index lead = product.streams > 2 ? 2048 : 4096;
+  const Index step_bytes = kPairBytes<step_format(kFormat)> * (weights.patches ? 3 : 4) / 4;
   const Index tiles = ceil_div(product.rows, product.tile_rows);
   const Index row_bytes = tile_row_bytes(kFormat, weights.depth);
   Sweep sweep = {
@@ -150,9 +194,17 @@ void multiply_as(const Panels& weights, const Product& product) {
       .panel = weights.data + product.first_panel * weights.panel_bytes,
       .stream_bytes = product.panel_step * weights.panel_bytes,
       .chunks = count_chunks(kFormat, weights.depth),
-      .ahead = tiles == 1 ? kLead : weights.panel_bytes,
-      .ahead_step = ceil_div(kPairBytes<step_format(kFormat)>, tiles),
+      .ahead = tiles == 1 ? lead : weights.panel_bytes,
+      .ahead_step = ceil_div(step_bytes, tiles),
   };
+  Expander squeezed[kMaxStreams];
+  if (weights.patches) {
+    for (int s = 0; s < product.streams; ++s) {
+      squeezed[s] = Expander(weights, product.first_panel + s * product.panel_step);
+      prefetch(squeezed[s].patch, 256);
+    }
+    sweep.squeezed = squeezed, sweep.keep = tiles > 1 ? product.spare : nullptr;
+  }
   for (Index row = 0; row < product.rows; row += product.tile_rows) {
     const int rows = min(product.tile_rows, product.rows - row);
     Pair sums[tile_rows(kFormat)];
@@ -164,6 +216,10 @@ void multiply_as(const Panels& weights, const Product& product) {
     }
     sweep.tile += rows * row_bytes;
     sweep.ahead += weights.panel_bytes / tiles;
+    if (sweep.keep) {  // the other tiles take what the first has expanded
+      sweep.ahead += intptr_t(sweep.panel) - intptr_t(sweep.keep);
+      sweep.panel = sweep.keep, sweep.keep = nullptr, sweep.squeezed = nullptr;
+    }
   }
 }
 

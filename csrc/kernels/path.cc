@@ -11,6 +11,7 @@ extern constinit const Kernels PATH = {
     .lanes = kLanes,
     .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
+    .squeeze_panel = kSqueezes ? squeeze_panel : nullptr,
     .add_weight_row = add_weight_row,
     .tile_rows = tile_rows,
     .tile_row_bytes = tile_row_bytes,

@@ -38,6 +38,8 @@ constexpr float kInfinity = __builtin_inff();
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
 
 template <class T>
 constexpr T min(T a, T b) {
@@ -156,8 +158,6 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(x));
   return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 #else
-  using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
-  using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
   const auto low = [](Ints v) { return Shorts(Halves(v) << 8) >> 8; };
   const auto high = [](Ints v) { return Shorts(v) >> 8; };
   const Words pairs = Words(low(weights) * low(x) + high(weights) * high(x));

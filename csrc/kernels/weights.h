@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/layout.h"
+#include "kernels/squeeze.h"
 
 namespace hpu_runner {
 namespace {
@@ -16,7 +17,7 @@ INLINE Floats widen_float16(Words half) {
 
 // A vector of `row` from input `at` on, with zeros past its `depth`.
 INLINE Floats read_stored(const StoredRow& row, Index at, Index depth) {
-  using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+  using HalfVector = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
   if (!row.data || at >= depth) return Floats{};
   const Index n = min<Index>(depth - at, kLanes);
   const Byte* from = row.data + at * row.stride;
@@ -27,7 +28,7 @@ INLINE Floats read_stored(const StoredRow& row, Index at, Index depth) {
     return load<V>(values);
   };
   if (row.type == Stored::kFloat32) return read(Floats{}, float{});
-  const Words half = __builtin_convertvector(read(Halves{}, uint16_t{}), Words);
+  const Words half = __builtin_convertvector(read(HalfVector{}, uint16_t{}), Words);
   return row.type == Stored::kBfloat16 ? Floats(half << 16) : widen_float16(half);
 }
 
@@ -100,19 +101,32 @@ inline void add_int8_row(const Byte* words, Index depth, float* out) {
   }
 }
 
-inline void add_weight_row(const Panels& weights, Index row, float* out) {
-  const Byte* panel = weights.data + row / kPanelWidth * weights.panel_bytes;
-  const Index column = row % kPanelWidth;
-  if (weights.format == Format::kInt8) return add_int8_row(panel + 4 * column, weights.depth, out);
-  for (Index i = 0; i < weights.depth; ++i) {
-    if (weights.format == Format::kFloat32) {
-      out[i] += load<float>(panel + 4 * (i * kPanelWidth + column));
+inline void add_bfloat16_row(const Panels& weights, Index panel, Index column, float* out) {
+  constexpr Index kInputs = kChunkSteps * step_inputs(Format::kBfloat16);
+  constexpr Index kBytes = panel_bytes(Format::kBfloat16, kInputs);
+  Expander squeezed = weights.patches ? Expander(weights, panel) : Expander();
+  for (Index at = 0; at < weights.depth; at += kInputs) {
+    Halves expanded[kBytes / kVectorBytes];
+    const Byte* chunk = reinterpret_cast<Byte*>(expanded);
+    if (weights.patches) {
+      for (Index i = 0; i < kBytes / kVectorBytes; i += 4) squeezed.next(expanded + i);
     } else {
+      chunk = weights.data + panel * weights.panel_bytes + at / kInputs * kBytes;
+    }
+    for (Index i = 0; i < min(kInputs, weights.depth - at); ++i) {
       const Index place = kBfloat16Dots ? 2 * (i / 2 * kPanelWidth + column) + i % 2
                                         : 2 * (i * kLanes + column % kLanes) + column / kLanes;
-      out[i] += __builtin_bit_cast(float, uint32_t{load<uint16_t>(panel + 2 * place)} << 16);
+      out[at + i] += __builtin_bit_cast(float, uint32_t{load<uint16_t>(chunk + 2 * place)} << 16);
     }
   }
+}
+
+inline void add_weight_row(const Panels& weights, Index row, float* out) {
+  const Index panel = row / kPanelWidth, column = row % kPanelWidth;
+  if (weights.format == Format::kBfloat16) return add_bfloat16_row(weights, panel, column, out);
+  const Byte* words = weights.data + panel * weights.panel_bytes + 4 * column;
+  if (weights.format == Format::kInt8) return add_int8_row(words, weights.depth, out);
+  for (Index i = 0; i < weights.depth; ++i) out[i] += load<float>(words + 4 * i * kPanelWidth);
 }
 
 }  // namespace

@@ -1,10 +1,15 @@
 #include "ops/linear.h"
 
+#include "runtime/paths.h"
+
 namespace hpu_runner {
 namespace {
 
 // Activations that a thread keeps in its second-level cache while the weights pass by.
 constexpr Index kBandBytes = 256 << 10;
+
+// With fewer, as in a pruned or heavily padded matrix, patching costs more than squeezing saves.
+constexpr Index kWeightsPerPatch = 128;
 
 StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
   for (const StoredMatrix& part : parts) {
@@ -45,13 +50,16 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
   const Index lanes = kernels.lanes, depth = parts[0].depth, width = gated ? rows / 2 : rows;
   const Index panel_bytes = kernels.panel_bytes(format, depth);
   panel_count_ = ceil_div(rows, 2 * lanes);
-  memory_ = machine->weights.allocate(panel_count_ * panel_bytes);
   if (!bias.empty()) bias_.resize(panel_count_ * 2 * lanes);
-  panels_ = {format,      depth,         width,
-             panel_bytes, memory_.get(), bias.empty() ? nullptr : bias_.data(),
-             activation,  gated};
+  panels_ = {.format = format,
+             .depth = depth,
+             .width = width,
+             .panel_bytes = panel_bytes,
+             .bias = bias.empty() ? nullptr : bias_.data(),
+             .activation = activation,
+             .gated = gated};
 
-  machine->pool.run(panel_count_, [&](Index panel, int) {
+  const auto pack = [&](Index panel, Byte* to) {
     StoredRow stored[2 * kMaxLanes] = {};
     for (Index i = 0; i < 2 * lanes; ++i) {
       const Index output = gated ? panel * lanes + i % lanes : panel * 2 * lanes + i;
@@ -60,8 +68,46 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
       stored[i] = find_row(parts, row);
       if (!bias.empty()) bias_[panel * 2 * lanes + i] = bias[row];
     }
-    kernels.pack_panel(format, stored, depth, memory_.get() + panel * panel_bytes);
+    kernels.pack_panel(format, stored, depth, to);
+  };
+  if (format != Format::kBfloat16 || !kernels.squeeze_panel || !try_squeezing(pack)) {
+    memory_ = machine->weights.allocate(panel_count_ * panel_bytes);
+    machine->pool.run(panel_count_,
+                      [&](Index panel, int) { pack(panel, memory_.get() + panel * panel_bytes); });
+  }
+  panels_.data = memory_.get();
+}
+
+bool Linear::try_squeezing(const Pack& pack) {
+  const Index whole = panels_.panel_bytes, squeezed = whole / 4 * 3, weights = whole / 2;
+  const Index most = panel_count_ * weights / kWeightsPerPatch, threads = machine->pool.size();
+  Byte* panels = machine->per_thread.get<Byte>(threads * whole);
+  Patch* found = machine->tiles.get<Patch>(threads * (weights + 1));
+  std::vector<std::vector<Patch>> lists(panel_count_);
+  std::atomic<Index> count = 0;
+  memory_ = machine->weights.allocate(panel_count_ * squeezed);
+  machine->pool.run(panel_count_, [&](Index panel, int thread) {
+    if (count > most) return;
+    Byte *from = panels + thread * whole, *to = memory_.get() + panel * squeezed;
+    Patch* own = found + thread * (weights + 1);
+    pack(panel, from);
+    lists[panel].assign(own, own + machine->kernels.squeeze_panel(from, whole, to, own));
+    count += lists[panel].size();
   });
+  if (count > most) {
+    machine->weights.take_back(memory_.get());
+    return false;
+  }
+
+  patches_.reserve(count);
+  first_patches_ = {0};
+  for (const std::vector<Patch>& list : lists) {
+    patches_.insert(patches_.end(), list.begin(), list.end());
+    first_patches_.push_back(patches_.size());
+  }
+  panels_.panel_bytes = squeezed;
+  panels_.patches = patches_.data(), panels_.first_patches = first_patches_.data();
+  return true;
 }
 
 void Linear::run(const Step&, Operands in, Operands out) {
@@ -91,10 +137,13 @@ void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   const Index band_tiles = std::max<Index>(4, kBandBytes / (tile_rows * row_bytes));
   Index bands = ceil_div(tiles, band_tiles);
   if (tiles >= 8 * threads) bands = ceil_div(bands, threads) * threads;  // each keeps to its rows
+  const int useful = panels_.patches && is_amd() ? 2 : kMaxStreams;      // more were slower on Zen
   const int streams =
-      choose_streams(panel_count_, std::min<int>(kMaxStreams, most_rows / tile_rows), threads);
+      choose_streams(panel_count_, std::min<int>(useful, most_rows / tile_rows), threads);
   const Index columns = ceil_div(panel_count_, streams);
-  machine->pool.run(bands * columns, [&](Index task, int) {
+  const Index spare_bytes = kernels.panel_bytes(format, depth());
+  Byte* spare = machine->per_thread.get<Byte>(threads * spare_bytes);
+  machine->pool.run(bands * columns, [&](Index task, int thread) {
     const Index band = task / columns, panel = task % columns;
     const Index first = band * tiles / bands * tile_rows;
     const Index end = std::min((band + 1) * tiles / bands * tile_rows, out.rows);
@@ -104,7 +153,8 @@ void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
                                .first_panel = panel,
                                .panel_step = columns,
                                .streams = int(ceil_div(panel_count_ - panel, columns)),
-                               .out = out[first]});
+                               .out = out[first],
+                               .spare = spare + thread * spare_bytes});
   });
 }
 

@@ -1,6 +1,8 @@
 // activation(x @ weight.T + bias), on packed weights. Every matrix product goes through this.
 #pragma once
 
+#include <functional>
+
 #include "ops/op.h"
 
 namespace hpu_runner {
@@ -32,10 +34,16 @@ class Linear final : public Op {
   }
 
  private:
+  using Pack = std::function<void(Index panel, Byte* to)>;
+
+  bool try_squeezing(const Pack& pack);
+
   Index panel_count_;
   Panels panels_;
   std::shared_ptr<Byte> memory_;
   std::vector<float> bias_;
+  std::vector<Patch> patches_;
+  std::vector<Index> first_patches_;
 };
 
 }  // namespace hpu_runner

@@ -51,6 +51,7 @@ std::shared_ptr<Byte> Arena::allocate(Index bytes) {
   }
   Byte* start = pages_.get() + used_;
   used_ += taken;
+  ASAN_UNPOISON_MEMORY_REGION(start, bytes);
   ASAN_POISON_MEMORY_REGION(start + bytes, taken - bytes);
   return {pages_, start};
 }

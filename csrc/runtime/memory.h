@@ -14,6 +14,7 @@ std::shared_ptr<Byte> map_pages(Index bytes);
 class Arena {
  public:
   std::shared_ptr<Byte> allocate(Index bytes);
+  void take_back(Byte* latest) { used_ = latest - pages_.get(); }
 
  private:
   std::shared_ptr<Byte> pages_;

@@ -10,6 +10,14 @@ namespace paths {
 extern const Kernels avx512_bf16, avx512_vnni, avx512, avx2_vnni, avx2, portable;
 }
 
+bool is_amd() {
+#if defined(HPU_RUNNER_X86)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 std::vector<Path> supported_paths() {
   std::vector<Path> found;
 #if defined(HPU_RUNNER_X86)
@@ -24,8 +32,7 @@ std::vector<Path> supported_paths() {
     found.push_back({"avx512_vnni", &paths::avx512_vnni});
     if (__builtin_cpu_supports("avx512bf16")) {
       // Its dot product has twice the rate of float32 FMA on AMD's cores, and half on Intel's.
-      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(),
-                   {"avx512_bf16", &paths::avx512_bf16});
+      found.insert(is_amd() ? found.begin() : found.end(), {"avx512_bf16", &paths::avx512_bf16});
     }
   }
   if (avx512) found.push_back({"avx512", &paths::avx512});

@@ -14,5 +14,6 @@ struct Path {
 };
 
 std::vector<Path> supported_paths();  // fastest first
+bool is_amd();
 
 }  // namespace hpu_runner

@@ -1,13 +1,15 @@
+import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops.cpu import _native, host
-from hpu_runner.ops.specs import CacheShape
+from hpu_runner.ops.specs import CacheShape, Projection
 from tests.support.cpu import assert_same_bits, normal, projection, run
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
@@ -73,6 +75,16 @@ def test_the_cache_is_resident_only_where_it_is_used(make):
     backend.allocate_cache(shape, 2**30 // backend.block_bytes(shape))
     backend.fill_blocks(range(8), 1.0)
     assert psutil.Process().memory_info().rss - resident < 2**26
+
+
+@pytest.mark.usefixtures("every_path")
+def test_bfloat16_weights_are_resident_in_12_bits(make, rng):
+    backend, spec = make("bfloat16"), Projection(np.tile(normal(rng, 64, 1024), (512, 1)))
+    gc.collect()
+    resident = psutil.Process().memory_info().rss
+    head = backend.head(spec)
+    bits = 8 * (psutil.Process().memory_info().rss - resident) / spec.weight.size
+    assert bits == pytest.approx(16 if backend.path == "portable" else 12, abs=2), head
 
 
 def test_python_threads_may_share_a_back_end(make, rng):

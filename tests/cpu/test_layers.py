@@ -44,6 +44,19 @@ def test_embedding_and_its_tied_head(make, rng, width, hidden):
     np.testing.assert_allclose(run(backend, op.tied_head(), x), logits, atol=tolerance)
 
 
+def test_a_squeezed_table_gives_each_row_back_exactly(make, rng):
+    tokens = cpu.to_bfloat16(normal(rng, 128, 192))
+    tokens.flat[rng.choice(tokens.size, 60, replace=False)] = np.resize(
+        [0, 2.0**-40, -(2.0**-126)], 60
+    )
+    backend = make("bfloat16")
+    op = backend.embedding(EmbeddingSpec(tokens))
+    requests = Requests(backend, CacheShape(1, 1, 2), [128])
+    requests.tables.token_ids[0] = np.arange(128)
+    meta = requests.upload([(0, 0, 128)])
+    np.testing.assert_array_equal(backend.to_host(op(meta.ids_remove_padding, meta)), tokens)
+
+
 def experts_spec(rng, first, count, normalize):
     experts = [
         MlpSpec(projection(rng, 19, 21), projection(rng, 21, 19), projection(rng, 19, 21))

@@ -93,3 +93,19 @@ def test_mlp(make, rng, gated, inner):
     backend, x = make("bfloat16"), normal(rng, 13, 21)
     expected = cpu.mlp(spec, x, cpu.rounding_of(backend))
     np.testing.assert_allclose(run(backend, backend.mlp(spec), x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("strays", [0, 0.002, 0.3], ids=["none", "patched", "too many to squeeze"])
+def test_squeezed_weights_lose_nothing(make, rng, strays):
+    """Rows of every scale, and among them weights far below their panel's largest."""
+    scales = np.repeat(2.0 ** rng.integers(-40, 40, 8), 32)[:, None]
+    weights = cpu.to_bfloat16(normal(rng, 256, 384) * scales)
+    stray = rng.random(weights.shape) < strays
+    weights[stray] *= rng.choice([0, 2.0**-15, -(2.0**-17), 2.0**-60], stray.sum())
+    weights[0, :2], weights[-1, -2:] = 0, 0  # the first and the last place
+    backend, identity = make("bfloat16"), np.eye(384, dtype=np.float32)
+    head = backend.head(Projection(weights))
+    np.testing.assert_array_equal(run(backend, head, identity), weights.T)
+    for rows in (1, 2, 5, 12):
+        for part in (slice(rows), slice(-rows, None)):
+            np.testing.assert_array_equal(run(backend, head, identity[part]), weights.T[part])

@@ -1,4 +1,4 @@
-"""The op contract on the CPU. Activations are float32, whatever the width of the weights."""
+"""The op contract on the CPU. Ops take and yield float32, whatever the width of the weights."""
 
 from __future__ import annotations
 
