@@ -102,8 +102,9 @@ def main(workload, width, rounds, picture, **setup):
     print("|---|---|---|---|---|---|")
     results = {}
     for name, bits in cells:
+        # A busy host only ever lowers a measured limit, so the highest is nearest to the truth.
         limits = [ceiling.tokens_per_s(WORKLOADS[name]) for ceiling in ceilings[bits]]
-        results[name, bits] = summarize(rates[name, bits], limits[0] and statistics.median(limits))
+        results[name, bits] = summarize(rates[name, bits], limits[0] and max(limits))
         print(as_row(name, bits, results[name, bits]))
     print("\nMedian tokens a second:")
     for (name, bits), result in results.items():
