@@ -23,6 +23,7 @@ from paddle.base import core
 from hpu_runner.errors import ConfigError, DeviceError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.ops.groups import Group, Ranks, free_port
+from hpu_runner.ops.host_tensor import host_tensor
 
 _LOOPBACK = "127.0.0.1"
 _JOIN_SECONDS = 300
@@ -164,7 +165,7 @@ class _ProcessGroup(Group):
         return gathered
 
     def host_max(self, values: Ints) -> Ints:
-        x = paddle.to_tensor(values, place=paddle.CPUPlace())
+        x = host_tensor(values.copy())
         self._run(self._host.all_reduce, x, core.ReduceOp.MAX)
         return x.numpy()
 

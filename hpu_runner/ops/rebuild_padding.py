@@ -64,6 +64,8 @@ def rebuild_padding_mixed_v3_1(
     """
     import paddle
 
+    from hpu_runner.ops.host_tensor import host_tensor
+
     slots, decoders = _flat(batch_ids_encoder), np.size(batch_ids_decoder)
     encoder_tokens = output.shape[0] - total_batch_decoder
     if len(slots) > total_batch_encoder or decoders > total_batch_decoder or encoder_tokens < 0:
@@ -92,7 +94,7 @@ def rebuild_padding_mixed_v3_1(
 
     rows = np.zeros(total_batch_encoder + total_batch_decoder, np.int32)
     rows[: len(slots) + decoders] = last_token_rows(starts, lengths, encoder_tokens, decoders)
-    return paddle.index_select(output, paddle.to_tensor(rows, place=output.place), axis=0)
+    return paddle.index_select(output, host_tensor(rows)._copy_to(output.place, True), axis=0)
 
 
 def _flat(values: ArrayLike) -> Ints:

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from hpu_runner.ops.host_tensor import host_tensor
+
 _CACHE_LINE = 64
-_PLACE = paddle.CPUPlace()
 
 
 def empty(shape: tuple[int, ...], dtype: type[np.float32 | np.int32] = np.float32) -> NDArray[Any]:
@@ -23,7 +23,7 @@ def empty(shape: tuple[int, ...], dtype: type[np.float32 | np.int32] = np.float3
 
 
 def wrap(array: NDArray[Any]) -> Tensor:
-    tensor = Tensor(value=array, place=_PLACE, zero_copy=True)
+    tensor = host_tensor(array)
     tensor._array = array  # asking Paddle for it again would take longer than many a kernel
     return tensor
 

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.ops.host_tensor import host_tensor
 
 Array = NDArray[Any]
 
@@ -40,11 +41,7 @@ class Device:
     def put(self, array: Array, *, blocking: bool = True) -> Tensor:
         if self._in_flight is not None:
             self.wait()
-        host = paddle.Tensor(
-            value=np.require(array, requirements=["C", "W"]),
-            place=paddle.CPUPlace(),
-            zero_copy=True,
-        )
+        host = host_tensor(np.require(array, requirements=["C", "W"]))
         tensor: Tensor = host._copy_to(self.place, blocking)
         self._in_flight = None if blocking else host
         return tensor

@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import Dtype, RowOp
+from hpu_runner.ops.host_tensor import host_tensor
 from hpu_runner.ops.specs import (
     EmbeddingSpec,
     ExpertsSpec,
@@ -32,11 +33,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def floats(values: ArrayLike) -> Tensor:
-    return paddle.to_tensor(np.ascontiguousarray(values, np.float32), place=paddle.CPUPlace())
+    return host_tensor(np.array(values, np.float32, order="C", ndmin=1))
 
 
 def ints(values: ArrayLike) -> Tensor:
-    return paddle.to_tensor(np.ascontiguousarray(values, np.int32), place=paddle.CPUPlace())
+    return host_tensor(np.array(values, np.int32, order="C", ndmin=1))
 
 
 def take(x: Tensor, rows: ArrayLike) -> Tensor:
