@@ -4,6 +4,7 @@ python -m benchmarks.python_peers PEER FOLDER WORKLOAD THREADS REPEAT [KV_PRECIS
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ def openvino(folder, threads, work, kv_precision=None):
     settings = {"INFERENCE_NUM_THREADS": threads}
     if kv_precision:
         settings["KV_CACHE_PRECISION"] = kv_precision
+    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still ask for bfloat16 and VNNI
+        settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
     def exactly(count):
         return genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
