@@ -36,13 +36,14 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* work, Index task, int thread);
 
-  struct Range {
+  // Aligned as one word, or Clang turns its atomics into calls to a library that is not linked.
+  struct alignas(8) Range {
     uint32_t begin, end;
   };
 
   // `call` and `work` hold still while one of the tasks is unfinished, so claim one, then read.
   struct alignas(128) Share {
-    alignas(8) std::atomic<Range> unclaimed{Range{}};
+    std::atomic<Range> unclaimed{Range{}};
     Call call = nullptr;
     const void* work = nullptr;
   };
