@@ -1,5 +1,6 @@
 """Models split over ranks, each rank a thread of this process."""
 
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -39,7 +40,8 @@ class ThreadGroup(Group):
 
     def all_reduce(self, x):
         self.reductions += 1
-        np.from_dlpack(x)[...] = sum(self.table.exchange(self.rank, x.numpy()))
+        total = sum(self.table.exchange(self.rank, x.numpy()))
+        ctypes.memmove(x.data_ptr(), total.ctypes.data, total.nbytes)
 
     def all_gather(self, x):
         joined = np.concatenate(self.table.exchange(self.rank, x.numpy()))

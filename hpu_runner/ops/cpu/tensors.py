@@ -30,7 +30,7 @@ def wrap(array: NDArray[Any]) -> Tensor:
 
 def view(tensor: Tensor) -> NDArray[Any]:
     array: NDArray[Any] | None = getattr(tensor, "_array", None)
-    if array is None:  # NumPy 1 marks what it borrows as read-only, and so has to copy
+    if array is None:  # with NumPy 1 or Paddle 3.2 it arrives read-only, and is copied
         return np.require(np.from_dlpack(tensor.contiguous()), requirements="W")
     return array
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import paddle
 
 from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import BOOL, F32, F64, FLOATS, I32, I64, Array, Dtype, rounded, wide
@@ -96,9 +97,11 @@ _RMS_NORM = (
     *(Arg.DATA, Arg.OPTIONAL, Arg.OPTIONAL, Arg.DATA, Arg.OPTIONAL, Arg.FLOAT, Arg.INT),
     *(Arg.FLOAT, Arg.INT, Arg.FLOAT, Arg.FLOAT),
 )
+# Paddle 3.3 renamed the kernel, and gave the old name to one with other arguments.
+_RMS_NORM_NAME = "rms_norm" if paddle.__version__.startswith("3.2.") else "fused_rms_norm_quant"
 
 
-@kernel("fused_rms_norm_quant", FLOATS, *_RMS_NORM, outputs=3, may_alias=True)
+@kernel(_RMS_NORM_NAME, FLOATS, *_RMS_NORM, outputs=3, may_alias=True)
 def rms_norm(
     x: Array,
     ignored_bias: Array | None,
