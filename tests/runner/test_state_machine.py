@@ -6,7 +6,13 @@ from functools import cache
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from hpu_runner import ModelForwardBatch, Request, RequestError
 from tests.support.driving import finish, make_runner, prompt_of, request, tokens_of
@@ -72,6 +78,13 @@ def test_the_runner_follows_its_model(checkpoint):
             super().__init__()
             runner.execute_model(ModelForwardBatch(finished_request_ids=list(NAMES)))
             self.model = Model()
+
+        # Hypothesis switches rules off at random, so from an empty runner few requests would end.
+        @initialize(names=st.sets(st.sampled_from(NAMES), max_size=SLOTS), times=st.integers(0, 8))
+        def under_way(self, names, times):
+            for name in sorted(names):
+                self.join(name)
+            self.advance(4, times)
 
         @rule(
             leave=some,
@@ -143,7 +156,7 @@ def test_the_runner_follows_its_model(checkpoint):
             assert runner.not_need_stop() == bool(self.model.running)
 
     quick = settings(
-        max_examples=40, stateful_step_count=30, derandomize=True, deadline=None, database=None
+        max_examples=100, stateful_step_count=30, derandomize=True, deadline=None, database=None
     )
     run_state_machine_as_test(Machine, settings=quick)
     assert min(outcomes.values()) > 10
