@@ -1,6 +1,5 @@
 """Models split over ranks, each rank a thread of this process."""
 
-import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +12,7 @@ from hpu_runner import ModelRunner
 from hpu_runner.errors import ConfigError
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.groups import Group, Ranks
+from hpu_runner.ops.host_tensor import host_tensor
 from tests.oracle import expected
 from tests.support.against_oracle import assert_same_output, config_for, generate
 
@@ -40,8 +40,7 @@ class ThreadGroup(Group):
 
     def all_reduce(self, x):
         self.reductions += 1
-        total = sum(self.table.exchange(self.rank, x.numpy()))
-        ctypes.memmove(x.data_ptr(), total.ctypes.data, total.nbytes)
+        x.copy_(host_tensor(sum(self.table.exchange(self.rank, x.numpy()))), True)
 
     def all_gather(self, x):
         joined = np.concatenate(self.table.exchange(self.rank, x.numpy()))
