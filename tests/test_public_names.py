@@ -1,149 +1,47 @@
-"""The released interface. A name may be added here; none may go, or change its arguments."""
+"""The released interface. It may grow; nothing in it may go, move or get another default.
 
+Each release's is in `tests/released/`. Adding a name needs no change here or there.
+"""
+
+import copy
 import dataclasses
-import inspect
+import json
 import subprocess
 import sys
+from pathlib import Path
+from typing import Literal
 
 import click
+import pydantic
 import pytest
 
 import hpu_runner
-from hpu_runner.cli.main import main
+from hpu_runner import Engine, RunnerConfig, SamplingParams
+from hpu_runner.cli.profile import compare, profile
+from tests.support.interface import breaks, describe
 
-# Positional order counts, so fields are in order. After `*`, keywords only; `=` marks a default.
-FIELDS = {
-    "Request": "request_id prompt_token_ids sampling_params= block_tables= * output_token_ids= "
-    "num_computed_tokens= token_type_ids=",
-    "ModelForwardBatch": "* finished_request_ids= new_requests= new_block_ids= block_copies= "
-    "num_scheduled_tokens=",
-    "ModelRunnerOutput": "req_ids sampled_token_ids finish_reasons= errors= logprobs= "
-    "prompt_logprobs= pooled=",
-    "TokenLogprobs": "token_id logprob rank top",
-    "Result": "* token_ids text finish_reason logprobs= top_logprobs= prompt_logprobs= "
-    "prompt_top_logprobs= error=",
-    "Delta": "index token_ids text result=",
-    "Embedding": "embedding error=",
-    "Score": "score error=",
-    "Perplexity": "perplexity tokens",
-}
-KEYS = {
-    "RunnerConfig": "model backend dtype quantization max_model_len max_num_seqs "
-    "max_num_batched_tokens block_size num_blocks enable_prefix_caching enable_overlap "
-    "tensor_parallel_size data_parallel_size enable_expert_parallel threads device_id "
-    "bucket_plan strict_shapes",
-    "SamplingParams": "max_tokens min_tokens temperature top_p top_k min_p seed "
-    "repetition_penalty presence_penalty frequency_penalty stop stop_token_ids "
-    "stop_token_sequences bad_words bad_words_token_ids logit_bias allowed_token_ids ignore_eos "
-    "logprobs prompt_logprobs num_beams length_penalty",
-}
-PROPERTY = None
-MEMBERS = {
-    "Engine": {
-        "__init__": "config",
-        "from_pretrained": "model **settings",
-        "generate": "prompts params=",
-        "stream": "prompts params= * partial=",
-        "embed": "texts * truncate=",
-        "rerank": "query texts * truncate=",
-        "perplexity": "text * window= stride= progress=",
-        **dict.fromkeys(["stats", "close"], ""),
-        **dict.fromkeys(["config", "device_seconds"], PROPERTY),
-    },
-    "ModelRunner": {
-        "__init__": "config * apply_stop_rules= rank= rendezvous=",
-        "from_config": "config * apply_stop_rules= rank= rendezvous=",
-        "allocate_cache": "num_blocks=",
-        "check_request": "request",
-        "execute_model": "model_forward_batch=",
-        "submit": "model_forward_batch=",
-        **dict.fromkeys(["load_model", "cache_budget", "warm_up", "not_need_stop"], ""),
-        **dict.fromkeys(["stats", "close"], ""),
-        **dict.fromkeys(["block_bytes", "device_seconds"], PROPERTY),
-        **dict.fromkeys(["forward_meta", "share_inputs"], PROPERTY),
-    },
-    "PendingStep": {"result": ""},
-}
-ERRORS = {
-    "RunnerError": Exception,
-    "ConfigError": ValueError,
-    "ModelError": ValueError,
-    "RequestError": ValueError,
-    "DeviceError": RuntimeError,
-}
-FUNCTIONS = {
-    "ops": {
-        "install_simulator": "",
-        "rebuild_padding_v3_1": "output batch_ids total_batch seq_lens_encoder is_prompt "
-        "* encoder_starts=",
-        "rebuild_padding_mixed_v3_1": "output batch_ids_encoder total_batch_encoder "
-        "batch_ids_decoder total_batch_decoder seq_lens_encoder * encoder_starts=",
-    },
-    "profiling": {"report": "*logs"},
-}
-# A name of `KEYS` stands for a flag for each of its keys. Arguments are in capitals.
-COMMANDS = {
-    "generate": "RunnerConfig SamplingParams --chat --config --input --json --prompt --stats",
-    "bench": "RunnerConfig SamplingParams --batch --chat --config --json --new-tokens "
-    "--prompt-len --repeat --request-rate --workload",
-    "perplexity": "RunnerConfig --config --input --json --stride --window",
-    "embed": "RunnerConfig --config --input --json --truncate",
-    "rerank": "RunnerConfig --config --input --json --query --truncate",
-    "profile compare": "--json --threshold A B",
-    "profile plan": "--budget --json --save LOGS",
-    "profile report": "--html --json LOGS",
-    "buckets": "RunnerConfig --config --json --save",
-    "verify": "RunnerConfig --config --json",
-}
+RELEASES = sorted((Path(__file__).parent / "released").glob("*/interface.json"))
+VARIABLES = """
+    HPU_RUNNER_BACKEND HPU_RUNNER_CPU_ISA HPU_RUNNER_SIM_MEMORY_MB HPU_WARMUP_BUCKET
+    HPU_WARMUP_MODEL_LEN MAX_PREFILL_NUM SEQUENCE_STEP_PREFILL CONTEXT_BLOCK_STEP_PREFILL
+    BATCH_STEP_DECODE BLOCK_STEP_DECODE HPU_PROFILE_LOG HPU_PERF_BREAKDOWN_SYNC_MODE HPU_PROFILE_OPS
+    HPU_PROFILE_MAX_MB HPU_PROFILE_KEEP HABANA_PROFILE PROFILE_START PROFILE_END
+    HPU_PROFILE_TRACE_DIR
+"""
 
 
-def spelled(function):
-    words = []
-    for name, each in inspect.signature(function).parameters.items():
-        if each.kind is each.KEYWORD_ONLY and "*" not in words:
-            words.append("*")
-        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
-        words.append(stars + name + ("" if each.default is each.empty else "="))
-    return " ".join(word for word in words if word != "self")
+def broken():
+    today = describe()
+    return [line for path in RELEASES for line in breaks(json.loads(path.read_text()), today)]
 
 
-def test_the_package_exports_these_and_no_more():
-    assert hpu_runner.__all__ == sorted([*FIELDS, *KEYS, *MEMBERS, *ERRORS, "ForwardMeta"])
+def test_all_that_was_released_is_kept():
+    assert RELEASES and broken() == []
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_fields(name):
-    record = getattr(hpu_runner, name)
-    assert dataclasses.is_dataclass(record)
-    assert spelled(record) == FIELDS[name]
-
-
-@pytest.mark.parametrize("name", KEYS)
-def test_keys(name):
-    settings = getattr(hpu_runner, name)
-    assert set(settings.model_fields) == set(KEYS[name].split())
-    assert spelled(settings.replace) == "**changes"
-
-
-@pytest.mark.parametrize("name", MEMBERS)
-def test_members(name):
-    found = {
-        member: PROPERTY if isinstance(value, property) else spelled(value)
-        for member, value in inspect.getmembers(getattr(hpu_runner, name))
-        if not member.startswith("_") or member in MEMBERS[name]
-    }
-    assert found == MEMBERS[name]
-
-
-@pytest.mark.parametrize("name", ERRORS)
-def test_errors(name):
-    assert {hpu_runner.RunnerError, ERRORS[name]} <= set(getattr(hpu_runner, name).__mro__)
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions(name):
-    module = getattr(hpu_runner, name)
-    assert {each: spelled(getattr(module, each)) for each in module.__all__} == FUNCTIONS[name]
+def test_the_released_environment_variables_are_still_named():
+    source = "".join(path.read_text() for path in Path(hpu_runner.__file__).parent.rglob("*.py"))
+    assert [name for name in VARIABLES.split() if f'"{name}"' not in source] == []
 
 
 def test_what_a_runner_shows(checkpoint):
@@ -158,36 +56,10 @@ def test_what_a_runner_shows(checkpoint):
     ]
     for holder, names in shown:
         assert set(names.split()) <= set(dir(holder))
-    assert " ".join(runner.share_inputs) == (
+    assert " ".join(runner.share_inputs).startswith(
         "ids_remove_padding block_list_encoder block_indices_encoder "
         "block_list_decoder block_indices_decoder"
     )
-
-
-def flags_by_command(group, path=()):
-    found, context = {}, click.Context(group)
-    for name in group.list_commands(context):
-        command = group.get_command(context, name)
-        if isinstance(command, click.Group):
-            found |= flags_by_command(command, (*path, name))
-        else:
-            found[" ".join((*path, name))] = {
-                flag if flag.startswith("-") else flag.upper()
-                for parameter in command.params
-                for flag in parameter.opts
-            }
-    return found
-
-
-def test_commands_and_flags():
-    def expanded(word):
-        keys = KEYS.get(word, "").replace("_", "-").split()
-        return [f"--{key}" for key in keys] or [word]
-
-    assert flags_by_command(main) == {
-        name: {flag for word in words.split() for flag in expanded(word)}
-        for name, words in COMMANDS.items()
-    }
 
 
 def test_no_public_name_imports_paddle():
@@ -196,3 +68,85 @@ def test_no_public_name_imports_paddle():
         "from hpu_runner.profiling import *; sys.exit('paddle' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+# Planted changes. Each is a function of `monkeypatch`.
+
+
+def method(name, function):
+    return lambda patch: patch.setattr(Engine, name, function, raising=False)
+
+
+def score(*fields):
+    made = dataclasses.make_dataclass("Score", fields)
+    return lambda patch: patch.setattr(hpu_runner, "Score", made)
+
+
+def keys(settings, **changes):
+    def plant(patch):
+        changed = pydantic.create_model(settings.__name__, __base__=settings, **changes)
+        patch.setattr(hpu_runner, settings.__name__, changed)
+
+    return plant
+
+
+def parameters(edit):
+    return lambda patch: patch.setattr(compare, "params", edit(copy.copy(compare.params)))
+
+
+def threshold(*spellings, **settings):
+    option = click.Option(spellings, **settings)
+    return parameters(lambda params: [p for p in params if p.name != "threshold"] + [option])
+
+
+SCORE, ERROR, LABEL = ("score", float), ("error", str, None), ("label", str, None)
+BREAKING = {
+    "an export goes": lambda patch: patch.setattr(hpu_runner, "__all__", hpu_runner.__all__[1:]),
+    "a method goes": lambda patch: patch.delattr(Engine, "rerank"),
+    "a context manager goes": lambda patch: patch.delattr(Engine, "__enter__"),
+    "a property turns method": method("device_seconds", lambda self: 0),
+    "an argument goes": method("embed", lambda self, texts: 0),
+    "an argument is renamed": method("embed", lambda self, inputs, *, truncate=False: 0),
+    "arguments swap": method("rerank", lambda self, texts, query, *, truncate=False: 0),
+    "an argument cuts in": method("generate", lambda self, prompts, lora=None, params=None: 0),
+    "an argument turns keyword": method("generate", lambda self, prompts, *, params=None: 0),
+    "an argument loses its name": method("embed", lambda self, texts, /, *, truncate=False: 0),
+    "a default changes": method("embed", lambda self, texts, *, truncate=True: 0),
+    "a new argument is required": method("embed", lambda self, texts, *, truncate=False, n: 0),
+    "a field goes": score(SCORE),
+    "a field cuts in": score(SCORE, LABEL, ERROR),
+    "a key's default changes": keys(SamplingParams, temperature=(float, 1.0)),
+    "a new key is required": keys(SamplingParams, planted=(int, ...)),
+    "a choice goes": keys(RunnerConfig, dtype=(Literal["auto", "bfloat16"], "auto")),
+    "an error loses a base": lambda patch: patch.setattr(
+        hpu_runner, "ConfigError", type("ConfigError", (hpu_runner.RunnerError,), {})
+    ),
+    "a command goes": lambda patch: patch.delitem(profile.commands, "compare"),
+    "a flag is renamed": threshold("--least", default=10),
+    "a flag's default changes": threshold("--threshold", default=5),
+    "a flag loses its value": threshold("--threshold", is_flag=True),
+    "a command's arguments swap": parameters(lambda params: params[::-1]),
+}
+HARMLESS = {
+    "a method": method("planted", lambda self: 0),
+    "a last argument": method("generate", lambda self, prompts, params=None, lora=None: 0),
+    "a keyword": method("embed", lambda self, texts, *, batch=1, truncate=False: 0),
+    "a last field": score(SCORE, ERROR, LABEL),
+    "a key": keys(SamplingParams, planted=(int, 1)),
+    "a choice": keys(RunnerConfig, dtype=(Literal["auto", "fp8", "bfloat16", "float32"], "auto")),
+    "a command": lambda patch: patch.setitem(profile.commands, "planted", click.Command("planted")),
+    "a flag's second spelling": threshold("--threshold", "--least", default=10),
+}
+
+
+@pytest.mark.parametrize("change", BREAKING)
+def test_a_planted_break_is_caught(monkeypatch, change):
+    BREAKING[change](monkeypatch)
+    assert broken()
+
+
+@pytest.mark.parametrize("addition", HARMLESS)
+def test_an_addition_is_allowed(monkeypatch, addition):
+    before = describe()
+    HARMLESS[addition](monkeypatch)
+    assert describe() != before and broken() == []

@@ -1,0 +1,19 @@
+# Every key of 0.1.0.
+model: llama
+backend: sim
+dtype: bfloat16
+quantization: null
+max_model_len: 64
+max_num_seqs: 4
+max_num_batched_tokens: 32
+block_size: 16
+num_blocks: 12
+enable_prefix_caching: false
+enable_overlap: yes
+tensor_parallel_size: 1
+data_parallel_size: 1
+enable_expert_parallel: off
+threads: 1
+device_id: 0
+bucket_plan: "plan.json"
+strict_shapes: true
