@@ -1,9 +1,8 @@
-"""Settings that check themselves, and word pydantic's findings as one sentence."""
+"""Settings that check themselves, and report pydantic's findings in one line."""
 
 from __future__ import annotations
 
 import difflib
-import re
 import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
@@ -12,8 +11,22 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, Valida
 
 from hpu_runner.errors import RunnerError
 
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
 _Self = TypeVar("_Self", bound="Settings")
-_JARGON = re.compile("^(Value error,|Input|String|Tuple|Dictionary) | after validation")
+# What other programs call a key, where the nearest spelling would point to another.
+_ELSEWHERE = {
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
+    **dict.fromkeys(("max_length", "num_predict", "n_predict"), "max_tokens"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words"), "stop"),
+    **dict.fromkeys(("enable_thinking", "add_generation_prompt"), "chat_template_kwargs"),
+    "do_sample": "temperature",
+    "input_ids": "prompt_token_ids",
+    "max_seq_len": "max_model_len",
+}
+_ALIKE = 0.75  # below this, keys share only a word such as "tokens"
 
 
 def _refuse_bool(value: object) -> object:
@@ -27,20 +40,33 @@ Float = Annotated[float, BeforeValidator(_refuse_bool)]
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(key)[:100], list(known), n=1)
+    """The message for a key that is not among `known`, with a hint if one is likely meant."""
+    meant = _ELSEWHERE.get(str(key), str(key)[:100])
+    nearest = difflib.get_close_matches(meant, list(known), n=1, cutoff=_ALIKE)
+    if str(key) in _ELSEWHERE and nearest != [meant]:
+        nearest = []
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     return f"unknown key {reprlib.repr(key)}{hint}"
 
 
+def _in_words(finding: ErrorDetails) -> str:
+    """pydantic's message, to follow a key's name."""
+    if finding["type"] == "value_error":
+        return str(finding["ctx"]["error"])  # one of our validators wrote it
+    if finding["type"] == "tuple_type":
+        return "should be a list"  # users write lists; tuples only keep them frozen
+    return finding["msg"].removeprefix("Input ")
+
+
 def _explain(error: ValidationError, known: Iterable[str], *outer: str) -> str:
     """The first finding for each of a few fields, of a model whose fields are `known`."""
-    by_field: dict[object, Any] = {}
+    by_field: dict[object, ErrorDetails] = {}
     for finding in error.errors():
         by_field.setdefault(finding["loc"][:1], finding)
     sentences = []
     for finding in list(by_field.values())[:3]:
         where = ".".join(str(part)[:60] for part in (*outer, *finding["loc"]))
-        what = _JARGON.sub("", finding["msg"]).replace("valid tuple", "list")
+        what = _in_words(finding)
         if finding["type"] == "extra_forbidden":
             sentences.append(unknown_key(where, known))
         elif finding["type"] == "missing":
