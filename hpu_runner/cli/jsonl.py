@@ -21,12 +21,15 @@ MAX_NESTING = 32
 
 _CHUNK_BYTES = 2**16
 _FORM = "each line should be one JSON object"
+_NOT_LINES = f"the input is JSON over several lines, but {_FORM}; `jq -c '.[]'` splits an array"
+_OPENER = re.compile(r"\s*(\[|\[?\s*\{|\[\s*\{.*,)\s*")
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the surrogates stand for bytes that are not UTF-8
 
 
 @dataclass
 class Line:
-    """`fields` has neither `id` nor the keys that were null."""
+    """One request as it was read. `fields` has neither `id` nor the keys that were null."""
 
     number: int | None  # in its file, from 1; None for a request from the command line
     id: str | int
@@ -45,24 +48,40 @@ class Line:
 def read_jsonl(
     file: io.BufferedIOBase, keys: Collection[str], may_wait: Callable[[], bool] = lambda: True
 ) -> Iterator[Line | None]:
-    """A line's default id is its index among the lines that are not blank.
+    """The file's lines. A line's default id is its index among those that are not blank.
 
     Gives None when a pipe has nothing yet, and `may_wait` says that there is other work to do.
+    Raises `RequestError` for a file in another format, where every line would be a bad one.
     """
     number = index = 0
+    opener: Line | None = None  # a first line that may open a JSON value of many lines
     for text in _text_lines(file, may_wait):
         if text is None:
             yield None
             continue
         number += 1
-        if len(text) > MAX_LINE_CHARACTERS or text.lstrip("\ufeff").strip():
-            line = Line(number, index, {})
-            try:
-                _fill(line, _parse(text), keys)
-            except RequestError as error:
-                line.error = error.reason
-            index += 1
-            yield line
+        if number == 1 and text.startswith(_UTF16_MARKS):
+            raise RequestError("the input is UTF-16, not UTF-8 text; save the file as UTF-8")
+        text = text.lstrip("\ufeff")  # files that were joined keep a byte-order mark each
+        if len(text) <= MAX_LINE_CHARACTERS and not text.strip():
+            continue
+        line = Line(number, index, {})
+        try:
+            _fill(line, _parse(text), keys)
+        except RequestError as error:
+            line.error = error.reason
+        index += 1
+        if index == 1 and _OPENER.fullmatch(text):
+            opener = line
+            continue
+        if opener is not None:
+            if line.error is not None or text[0].isspace():
+                raise RequestError(_NOT_LINES)
+            yield opener
+            opener = None
+        yield line
+    if opener is not None:
+        yield opener
 
 
 def estimate_lines(file: io.BufferedIOBase) -> int | None:
@@ -75,8 +94,8 @@ def estimate_lines(file: io.BufferedIOBase) -> int | None:
 
 
 def _text_lines(file: io.BufferedIOBase, may_wait: Callable[[], bool]) -> Iterator[str | None]:
-    """Not `readline`, which would stall the running requests while a pipe is silent."""
-    utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    """The lines as text. `readline` would stall the running requests while a pipe is silent."""
+    utf8 = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
     decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
     pieces: list[str] = []
     length, chunk = 0, None
@@ -101,7 +120,7 @@ def _parse(text: str) -> dict[str, Any]:
         raise RequestError("not UTF-8 text; save the file as UTF-8")
     too_deep = RequestError(f"nested more than {MAX_NESTING} deep, the limit")
     try:
-        value = json.loads(text.lstrip("\ufeff").strip(), object_pairs_hook=without_duplicates)
+        value = json.loads(text.strip(), object_pairs_hook=without_duplicates)
     except json.JSONDecodeError as error:
         what = error.msg.removesuffix(" at")
         raise RequestError(f"not valid JSON: {what} at column {error.colno}; {_FORM}") from None
