@@ -64,10 +64,25 @@ class BertConfig(ModelConfig):
 
 
 class Bert(Architecture[BertConfig]):
-    names = ("BertModel", "BertForSequenceClassification")
+    names = (
+        "BertModel",
+        "BertForSequenceClassification",
+        "BertForMaskedLM",
+        "BertForPreTraining",
+        "BertForNextSentencePrediction",
+        "BertForTokenClassification",
+        "BertForQuestionAnswering",
+        "BertForMultipleChoice",
+    )
     config_type = BertConfig
-    # An embedding model keeps the pooler that it was pretrained with, and does not use it.
-    harmless_tensors = r"(bert\.)?(embeddings\.position_ids|pooler\.dense\.(weight|bias))"
+
+    @property
+    def harmless_tensors(self) -> str:  # type: ignore[override]
+        """An embedding uses neither the pooler nor the head that the encoder was trained with."""
+        unused = r"(bert\.)?(embeddings\.position_ids|pooler\.dense\.(weight|bias))|cls\..*"
+        if any(name.startswith("BertFor") for name in self.config.architectures):
+            return rf"{unused}|(classifier|qa_outputs)\.(weight|bias)"
+        return unused
 
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
         info = replace(
@@ -153,7 +168,13 @@ class Bert(Architecture[BertConfig]):
 
     def norm(self, name: str) -> NormSpec:
         hidden, eps = self.config.hidden_size, self.config.layer_norm_eps
-        return self.read.norm(f"{self.root}{name}.LayerNorm", hidden, eps, centered=True)
+        norm = f"{self.root}{name}.LayerNorm"
+        if f"{norm}.gamma" in self.read:  # TensorFlow's names, in the first checkpoints
+            weight, bias = (
+                self.read.tensor(f"{norm}.{part}", hidden) for part in ("gamma", "beta")
+            )
+            return NormSpec(weight, eps, centered=True, bias=bias)
+        return self.read.norm(norm, hidden, eps, centered=True)
 
     @cached_property
     def root(self) -> str:
