@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,31 @@ from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.files.hub import find_folder
 from hpu_runner.models.files.json_file import read_object
 from hpu_runner.models.files.tensor_files import read_headers
+from hpu_runner.models.files.tokenizer_file import find_end_token
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import CacheShape
 
+# Names in config.json for a network that is implemented: older spellings, and other heads.
+_OTHER_NAMES = {"LLaMAForCausalLM": "LlamaForCausalLM", "GPT2DoubleHeadsModel": "GPT2LMHeadModel"}
+_TRAINING_HEADS = r"(v_head|multiple_choice_head)\.summary\.(weight|bias)"
+
 
 class Checkpoint:
+    """A model's folder, whose config and tensors agree with an architecture."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._architecture, self._config = _read_config(folder)
         self._tensors = read_headers(folder)
         whole = self._specs(Ranks())
         whole.read_all()
-        whole.read.refuse_unread(whole.harmless_tensors)
+        whole.read.refuse_unread(f"{whole.harmless_tensors}|{_TRAINING_HEADS}")
         self.info = whole.describe(folder, self._general_info(whole.read))
+        if self.info.job == "generate":
+            self.info = _with_tokenizer_end(self.info, find_end_token(folder))
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> Checkpoint:
@@ -81,6 +91,13 @@ class Checkpoint:
         )
 
 
+def _with_tokenizer_end(info: ModelInfo, token: int | None) -> ModelInfo:
+    """A model tuned for chat often names the end of a turn in its tokenizer's settings alone."""
+    if token is None or token in info.eos_token_ids or token >= info.vocab_size:
+        return info
+    return replace(info, eos_token_ids=(*info.eos_token_ids, token))
+
+
 def _read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
     path = folder / "config.json"
     values = read_object(path)
@@ -95,7 +112,7 @@ def _read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
         )
     config = architecture.config_type.parse(values, path)
     for name in config.architectures:
-        if name not in architecture.names:
+        if _OTHER_NAMES.get(name, name) not in architecture.names:
             raise ModelError(
                 f"{path}: architecture {name!r} is not implemented; "
                 f"{model_type} models run as {' or '.join(architecture.names)}"

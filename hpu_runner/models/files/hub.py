@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hpu_runner.errors import ModelError
@@ -16,19 +17,13 @@ from hpu_runner.models.files.sentence_files import (
     pooling_files,
 )
 from hpu_runner.models.files.tensor_files import INDEX, SINGLE, no_weights, weight_files
+from hpu_runner.models.files.tokenizer_config import TOKENIZER_CONFIG, TOKENIZER_FILES
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
-_SMALL_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    INPUT_CONFIG,
-    MODEL_CONFIG,
-    MODULES,
-    INDEX,
-)
+_GENERATION_CONFIG = "generation_config.json"
+_OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES, INPUT_CONFIG, MODEL_CONFIG, MODULES)
+
+_log = logging.getLogger("hpu_runner")
 
 
 class _UnreachableError(ModelError):
@@ -36,11 +31,14 @@ class _UnreachableError(ModelError):
 
 
 def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
-    """`check_config` gets the folder of a download before any weights, and may refuse it."""
+    """The model's folder, as an absolute path, since the program may change its own.
+
+    `check_config` gets the folder of a download before any weights, and may refuse it.
+    """
     try:
         folder = Path(model).expanduser()
         if folder.is_dir():
-            return folder
+            return folder.absolute()
         if folder.exists():
             raise ModelError(f"{model} is a file: give the folder that holds config.json")
     except (OSError, RuntimeError) as error:
@@ -49,43 +47,63 @@ def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
         raise ModelError(f"{model!r} is neither a folder nor a Hugging Face model name")
 
     cached = _cached(model)
-    if cached and (cached / "tokenizer.json").exists():
+    unknown = _unknown_files(model) if cached else []
+    if cached and not unknown:
         return cached
     try:
-        return _download(model, check_config)
+        # A cached model is completed, and never updated.
+        return _download(model, cached.name if cached else None, check_config)
     except _UnreachableError:
-        if cached is None:
+        if cached is None or not _runs_without(cached, unknown):
             raise
         return cached
 
 
 def _cached(model: str) -> Path | None:
-    """The cached snapshot, if it has all that decides the model's output."""
-    # Importing the hub's download code would cost more than loading a small model does.
-    from huggingface_hub import constants
+    """The cached snapshot, if it has the config and the weights."""
+    from huggingface_hub import try_to_load_from_cache
 
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        config = read_object(folder / "config.json")
+        config = try_to_load_from_cache(model, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent.absolute()
         needed = [*weight_files(folder), *pooling_files(folder)]
     except (OSError, ValueError):
         return None
-    if config.get("architectures") == ["BertModel"]:
-        needed.append(MODULES)  # transformers caches an embedding model without its pooling
     return folder if all((folder / file).exists() for file in needed) else None
 
 
-def _download(model: str, check_config: Callable[[Path], object]) -> Path:
+def _unknown_files(model: str) -> list[str]:
+    """The optional files that the cache neither holds nor knows the model to lack."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return [file for file in _OPTIONAL_FILES if try_to_load_from_cache(model, file) is None]
+
+
+def _runs_without(folder: Path, unknown: list[str]) -> bool:
+    """Whether a snapshot will do as it is. Names the files that most models have and it lacks."""
+    config = read_object(folder / "config.json")
+    is_encoder = config.get("model_type") == "bert"
+    reranks = config.get("architectures") == ["BertForSequenceClassification"]
+    if is_encoder and not reranks and MODULES in unknown:
+        return False  # transformers caches an embedding model without its pooling
+    usual = [TOKENIZER_CONFIG] if is_encoder else [_GENERATION_CONFIG, TOKENIZER_CONFIG]
+    if missed := " and ".join(file for file in usual if file in unknown):
+        _log.warning("the hub cannot be reached, so the cached model runs without %s", missed)
+    return True
+
+
+def _download(model: str, commit: str | None, check_config: Callable[[Path], object]) -> Path:
     from huggingface_hub import constants, hf_hub_download, model_info
 
     with _explained(model):
-        listing = model_info(model, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        listing = model_info(model, revision=commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     offered = {file.rfilename for file in listing.siblings or ()}
     if "config.json" not in offered:
         raise ModelError(f"{model} has no config.json")
     with _explained(model):
-        folder = Path(hf_hub_download(model, "config.json")).parent
+        folder = Path(hf_hub_download(model, "config.json", revision=commit)).parent.absolute()
     check_config(folder)
     if not offered & {SINGLE, INDEX}:
         raise no_weights(model, offered)
@@ -96,10 +114,23 @@ def _download(model: str, check_config: Callable[[Path], object]) -> Path:
                 hf_hub_download(model, file, revision=folder.name)
 
     # Weights come last, so that a snapshot which has them has the rest.
-    fetch(*_SMALL_FILES)
+    fetch(*_OPTIONAL_FILES, INDEX)
     fetch(*pooling_files(folder))
     fetch(*([SINGLE] if SINGLE in offered else weight_files(folder)))
+    _record_absent(folder, [file for file in _OPTIONAL_FILES if file not in offered])
     return folder
+
+
+def _record_absent(snapshot: Path, files: list[str]) -> None:
+    """Leave the cache's own mark for a file that does not exist.
+
+    The client leaves it only after a header that mirrors drop, and every start would ask again.
+    """
+    for file in files:
+        mark = snapshot.parent.parent / ".no_exist" / snapshot.name / file
+        with suppress(OSError):  # a read-only cache
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
 @contextmanager

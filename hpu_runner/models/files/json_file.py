@@ -1,4 +1,4 @@
-"""A checkpoint's JSON files, however an editor saved them."""
+"""Reads a checkpoint's text and JSON files, however an editor saved them."""
 
 from __future__ import annotations
 
@@ -23,6 +23,13 @@ def read_bytes(path: Path) -> bytes:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(path, data)
     return data
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_json(path: Path) -> Any:

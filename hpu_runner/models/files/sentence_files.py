@@ -42,6 +42,7 @@ class _ModelConfig(Fields):
     prompts: dict[str, str | None] = Field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: NotImplementedFlag = False
+    activation_fn: str | None = None
 
     @property
     def default_prompt(self) -> str:
@@ -66,6 +67,18 @@ def with_text_rules(folder: Path, info: ModelInfo) -> ModelInfo:
         text_prefix=_ModelConfig.read_optional(folder / MODEL_CONFIG).default_prompt,
         lower_case=given.do_lower_case,
     )
+
+
+def read_activation(folder: Path) -> str | None:
+    """The class that a reranker's files name for its logit to pass through, such as Sigmoid."""
+    config = read_object(folder / "config.json")
+    section = config.get("sentence_transformers")
+    named = (
+        _ModelConfig.read_optional(folder / MODEL_CONFIG).activation_fn
+        or (section.get("activation_fn") if isinstance(section, dict) else None)
+        or config.get("sbert_ce_default_activation_function")
+    )
+    return str(named).rpartition(".")[2] if named else None
 
 
 def pooling_files(folder: Path) -> list[str]:
