@@ -93,6 +93,10 @@ class RunnerConfig(Settings):
     strict_shapes: bool = Field(
         default=False, description="Make a shape that warmup missed an error, not a warning."
     )
+    generation_config: Literal["auto"] | None = Field(
+        default=None,
+        description="auto takes sampling defaults, or a reranker's sigmoid, from the checkpoint.",
+    )
 
     @model_validator(mode="after")
     def _check_together(self) -> RunnerConfig:

@@ -64,6 +64,8 @@ class _Path(NamedTuple):
 
 
 class BeamSearch(Generation):
+    """A generation that keeps several continuations alive, and answers with the best."""
+
     def __init__(
         self,
         request: Request,
@@ -71,9 +73,13 @@ class BeamSearch(Generation):
         max_len: int,
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
+        *,
+        is_source: bool,
     ) -> None:
         prompt_len = len(request.prompt_token_ids)
-        super().__init__(request, params, prompt_len + 1, end_tokens, tokenizer)
+        super().__init__(
+            request, params, prompt_len + 1, end_tokens, tokenizer, is_source=is_source
+        )
         self._max_new = max_len - prompt_len
         self._length = 0  # new tokens in each live beam
         self._paths = {self.runs[0]: _Path(0.0)}

@@ -1,102 +1,84 @@
-"""Renders chat messages as transformers does, in Jinja's sandbox: a template is a stranger's."""
+"""A checkpoint's chat templates: from messages, tools and switches to the text of a prompt."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from hpu_runner.engine.messages import Message, for_template
+from hpu_runner.engine.template_process import TemplateProcess
+from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.errors import ModelError, RequestError
+from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.models.files.tokenizer_config import read_chat_templates
 
-from hpu_runner.errors import RequestError
-from hpu_runner.models.files.json_file import read_bytes, read_object, without_nulls
+CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
+
+# In transformers and vLLM these are arguments of the call, and never reach a template.
+_NOT_VARIABLES = {
+    *("messages", "tools", "continue_final_message", "chat_template", "tokenize", "padding"),
+    *("truncation", "max_length", "tokenizer_kwargs", "sanitize_control_tokens"),
+}
+# Follows the words to be continued. Whether its space survives shows if the template trims them.
+_CUT = "THE_ANSWER_GOES_ON_FROM_HERE "
 
 
 class ChatTemplate:
-    """Its faults are `RequestError`s, because prompts that are not chats can still run."""
+    """Renders chats. Its faults are `RequestError`s, because other prompts can still run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, max_characters: int) -> None:
+        self._tokens, self._max_characters = tokenizer.named_tokens, max_characters
+        self._process = TemplateProcess()
+        self._sources: dict[str, str] = {}
+        self._fault = "this model has no chat template; give it a plain prompt"
+        if tokenizer.config.sanitize_control_tokens:
+            self._fault = "sanitize_control_tokens, in tokenizer_config.json, is not implemented"
+            return
         try:
-            config = _read_optional(folder / "tokenizer_config.json")
-            source = _template_source(folder, config)
-            self._template = _environment().from_string(source) if source else None
-            self._tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json"))
-            self._tokens |= _named_tokens(config)
-        except Exception as error:
-            raise RequestError(f"the model's chat template cannot be read: {error}") from None
+            self._sources = read_chat_templates(folder, tokenizer.config)
+        except ModelError as error:
+            self._fault = f"the chat template cannot be read: {error}"
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """The conversation, up to where the assistant's answer starts."""
-        if self._template is None:
-            raise RequestError("this model has no chat template; give it a plain prompt")
-        plain = [_checked(number, message) for number, message in enumerate(messages, 1)]
-        try:
-            return self._template.render(
-                self._tokens, messages=plain, tools=None, documents=None, add_generation_prompt=True
-            )
-        except Exception as error:  # a template can fail in any way that Python can
-            raise RequestError(f"the chat template refused the messages: {error}") from None
+    def render(self, messages: Sequence[object], params: SamplingParams) -> str:
+        """The conversation, up to where the model's words start."""
+        use_tools = params.tools is not None and "tool_use" in self._sources
+        source = self._sources.get("tool_use" if use_tools else "default")
+        if not source or not isinstance(source, str):
+            raise RequestError(self._fault)
+        switches, continues = params.chat_template_kwargs, params.continue_final_message
+        if reserved := sorted(_NOT_VARIABLES & switches.keys()):
+            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}")
+        if continues and switches.get("add_generation_prompt"):
+            raise RequestError("continue_final_message rules out add_generation_prompt")
 
+        converted = for_template(messages, source)
+        if continues:
+            _mark_end(converted[-1])
+        variables = {
+            **self._tokens,
+            "documents": None,
+            "add_generation_prompt": not continues,
+            **switches,
+            "messages": converted,
+            "tools": params.tools,
+        }
+        text = self._process.render(source, variables, self._max_characters)
+        return _up_to_mark(text) if continues else text
 
-def _checked(number: int, message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"message {number} should have a role and a content")
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise RequestError(f"the content of message {number} should be text")
-    return without_nulls(dict(message))  # templates ask whether a key is there
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_object(path) if path.exists() else {}
-
-
-def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_bytes(path).decode("utf-8-sig")
-    source = config.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    return source
+    def close(self) -> None:
+        self._process.close()
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, each saved as text or as an object with a content."""
-    return {
-        name: value if isinstance(value, str) else value["content"]
-        for name, value in config.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
+def _mark_end(message: Message) -> None:
+    content = message["content"]
+    if content and isinstance(content, list):
+        content[-1]["text"] += _CUT
+    else:
+        message["content"] = (content or "") + _CUT
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here it is just its body."""
-
-    tags = {"generation"}  # noqa: RUF012 - Jinja declares it so
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        next(parser.stream)
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+def _up_to_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_CUT.strip())
+    if not mark:
+        raise RequestError("continue_final_message: the chat template leaves that message out")
+    return before if after.startswith(" ") else before.rstrip()

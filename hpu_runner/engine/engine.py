@@ -18,7 +18,7 @@ from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.intake import Intake, Prompt
 from hpu_runner.engine.loop import StepLoop
-from hpu_runner.engine.perplexity import sliding_windows
+from hpu_runner.engine.perplexity import Windows, checked_sizes
 from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
 from hpu_runner.engine.scheduler import Scheduler
@@ -92,10 +92,11 @@ class Engine:
         """
         self._require("generate")
         prompts = _several(prompts, "prompts")
+        _refuse_bare_prompt(prompts)
         return self._deltas(self._generations(prompts, _one_each(params, prompts), partial))
 
     def embed(self, texts: Iterable[str], *, truncate: bool = False) -> list[Embedding]:
-        """A text over `max_model_len` is refused, unless `truncate` lets it lose its end."""
+        """A text over `max_model_len` is refused, unless `truncate` lets it be cut."""
         self._require("embed")
         pooled = self._pool(([text] for text in _several(texts, "texts")), truncate)
         return [Embedding(values, error) for values, error in pooled]
@@ -117,25 +118,22 @@ class Engine:
         """Scores each token but the first, once, in windows (default: `max_model_len`) that
         start `stride` tokens apart (default: half a window)."""
         self._require("perplexity")
-        limit = self._intake.max_model_len
-        window = limit if window is None else window
-        if not isinstance(window, Integral) or not 2 <= int(window) <= limit:
-            raise RequestError(
-                f"window should be from 2 to max_model_len ({limit}); got {window!r}"
-            )
+        window, stride = checked_sizes(window, stride, self._intake.max_model_len)
         if not isinstance(text, Sequence | np.ndarray):
             raise RequestError(f"expected text or token ids, got {type(text).__name__}")
-        tokens = self._intake.tokenizer_for("text").encode(text) if isinstance(text, str) else text
-        windows = sliding_windows(len(tokens), window, stride)
-        prompts = (tokens[start:end] for start, end, _ in windows)
+        intake = self._intake
+        tokens = intake.tokenizer_for("text").encode_long(text) if isinstance(text, str) else text
+        windows = Windows(tokens, window, stride, intake.start_tokens)
+        prompts = map(windows.prompt, range(windows.count))
         params, sums = SamplingParams(max_tokens=1, prompt_logprobs=0), []
         with closing(self.stream(prompts, params, partial=False)) as deltas:
             hidden = None if progress else True  # None: shown on a terminal
-            for delta in tqdm(deltas, total=len(windows), unit="window", delay=1, disable=hidden):
+            for delta in tqdm(deltas, total=windows.count, unit="window", delay=1, disable=hidden):
                 assert delta.result is not None
                 if delta.result.error or not delta.result.prompt_logprobs:
                     raise RequestError(str(delta.result.error))
-                sums.append(math.fsum(delta.result.prompt_logprobs[-windows[delta.index].scored :]))
+                new = windows.num_scored(delta.index)
+                sums.append(math.fsum(delta.result.prompt_logprobs[-new:]))
         scored = len(tokens) - 1
         return Perplexity(math.exp(-math.fsum(sums) / scored), scored)
 
@@ -148,6 +146,7 @@ class Engine:
         }
 
     def close(self) -> None:
+        self._intake.close()
         self._loop.close()
 
     def __enter__(self) -> Engine:
@@ -227,6 +226,14 @@ def _several(values: Iterable[T], what: str) -> Iterable[T | str]:
     if isinstance(values, Mapping | bytes) or not isinstance(values, Iterable):
         raise RequestError(f"expected a list of {what}, got {type(values).__name__}")
     return values
+
+
+def _refuse_bare_prompt(prompts: Iterable[object]) -> None:
+    """One chat, or one list of token ids, would run as a bad prompt for each of its items."""
+    if isinstance(prompts, Sequence | np.ndarray) and len(prompts):
+        for kind, what in ((Mapping, "one chat's messages"), (Integral, "one prompt's token ids")):
+            if all(isinstance(item, kind) for item in prompts):
+                raise RequestError(f"expected a list of prompts, got {what}: put them in a list")
 
 
 def _one_each(params: Params, prompts: Iterable[object]) -> Iterator[SamplingParams]:

@@ -1,4 +1,4 @@
-"""The job of completing one prompt."""
+"""The completion of one prompt."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from hpu_runner.model_runner.sampling_params import SamplingParams
 
 
 class Generation(Job):
-    """`params` are the user's; `request` has what the runner should make of them."""
+    """One prompt's output so far: its tokens, text and log-probabilities.
+
+    `params` are the user's; `request` has what the runner should make of them. The output's text
+    continues the prompt's, unless the prompt `is_source`, which an encoder reads.
+    """
 
     def __init__(
         self,
@@ -20,11 +24,14 @@ class Generation(Job):
         max_len: int,
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
+        *,
+        is_source: bool,
     ) -> None:
         super().__init__(request, max_len, params.num_beams)
         self.params = params
         self._end_tokens = end_tokens
-        self._text = tokenizer and TextStream(tokenizer, params.stop, params.min_tokens)
+        before = () if is_source else request.prompt_token_ids
+        self._text = tokenizer and TextStream(tokenizer, params.stop, params.min_tokens, before)
         self._output: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
+from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
 from hpu_runner.engine.generation import Generation
+from hpu_runner.engine.model_defaults import SamplingDefaults, wants_sigmoid
 from hpu_runner.engine.pooling import PoolingJob
 from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
@@ -17,7 +18,6 @@ from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from hpu_runner.engine.chat_template import ChatTemplate
     from hpu_runner.model_runner.runner import ModelRunner
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or chat messages
@@ -31,14 +31,33 @@ _NOT_A_PROMPT = "a prompt should be text, a list of token ids or a list of chat 
 
 
 class Intake:
-    """Each method raises `RequestError` for a request that could not run."""
+    """The way in for requests: applies the checkpoint's template, tokenizer and defaults.
+
+    Each method raises `RequestError` for a request that could not run.
+    """
 
     def __init__(self, runner: ModelRunner, pool: BlockPool) -> None:
         assert runner.config.max_model_len is not None
         self.max_model_len = runner.config.max_model_len
         self._max_characters = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
         self._runner, self._info, self._pool = runner, runner.model_info, pool
-        self._tokenizer = Tokenizer.find(runner.model_folder)
+        folder, job = runner.model_folder, self._info.job
+        self._tokenizer = tokenizer = Tokenizer.find(folder)
+        self._chat_template = (
+            ChatTemplate(folder, tokenizer, self._max_characters) if tokenizer else None
+        )
+        apply = runner.config.generation_config == "auto"
+        self._defaults = SamplingDefaults(folder, apply=apply) if job == "generate" else None
+        self._sigmoid = job == "rerank" and wants_sigmoid(folder, apply=apply)
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before every text."""
+        return self._tokenizer.frame[0] if self._tokenizer else []
+
+    def close(self) -> None:
+        if self._chat_template:
+            self._chat_template.close()
 
     def tokenizer_for(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -48,7 +67,12 @@ class Intake:
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {type(params).__name__}")
-        tokens = self._prompt_tokens(prompt)
+        tokens = self._prompt_tokens(prompt, params)
+        if not params.model_fields_set.isdisjoint(CHAT_OPTIONS):
+            params = params.replace(**dict.fromkeys(CHAT_OPTIONS))
+        if self._defaults:
+            params = self._defaults.fill(params)
+        is_source = self._info.has_source
         if self._info.decoder_start_token_id is not None:
             tokens.append(self._info.decoder_start_token_id)
         eos = () if params.ignore_eos else self._info.eos_token_ids
@@ -60,12 +84,12 @@ class Intake:
             self._checked(Request("", tokens, params.replace(num_beams=1)))
             self._check_beams_fit(params.num_beams, len(tokens), max_len)
             request = Request("", tokens, step_params)
-            return BeamSearch(request, params, max_len, ends, self._tokenizer)
+            return BeamSearch(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
         request = self._checked(Request("", tokens, self._without_text(params)))
         # As in the runner, a request ends for length when it has filled the cache.
         max_len = min(max_len, self._pool.num_blocks * self._pool.block_size + 1)
-        return Generation(request, params, max_len, ends, self._tokenizer)
+        return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
     def pooling(self, texts: list[str], truncate: bool) -> PoolingJob:
         """`texts` is one text, or a pair."""
@@ -81,29 +105,29 @@ class Intake:
                 "shorten it, or ask to truncate"
             )
         typed = types if self._info.num_token_types > 1 else None
-        return PoolingJob(self._checked(Request("", tokens, token_type_ids=typed)))
+        return PoolingJob(self._checked(Request("", tokens, token_type_ids=typed)), self._sigmoid)
 
-    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
+    def _prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            tokens = self._chat_tokens(prompt, params)
+        elif chat_option := next((key for key in CHAT_OPTIONS if getattr(params, key)), None):
+            raise RequestError(f"{chat_option} is for the chat template, and this is no chat")
+        elif isinstance(prompt, str):
             tokenizer = self.tokenizer_for("a text prompt")
             tokens = tokenizer.encode(self._bounded(prompt)) if prompt else []
-        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
-            tokenizer = self.tokenizer_for("a chat")
-            if len(prompt) > MAX_MESSAGES:
-                raise RequestError(f"a chat can have {MAX_MESSAGES:,} messages at most")
-            text = self._chat_template.render(cast(Sequence[Mapping[str, Any]], prompt))
-            tokens = tokenizer.encode(self._bounded(text), add_special_tokens=False)
         else:
             tokens = _token_ids(prompt)
         if not tokens:
             raise RequestError("the prompt is empty")
         return tokens
 
-    @cached_property
-    def _chat_template(self) -> ChatTemplate:
-        from hpu_runner.engine.chat_template import ChatTemplate  # Jinja is slow to import
-
-        return ChatTemplate(self._runner.model_folder)
+    def _chat_tokens(self, messages: Sequence[object], params: SamplingParams) -> list[int]:
+        tokenizer = self.tokenizer_for("a chat")
+        assert self._chat_template is not None
+        if len(messages) > MAX_MESSAGES:
+            raise RequestError(f"a chat can have {MAX_MESSAGES:,} messages at most")
+        text = self._chat_template.render(messages, params)
+        return tokenizer.encode(text, add_special_tokens=False)
 
     def _bounded(self, text: object, truncate: bool = False) -> str:
         if not isinstance(text, str):
@@ -113,6 +137,8 @@ class Intake:
                 f"a text of {len(text)} characters is too long: "
                 f"max_model_len is {self.max_model_len} tokens"
             )
+        if self._tokenizer and self._tokenizer.truncation_side == "left":
+            return text[-self._max_characters :]
         return text[: self._max_characters]
 
     def _without_text(self, params: SamplingParams) -> SamplingParams:

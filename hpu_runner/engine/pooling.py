@@ -1,14 +1,18 @@
-"""The job of turning one text, or a pair, into an embedding or a score."""
+"""Turns one text, or a pair, into an embedding or a score."""
 
 from __future__ import annotations
 
 from hpu_runner.engine.job import Job, TokenRun
+from hpu_runner.engine.model_defaults import sigmoid
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 
 
 class PoolingJob(Job):
-    def __init__(self, request: Request) -> None:
+    """One pass through an encoder. With `as_probability`, its values go through a sigmoid."""
+
+    def __init__(self, request: Request, as_probability: bool) -> None:
         super().__init__(request, max_len=len(request.prompt_token_ids))
+        self._as_probability = as_probability
         self.values: list[float] | None = None
 
     def advance(
@@ -16,5 +20,6 @@ class PoolingJob(Job):
     ) -> list[TokenRun]:
         self.error = output.errors.get(runner_id)
         if self.error is None:
-            self.values = output.pooled[runner_id].tolist()
+            values = output.pooled[runner_id].tolist()
+            self.values = list(map(sigmoid, values)) if self._as_probability else values
         return []

@@ -39,7 +39,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Score:
-    score: float | None  # the raw logit
+    score: float | None  # the raw logit, unless `generation_config` is auto
     error: str | None = None
 
 

@@ -1,18 +1,28 @@
-"""A checkpoint's tokenizer.json."""
+"""A checkpoint's tokenizer: text to token ids, and back."""
 
 from __future__ import annotations
 
-import codecs
+import itertools
 import re
-from collections.abc import Iterable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
-from hpu_runner.errors import ModelError, RequestError
-from hpu_runner.models.files.json_file import read_bytes
+from hpu_runner.errors import RequestError
+from hpu_runner.models.files.tokenizer_config import TOKENIZER, read_tokenizer_config
+from hpu_runner.models.files.tokenizer_file import load_tokenizer, named_tokens
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
+
+# The library takes about 170 bytes for each character that it encodes at once.
+_PIECE_CHARACTERS = 2**15
+_SEAM_CHARACTERS = 256
+_CONTEXT_TOKENS = 16
+_BYTES_IN_A_CHARACTER = 4
 
 
 def check_text(text: str) -> None:
@@ -26,61 +36,134 @@ def check_text(text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        data = read_bytes(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
-        except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"{path} cannot be read as a tokenizer: {error}") from None
+    """The tokenizer of the checkpoint in `folder`. Its files are all read at once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config = read_tokenizer_config(folder)
+        self._inner = load_tokenizer(folder, self.config)
+        self.named_tokens = named_tokens(self._inner, self.config)
+        saved_side = (self._inner.truncation or {}).get("direction", "right")
+        self.truncation_side: str = self.config.truncation_side or saved_side
         # Some files carry these settings, which would change a text without a word.
         self._inner.no_padding()
         self._inner.no_truncation()
         added = self._inner.get_added_tokens_decoder()
-        self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._special = {token: entry.content for token, entry in added.items() if entry.special}
 
     @classmethod
     def find(cls, folder: Path) -> Tokenizer | None:
-        path = folder / "tokenizer.json"
-        return cls(path) if path.exists() else None
+        return cls(folder) if (folder / TOKENIZER).exists() else None
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that go before every text, and those that go after it."""
+        encoding = self._encode(["a"], add_special_tokens=True)
+        own = [at for at, text in enumerate(encoding.sequence_ids) if text is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         tokens: list[int] = self._encode([text], add_special_tokens).ids
         return tokens
 
+    def encode_long(self, text: str) -> Sequence[int]:
+        """The tokens of `encode`, in little memory.
+
+        The text is encoded in overlapping pieces. Two are joined at a seam, a stretch well inside
+        both on whose tokens they agree. Where they do not, the first piece grows.
+        """
+        check_text(text)
+        tokens = array("i", self.frame[0])
+        start, end, done = 0, _PIECE_CHARACTERS, 0
+        piece = self._located(text, start, end)
+        while end < len(text):
+            seam = range(end - 2 * _SEAM_CHARACTERS, end - _SEAM_CHARACTERS)
+            lead_in = range(seam.start - 2 * _SEAM_CHARACTERS, seam.start - _SEAM_CHARACTERS)
+            resume = next((at for at, _ in reversed(piece) if at in lead_in), lead_in.start)
+            following = self._located(text, resume, resume + _PIECE_CHARACTERS)
+            shared = [entry for entry in piece if entry[0] in seam]
+            if shared and shared == [entry for entry in following if entry[0] in seam]:
+                tokens.extend(token for at, token in piece if done <= at < seam.start)
+                start, end, done, piece = resume, resume + _PIECE_CHARACTERS, seam.start, following
+            else:
+                end += end - start
+                piece = self._located(text, start, end)
+        tokens.extend(token for at, token in piece if at >= done)
+        tokens.extend(self.frame[1])
+        return tokens
+
     def encode_typed(self, texts: list[str], max_len: int | None) -> tuple[list[int], list[int]]:
-        """The tokens and segments of a text or a pair. With `max_len`, the longer loses its end."""
+        """The tokens and segments of a text or a pair. With `max_len`, the longer is cut."""
         if max_len is not None:
-            self._inner.enable_truncation(max_len)
+            self._inner.enable_truncation(max_len, direction=self.truncation_side)
         try:
             encoding = self._encode(texts, add_special_tokens=True)
         finally:
             self._inner.no_truncation()
-        return encoding.ids, encoding.type_ids
+        inputs = self.config.model_input_names
+        typed = inputs is None or "token_type_ids" in inputs
+        return encoding.ids, encoding.type_ids if typed else [0] * len(encoding)
 
     def encode_bad_words(self, words: Iterable[str]) -> list[tuple[int, ...]]:
-        """As in vLLM: each word as it starts a text, and after a space if that is as long."""
-        banned = []
-        for word in words:
-            bare = self.encode(word.lstrip(), add_special_tokens=False)
+        """Each word as it is spelled at the start of a text, after a space and after a mark."""
+        encode = partial(self.encode, add_special_tokens=False)
+        marks = {mark: encode(mark) for mark in "\n("}
+        banned: list[tuple[int, ...]] = []
+        for given in words:
+            word = given.lstrip().rstrip(" ")  # a space after it would belong to the next token
+            bare = encode(word)
             if not bare:
-                raise RequestError(f"bad_words: {word[:40]!r} has no tokens")
-            spaced = self.encode(" " + word.lstrip(), add_special_tokens=False)
+                raise RequestError(f"bad_words: {given[:40]!r} has no tokens")
+            spellings = [encode(" " + word)]
+            for mark, lead in marks.items():
+                tokens = encode(mark + word)
+                if tokens[: len(lead)] == lead:
+                    spellings.append(tokens[len(lead) :])
             banned.append(tuple(bare))
-            if len(spaced) == len(bare) and spaced[0] != bare[0]:
-                banned.append(tuple(spaced))
-        return banned
+            banned += [tuple(other) for other in spellings if other and other[-len(bare) :] != bare]
+        return list(dict.fromkeys(banned))
+
+    def special_tokens_in(self, texts: Iterable[str]) -> dict[int, str]:
+        """The special tokens that `texts` spell out, with their text."""
+        found = {match for text in texts for match in self._special_pattern.findall(text) if match}
+        if not found:
+            return {}
+        return {token: text for token, text in self._special.items() if text in found}
 
     def decode(self, tokens: list[int]) -> str:
         text: str = self._inner.decode(tokens, skip_special_tokens=True)
         return text
 
+    def decoder_after(self, before: Sequence[int]) -> Callable[[int], str | None]:
+        """A function from each next token to the text that it completes, or None.
+
+        The tokens `before` decide whether the first keeps its leading space.
+        """
+        stream = DecodeStream(self._context(before), skip_special_tokens=True)
+        return partial(stream.step, self._inner)
+
     def has_text(self, token: int) -> bool:
-        """A model's vocabulary is often padded past its tokenizer's."""
+        """Whether a token shows in text. A model's vocabulary is often padded past these."""
         return token not in self._special and self._inner.id_to_token(token) is not None
 
-    def is_byte(self, token: int) -> bool:
-        """A run of these decodes as a whole: one more can turn all of it into other text."""
-        return _BYTE_TOKEN.fullmatch(self._inner.id_to_token(token) or "") is not None
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._special.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)))
+
+    def _context(self, tokens: Sequence[int]) -> list[int]:
+        """The last whole characters of `tokens`. After a broken one, the stream would repeat it."""
+        latest = list(itertools.islice(filter(self.has_text, reversed(tokens)), _CONTEXT_TOKENS))
+        for skipped in range(len(latest)):
+            for count in range(1, _BYTES_IN_A_CHARACTER + 1):
+                context = latest[skipped : skipped + count][::-1]
+                if INCOMPLETE not in self.decode(context):
+                    return context
+        return []
+
+    def _located(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """The tokens of `text[start:end]`, as (where in `text` it begins, id)."""
+        encoding = self._encode([text[start:end]], add_special_tokens=False)
+        return list(zip((start + at for at, _ in encoding.offsets), encoding.ids, strict=True))
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> tokenizers.Encoding:
         for text in texts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -26,7 +26,8 @@ Phrases = Annotated[
 class SamplingParams(Settings):
     """`stop`, `bad_words` and `num_beams` need an `Engine`; the runner applies all the rest.
 
-    It leaves `stop` to whoever has the text, and refuses the other two.
+    It leaves `stop` to whoever has the text, and refuses the other two. The chat template's
+    options have done their work before there are tokens.
     """
 
     _error = RequestError
@@ -97,6 +98,15 @@ class SamplingParams(Settings):
         ge=-10,
         le=10,
         description="A beam's score is divided by its length to this power.",
+    )
+    tools: tuple[dict[str, Any], ...] | None = Field(
+        default=None, description="A tool that the chat template offers the model."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="Further variables of the chat template."
+    )
+    continue_final_message: bool = Field(
+        default=False, description="Go on with a chat's last message, instead of answering it."
     )
 
     @model_validator(mode="after")

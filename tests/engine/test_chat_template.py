@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from hpu_runner import RequestError
+from hpu_runner import ModelError, RequestError, SamplingParams
 from hpu_runner.engine.chat_template import ChatTemplate
+from hpu_runner.engine.tokenizer import Tokenizer
+from tests.support.byte_tokenizer import write_tokenizer
 
 MESSAGES = [
     {"role": "system", "content": "skip me"},
@@ -27,16 +29,18 @@ RENDERED = (
 
 def template_in(folder, **config):
     config = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "pad_token": None, **config}
+    write_tokenizer(folder, "llama")
     (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    return ChatTemplate(folder)
+    template = ChatTemplate(folder, Tokenizer(folder), max_characters=1000)
+    return lambda messages: template.render(messages, SamplingParams())
 
 
 def test_each_place_of_a_template_renders_as_in_transformers(tmp_path):
-    assert template_in(tmp_path, chat_template=TEMPLATE).render(MESSAGES) == RENDERED
+    assert template_in(tmp_path, chat_template=TEMPLATE)(MESSAGES) == RENDERED
     named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": TEMPLATE}]
-    assert template_in(tmp_path, chat_template=named).render(MESSAGES) == RENDERED
+    assert template_in(tmp_path, chat_template=named)(MESSAGES) == RENDERED
     (tmp_path / "chat_template.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode())
-    assert template_in(tmp_path, chat_template="older").render(MESSAGES) == RENDERED
+    assert template_in(tmp_path, chat_template="older")(MESSAGES) == RENDERED
 
 
 @pytest.mark.parametrize(
@@ -52,21 +56,21 @@ def test_each_place_of_a_template_renders_as_in_transformers(tmp_path):
 )
 def test_a_template_that_fails_or_reaches_out_refuses_the_request(tmp_path, template, cause):
     with pytest.raises(RequestError, match=cause):
-        template_in(tmp_path, chat_template=template).render(MESSAGES)
+        template_in(tmp_path, chat_template=template)(MESSAGES)
 
 
 def test_null_in_a_message_is_an_absent_key(tmp_path):
     with_nulls = [message | {"tool_calls": None} for message in MESSAGES]
-    assert template_in(tmp_path, chat_template=TEMPLATE).render(with_nulls) == RENDERED
+    assert template_in(tmp_path, chat_template=TEMPLATE)(with_nulls) == RENDERED
 
 
 def test_a_broken_file_is_named(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text("{,}")
-    with pytest.raises(RequestError, match=r"tokenizer_config\.json is not valid JSON"):
-        ChatTemplate(tmp_path)
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json is not valid JSON"):
+        Tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("message", [{"content": "x"}, {"role": "user"}, "hello"])
 def test_a_malformed_message_is_named(tmp_path, message):
     with pytest.raises(RequestError, match="message 2"):
-        template_in(tmp_path, chat_template=TEMPLATE).render([MESSAGES[0], message])
+        template_in(tmp_path, chat_template=TEMPLATE)([MESSAGES[0], message])

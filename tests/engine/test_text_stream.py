@@ -21,7 +21,7 @@ def pieces(tmp_path_factory):
     tokenizer.add_special_tokens(["<s>"])
     path = tmp_path_factory.mktemp("pieces") / "tokenizer.json"
     tokenizer.save(str(path))
-    return Tokenizer(path)
+    return Tokenizer(path.parent)
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +76,52 @@ def test_characters_over_several_tokens_come_out_whole(byte_level, pieces):
     assert "".join(taken) == "你好🙂 the"
 
 
+def at_once(tokenizer, tokens, before=()):
+    stream = TextStream(tokenizer, before=before)
+    stream.finish(tokens)
+    return stream.text
+
+
 @pytest.mark.parametrize("kind", ["pieces", "byte_level"])
 def test_any_tokens_stream_as_they_decode_at_once(kind, request):
     tokenizer, rng = request.getfixturevalue(kind), random.Random(0)
-    likely = tokenizer.encode("é你🙂 ab") + ids("<s>", *WORDS) + [10**6]
+    whole = [
+        *map(tokenizer.encode, "é你🙂 ab"),
+        *([token] for token in ids("<s>", *WORDS)),
+        [10**6],
+    ]
+    strays = [[token] for token in tokenizer.encode("é你🙂")]
     for _ in range(500):
-        tokens = [rng.choice(likely) for _ in range(rng.randrange(12))]
+        tokens = [token for run in rng.choices(whole, k=rng.randrange(12)) for token in run]
         assert "".join(play(tokenizer, tokens)[0]) == tokenizer.decode(tokens)
+        tokens = [token for run in rng.choices(whole + strays, k=12) for token in run]
+        assert "".join(play(tokenizer, tokens, ["never"])[0]) == at_once(tokenizer, tokens)
+
+
+def test_a_stray_byte_spoils_only_itself(pieces):
+    tokens = [*pieces.encode("你"), *ids("<0xE4>", "a", "▁the", "<0xE4>")]
+    assert at_once(pieces, tokens) == "你\ufffda the\ufffd"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        ["a"],
+        ["a", "<s>"],
+        ["<0xC3>", "<0xA9>"],
+        ["a", "<0xC3>"],
+        ["a", "<0xEF>", "<0xBF>", "<0xBD>"],
+    ],
+)
+def test_output_keeps_its_first_space_and_repeats_nothing_of_the_prompt(pieces, before):
+    assert at_once(pieces, ids("▁the", "▁the"), ids(*before)) == " the the"
+
+
+def test_a_stop_can_name_a_special_token(pieces):
+    tokens = ids("a", "<s>", "!", "<s>", "b", "a")
+    assert play(pieces, tokens, ["<s>"]) == (["a", "", ""], 2)
+    assert play(pieces, tokens, ["!<s>b"]) == (["a", "", "", "", "", ""], 5)
+    assert "".join(play(pieces, tokens, ["<s>a"])[0]) == "a!ba"
 
 
 def test_any_stops_cut_where_a_search_of_the_whole_text_does(pieces):
