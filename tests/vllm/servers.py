@@ -29,7 +29,9 @@ class Server:
     pid: int
 
     def __post_init__(self):
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120
+        )
 
     def complete(self, prompt, max_tokens=8, temperature=0, stream=False, **options):
         return self.client.completions.create(
@@ -53,6 +55,10 @@ class Server:
 
     def get(self, path):
         with _DIRECT.open(self.url + path, timeout=30) as response:
+            return response.read().decode()
+
+    def post(self, path):
+        with _DIRECT.open(self.url + path, data=b"", timeout=30) as response:
             return response.read().decode()
 
     def metric(self, name):

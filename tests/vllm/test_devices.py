@@ -61,7 +61,7 @@ def test_two_tensor_parallel_ranks(checkpoint, tmp_path, request):
         return
     folder = checkpoint("llama")
     with serve(folder, tmp_path / "log", *FLAGS, "--tensor-parallel-size=2") as server:
-        with pytest.raises(openai.InternalServerError):  # both ranks must drop it in the same step
+        with pytest.raises(openai.BadRequestError):  # both ranks must drop it in the same step
             server.complete([5], allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2)
         results = served_through_preemption(server)
 

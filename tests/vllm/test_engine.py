@@ -1,12 +1,19 @@
 """vLLM's engine in this process, over tiny checkpoints. The standalone engine is the oracle."""
 
+import asyncio
 import contextlib
+import itertools
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import vllm
 from safetensors.numpy import load_file, save_file
+from vllm.exceptions import GenerationError
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hpu_runner import Engine, SamplingParams
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
@@ -38,13 +45,22 @@ def folder(checkpoint, tmp_path_factory):
 @contextlib.contextmanager
 def started(folder, **settings):
     llm = vllm.LLM(str(folder), disable_log_stats=False, **LIMITS | settings)
+    core, encoder, decoder = (
+        llm.llm_engine.engine_core,
+        MsgpackEncoder(),
+        MsgpackDecoder(EngineCoreOutputs),
+    )
+    get_output = core.get_output  # a server's outputs cross a socket, so let these be encoded too
+    core.get_output = lambda: decoder.decode(encoder.encode(get_output()))
     yield llm
-    llm.llm_engine.engine_core.shutdown()
+    core.shutdown()
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
 def llm(request, folder):
-    with started(folder, num_gpu_blocks_override=24, async_scheduling=request.param) as llm:
+    with started(
+        folder, max_logprobs=64, num_gpu_blocks_override=24, async_scheduling=request.param
+    ) as llm:
         yield llm
 
 
@@ -112,6 +128,24 @@ def test_prompt_logprobs_survive_a_preemption_right_after_the_prompt(llm, alone)
         assert_logprobs(result.prompt_logprobs[1:], prompt[1:], expected, None)
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_log_probabilities_of_every_edge_size_reach_the_client(llm, alone, together):
+    """No row, one, and enough that vLLM sends the table in a buffer of its own."""
+    cases = list(itertools.product([1, 2, 13, 63], [0, 1, 64]))
+    prompts = [list(range(4, 4 + length)) for length, _ in cases]
+    options = [{"max_tokens": 1, "logprobs": k, "prompt_logprobs": k} for _, k in cases]
+    if together:
+        results = generate(llm, prompts, options)
+    else:
+        results = [generate(llm, [p], [each])[0] for p, each in zip(prompts, options, strict=True)]
+    for prompt, each, result in zip(prompts, options, results, strict=True):
+        it = alone(prompt, **each)
+        assert_logprobs(result.outputs[0].logprobs, it.token_ids, it.logprobs, it.top_logprobs)
+        assert_logprobs(
+            result.prompt_logprobs[1:], prompt[1:], it.prompt_logprobs, it.prompt_top_logprobs
+        )
+
+
 def test_a_request_may_fill_max_model_len(llm, alone):
     prompts = [list(range(4, 67)), list(range(5, 60))]
     results = generate(llm, prompts, [{"max_tokens": None, "ignore_eos": True}] * 2)
@@ -141,6 +175,80 @@ def test_a_request_fails_alone(llm, alone, tail, options):
     assert tokens_of(second) == alone(prompts[2], max_tokens=16).token_ids
     joins_in_time = len(prompts[1]) < LIMITS["max_num_batched_tokens"]  # else the block is evicted
     assert second.num_cached_tokens == (4 if joins_in_time else 0)
+
+
+@pytest.mark.parametrize(
+    ("last", "options", "reason"),
+    [
+        (POISON, {}, "failed: .*not finite"),
+        (9, {"allowed_token_ids": [END], "min_tokens": 2}, "refused: .*leave no token"),
+        (9, {"bad_words": ["x" * 5000]}, "refused: bad_words_token_ids"),
+    ],
+)
+def test_a_failure_keeps_the_prefix_that_it_only_read(llm, last, options, reason):
+    assert llm.reset_prefix_cache()
+    prefix, own = list(range(10, 30)), [5, 6, 7, last]
+    generate(llm, [[*prefix, 8]], [{}])
+    (failed,) = generate(llm, [[*prefix, *own, 8]], [options])
+    before = counter(llm, "prefix_cache_hits")
+    generate(llm, [[*prefix, *own, 8]], [{}])
+    assert counter(llm, "prefix_cache_hits") - before == len(prefix)
+    assert re.match(reason, failed.outputs[0].stop_reason)
+
+
+def test_the_servers_engine_raises_a_failure_with_its_reason(folder):
+    async def ask():
+        engine = vllm.AsyncLLMEngine.from_engine_args(vllm.AsyncEngineArgs(str(folder), **LIMITS))
+        try:
+            async for _ in engine.generate(
+                {"prompt_token_ids": [POISON]}, vllm.SamplingParams(), "a"
+            ):
+                pass
+        finally:
+            engine.shutdown()
+
+    with pytest.raises(GenerationError, match="not finite"):
+        asyncio.run(ask())
+
+
+def test_extreme_options_harm_nothing(llm, alone):
+    options = [
+        {"temperature": 1, "seed": 2**64 - 1, "top_k": 2**40},
+        {"temperature": 1, "seed": -(2**63), "top_p": 1e-300},
+        {"temperature": 1, "seed": 0, "min_p": 1},
+        {"allowed_token_ids": [7] * 5000, "min_tokens": 16},
+    ]
+    for each, result in zip(options, generate(llm, [[5]] * 4, options), strict=True):
+        assert tokens_of(result) == alone([5], max_tokens=16, **each).token_ids
+
+
+def test_sleep_changes_no_answer(llm, alone):
+    for level in (0, 1, 2):
+        try:
+            llm.sleep(level)
+        finally:
+            llm.wake_up()
+        (result,) = generate(llm, [[5, 6]], [{}])
+        assert tokens_of(result) == alone([5, 6], max_tokens=16).token_ids
+
+
+def test_whatever_vllm_can_ask_of_a_worker_is_done_or_refused_by_name(llm):
+    files = ["v1/executor/abstract.py", "v1/engine/*.py", "entrypoints/llm.py"]
+    source = "".join(p.read_text() for f in files for p in Path(vllm.__file__).parent.glob(f))
+    asked = set(re.findall(r'collective_rpc\(\s*(?:#.*\s*)?"(\w+)"', source))
+    # Only speculation, data parallelism and KV transfer lead to these, and none of them starts.
+    asked -= {"take_draft_token_ids", "execute_dummy_batch", "get_kv_connector_handshake_metadata"}
+    (worker,) = llm.collective_rpc(lambda wrapper: wrapper.worker)
+    assert len(asked) > 20 and [name for name in asked if not hasattr(worker, name)] == []
+
+    assert "LlamaForCausalLM" in repr(llm) and llm.llm_engine.list_loras() == set()
+    for call in (
+        llm.start_profile,
+        lambda: llm.apply_model(id),
+        lambda: llm.llm_engine.pin_lora(1),
+    ):
+        with pytest.raises(NotImplementedError, match="hpu-runner does not support"):
+            call()
 
 
 def test_failures_give_their_slots_back(llm, alone):

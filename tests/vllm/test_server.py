@@ -20,7 +20,7 @@ PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs="
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    with serve(MODEL, log, *SMALL_CACHE, *SMALL_STEPS) as server:
+    with serve(MODEL, log, *SMALL_CACHE, *SMALL_STEPS, VLLM_SERVER_DEV_MODE="1") as server:
         yield server
 
 
@@ -42,6 +42,7 @@ def test_a_completion(server, alone):
     (choice,), expected = server.complete(STORY, 24).choices, alone(STORY, 24)
     assert (choice.token_ids, choice.text) == (expected.token_ids, expected.text)
     assert choice.finish_reason == "length"
+    assert "no effect under hpu-runner" not in server.log.read_text()
 
 
 def test_a_chat_ends_on_its_own(server, alone):
@@ -144,16 +145,51 @@ def test_the_unsupported_gets_a_400(server, content, options, named):
         server.chat(content, **options)
 
 
-def test_a_failed_request_gets_a_500_and_the_server_goes_on(server, alone):
-    nothing_left = {"allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 2}
-    with server.complete(STORY, 40, stream=True) as neighbour:
+NOTHING_LEFT = {"allowed_token_ids": [2], "min_tokens": 2}  # 2 is the end token
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ([5, 49152], {}, "token 49152 .* outside the vocabulary"),
+        (STORY, NOTHING_LEFT, "leave no token to pick"),
+        (STORY, {"allowed_token_ids": [33], "bad_words": ["111"]}, "leave no token to pick"),
+        (STORY, {"bad_words": ["1" * 5000]}, "bad_words_token_ids.*at most 4096"),
+    ],
+    ids=["a token that the model lacks", "no first token", "no third token", "a long bad word"],
+)
+def test_what_only_the_engine_can_refuse_gets_a_400(server, alone, prompt, options, named):
+    with server.complete(STORY, 24, stream=True) as neighbour:
         text = next(neighbour).choices[0].text
-        with pytest.raises(openai.InternalServerError):
-            server.complete(STORY, **nothing_left)
-        for ask in (server.complete, server.chat):
-            for logprobs in (None, 1):
-                with pytest.raises(openai.APIError, match="Internal server error"):
-                    list(ask(STORY, stream=True, logprobs=logprobs, **nothing_left))
+        with pytest.raises(openai.BadRequestError, match=named):
+            server.complete(prompt, **options)
+        for shown in ({}, {"logprobs": 1}, {"echo": True, "logprobs": 1}, {"n": 2}):
+            with pytest.raises(openai.APIError, match=named) as caught:
+                list(server.complete(prompt, temperature=1, stream=True, **shown, **options))
+            assert caught.value.body["code"] == 400
         text += "".join(chunk.choices[0].text for chunk in neighbour)
+    assert text == alone(STORY, 24).text
+
+
+def test_a_chat_is_refused_with_its_reason(server):
+    with pytest.raises(openai.BadRequestError, match="leave no token to pick"):
+        server.chat(QUESTION, **NOTHING_LEFT)
+    with pytest.raises(openai.APIError, match="leave no token to pick"):
+        list(server.chat(QUESTION, stream=True, logprobs=True, **NOTHING_LEFT))
+
+
+def test_it_sleeps_and_wakes(server, alone):
+    with server.complete(STORY, 40, stream=True) as running:
+        text = next(running).choices[0].text
+        try:
+            server.post("/sleep?mode=keep")
+            assert "true" in server.get("/is_sleeping")
+        finally:
+            server.post("/wake_up")
+        text += "".join(chunk.choices[0].text for chunk in running)
     assert text == alone(STORY, 40).text
-    assert "leave no token to pick" in server.log.read_text()
+
+
+def test_a_prompt_of_one_token_has_no_log_probabilities_to_echo(server, alone):
+    (choice,) = server.complete("Hello", 1, echo=True, logprobs=1).choices
+    assert choice.logprobs.token_logprobs == [None, *alone("Hello", 1, logprobs=0).logprobs]

@@ -13,19 +13,28 @@ from hpu_runner.integrations import chosen_backend
 
 # vLLM loads this module partway through its own import, so the rest of it is imported late.
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
     from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.inputs import EngineInput
 
+_SCHEDULERS = {  # by whether scheduling is asynchronous
+    False: f"{__package__}.scheduler.RunnerScheduler",
+    True: f"{__package__}.scheduler.AsyncRunnerScheduler",
+}
+
 
 class HpuRunnerPlatform(Platform):
+    """The runner, as the device that vLLM believes it runs on."""
+
     _enum = PlatformEnum.OOT
     device_name = "hpu-runner"
     device_type = "cpu"  # torch's device. The card is Paddle's, and torch never sees it
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
-        """In this order `--dtype auto` means what it does to the runner alone."""
+        """The dtypes, in the order that makes `--dtype auto` mean what it does to the runner."""
         on_host = chosen_backend() in ("cpu", "reference")
         return [torch.float32, torch.bfloat16] if on_host else [torch.bfloat16]
 
@@ -53,6 +62,21 @@ class HpuRunnerPlatform(Platform):
         )
 
     @classmethod
+    def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
+        from hpu_runner.integrations.vllm.failures import raise_failures_in_the_server
+
+        raise_failures_in_the_server()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from hpu_runner.integrations.vllm.flags import check_flags
+
+        # vLLM comes here again with each copy of the configuration, by then filled in.
+        is_copy = vllm_config.scheduler_config.scheduler_cls in _SCHEDULERS.values()
+        if vllm_config.model_config is not None and not is_copy:
+            check_flags(vllm_config)
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         from vllm.utils.network_utils import get_open_port
 
@@ -64,11 +88,7 @@ class HpuRunnerPlatform(Platform):
         parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.HpuRunnerWorker"
-        name = "AsyncRunnerScheduler" if scheduler.async_scheduling else "RunnerScheduler"
-        ours = f"{__package__}.scheduler.{name}"
-        if scheduler.scheduler_cls not in (None, ours):
-            raise ValueError("hpu-runner does not support --scheduler-cls")
-        scheduler.scheduler_cls = ours
+        scheduler.scheduler_cls = _SCHEDULERS[bool(scheduler.async_scheduling)]
         if parallel.world_size > 1 and parallel.master_port == type(parallel).master_port:
             parallel.master_port = get_open_port()  # so that two servers can share a machine
 

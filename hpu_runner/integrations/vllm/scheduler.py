@@ -5,45 +5,61 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from vllm.logger import init_logger
-from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from hpu_runner.integrations.vllm.failures import FAILED, REFUSED
+from hpu_runner.integrations.vllm.settings import leaves_no_token
+
 _logger = init_logger("vllm.hpu_runner")
+_NO_TOKEN = "allowed_token_ids, bad_words and min_tokens together leave no token to pick"
 
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
-    """vLLM's own output cannot say that a request failed: a worker can only stop the engine."""
+    """A step's output, and the requests that it ended. In vLLM's own, no request can fail."""
 
-    errors: dict[str, str] = field(default_factory=dict)  # why, by request id
+    # Why, by request id.
+    refusals: dict[str, str] = field(default_factory=dict)  # could never run
+    errors: dict[str, str] = field(default_factory=dict)  # ran, and got no token
 
 
 class RunnerScheduler(Scheduler):
+    """vLLM's scheduler, which also ends the requests that the runner refused or dropped."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # A preempted request then comes back as a new one with all its tokens, as the runner
         # wants it. Left alone, the form would depend on whether Triton is installed.
         self.use_v2_model_runner = True
         self._failed: list[Request] = []  # ended, and their clients have yet to hear
+        self._cached_len: dict[str, int] = {}  # tokens that each request found in the prefix cache
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         if request.resumable:  # which the platform's check of a request is not told
-            self._fail(request.request_id, "hpu-runner does not support streamed input")
+            self._fail(request, f"{REFUSED}hpu-runner does not support streamed input")
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: StepOutput
     ) -> dict[int, EngineCoreOutputs]:
-        for request_id, why in model_runner_output.errors.items():
-            self._fail(request_id, why)
+        self._note_prefix_hits(scheduler_output)
+        refusals, errors = model_runner_output.refusals, model_runner_output.errors
+        for request_id in errors | refusals:
+            if not (request := self.requests.get(request_id)):
+                continue  # it ended while the step ran
+            if request_id in refusals:
+                self._fail(request, REFUSED + refusals[request_id])
+            elif self._has_no_token_left(request):
+                self._fail(request, REFUSED + _NO_TOKEN)
+            else:
+                self._fail(request, FAILED + errors[request_id])
         by_client: dict[int, EngineCoreOutputs] = super().update_from_output(
             scheduler_output, model_runner_output
         )
@@ -53,10 +69,24 @@ class RunnerScheduler(Scheduler):
         self._failed.clear()
         return by_client
 
-    def _fail(self, request_id: str, why: str) -> None:
-        _logger.error("Request %r failed: %s", request_id, why)
-        cache = self.kv_cache_manager
-        cache.evict_blocks(set(cache.get_block_ids(request_id)[0]))  # no prefix to build on
+    def _note_prefix_hits(self, step: SchedulerOutput) -> None:
+        for request_id in step.finished_req_ids:
+            self._cached_len.pop(request_id, None)
+        for new in step.scheduled_new_reqs:  # after a preemption, it may find its own blocks
+            earlier = self._cached_len.get(new.req_id, new.num_computed_tokens)
+            self._cached_len[new.req_id] = min(earlier, new.num_computed_tokens)
+
+    def _has_no_token_left(self, request: Request) -> bool:
+        vocab_size = self.vllm_config.model_config.get_vocab_size()
+        return leaves_no_token(request.sampling_params, request.output_token_ids, vocab_size)
+
+    def _fail(self, request: Request, reason: str) -> None:
+        """End a request. What it wrote is no prefix to build on, while what it only read stays."""
+        request_id, cache = request.request_id, self.kv_cache_manager
+        _logger.error("Request %r %s", request_id, reason)
+        only_read = self._cached_len.get(request_id, 0) // self.block_size
+        cache.evict_blocks(set(cache.get_block_ids(request_id)[0][only_read:]))
+        request.stop_reason = reason
         self._failed += self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
 
     def shutdown(self) -> None:
@@ -67,23 +97,15 @@ class RunnerScheduler(Scheduler):
 
 
 class AsyncRunnerScheduler(RunnerScheduler, AsyncScheduler):
-    """Decides each step before the last one's tokens are read."""
+    """The scheduler that decides each step before the last one's tokens are read."""
 
 
 def _failure(request: Request) -> EngineCoreOutput:
-    params = request.sampling_params
-    output = EngineCoreOutput(
+    return EngineCoreOutput(
         request_id=request.request_id,
         new_token_ids=[],
         finish_reason=FinishReason.ERROR,
+        stop_reason=request.stop_reason,
         events=request.take_events(),
         trace_headers=request.trace_headers,
     )
-    # The server skips a stream's outputs until one has a token, so this would pass for an empty
-    # answer. Given a token, it sends the client the error in its place.
-    if params.output_kind == RequestOutputKind.DELTA and not request.num_output_tokens:
-        output.new_token_ids = [params.eos_token_id or 0]
-        if params.logprobs is not None:
-            tokens = np.array([output.new_token_ids])
-            output.new_logprobs = LogprobsLists(tokens, np.zeros((1, 1)), np.ones(1, np.int32))
-    return output

@@ -1,6 +1,8 @@
-"""vLLM's settings as the runner's. What the runner would have to ignore is refused."""
+"""vLLM's settings, of the engine and of a request, as the runner's."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from vllm import SamplingParams as VllmSamplingParams
 from vllm.config import VllmConfig
@@ -12,55 +14,8 @@ from hpu_runner.integrations import chosen_backend
 _ADDITIONAL = ("quantization", "threads", "device_id", "bucket_plan", "strict_shapes")
 
 
-def _unsupported(config: VllmConfig) -> list[str]:
-    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    offload = config.offload_config
-    in_use = {
-        "LoRA": config.lora_config,
-        "speculative decoding": config.speculative_config,
-        "watermarking": config.watermark_config,
-        "models that take images, audio or video": model.is_multimodal_model,
-        "pooling models (use hpu-runner embed or rerank)": model.runner_type != "generate",
-        "encoder-decoder models (use hpu-runner generate)": model.is_encoder_decoder,
-        "quantized checkpoints or --quantization (for int8, see --additional-config)": (
-            model.quantization or model.quantization_config
-        ),
-        f"--logprobs-mode {model.logprobs_mode}": model.logprobs_mode != "raw_logprobs",
-        "--logits-processors": model.logits_processors,
-        "--enable-prompt-embeds": model.enable_prompt_embeds,
-        "--enable-return-routed-experts": model.enable_return_routed_experts,
-        "--enable-trace-replay": model.enable_trace_replay,
-        "--return-sampling-mask": model.return_sampling_mask,
-        "--disable-sliding-window": model.disable_sliding_window,
-        "--hf-overrides or --hf-config-path": model.hf_overrides or model.hf_config_path,
-        f"--load-format {config.load_config.load_format}": (
-            config.load_config.load_format not in ("auto", "safetensors")
-        ),
-        "offloading weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "updating weights": config.weight_transfer_config,
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype != "auto",
-        "transferring or offloading the KV cache": (
-            config.kv_transfer_config or config.ec_transfer_config or cache.kv_offloading_size
-        ),
-        "--prefix-match-unit": cache.prefix_match_unit,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism (start several servers)": parallel.data_parallel_size > 1,
-        "context parallelism": (
-            parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1
-        ),
-        "--enable-eplb": parallel.enable_eplb,
-        "more than one node": parallel.nnodes > 1,
-        f"--distributed-executor-backend {parallel.distributed_executor_backend}": (
-            parallel.distributed_executor_backend not in ("uni", "mp")
-        ),
-        "--profiler-config (set HPU_PROFILE_LOG)": config.profiler_config.profiler,
-    }
-    return [feature for feature, used in in_use.items() if used]
-
-
 def runner_config(config: VllmConfig) -> RunnerConfig:
-    if unsupported := _unsupported(config):
-        raise ConfigError(f"hpu-runner does not support {'; '.join(unsupported)}")
+    """The limits and the rest that vLLM has settled on, as a `RunnerConfig`."""
     if unknown := sorted(set(config.additional_config) - set(_ADDITIONAL)):
         raise ConfigError(f"--additional-config takes {', '.join(_ADDITIONAL)}; got {unknown}")
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
@@ -79,7 +34,7 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
 
 
 def sampling_params(params: VllmSamplingParams) -> SamplingParams:
-    """vLLM itself applies `n`, `max_tokens` and the stops."""
+    """A request's options, less `n`, `max_tokens` and the stops, which vLLM itself applies."""
     in_use = {
         "structured output": params.structured_outputs is not None,
         "logprob_token_ids": params.logprob_token_ids,
@@ -109,3 +64,12 @@ def sampling_params(params: VllmSamplingParams) -> SamplingParams:
         logprobs=params.logprobs,
         prompt_logprobs=params.prompt_logprobs,
     )
+
+
+def leaves_no_token(params: VllmSamplingParams, output: Sequence[int], vocab_size: int) -> bool:
+    """Whether a request's own options ban every token that could follow `output`."""
+    banned = set(params.all_stop_token_ids) if len(output) < params.min_tokens else set()
+    for *start, last in params.bad_words_token_ids or ():
+        if not start or list(output[-len(start) :]) == start:
+            banned.add(last)
+    return banned.issuperset(params.allowed_token_ids or range(vocab_size))

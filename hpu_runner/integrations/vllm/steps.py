@@ -29,6 +29,8 @@ _NO_LOGPROBS = TokenLogprobs(token_id=0, logprob=0.0, rank=0, top={})
 
 @dataclass
 class UnreadOutput(AsyncModelRunnerOutput):
+    """The output of a step that the device may still be running."""
+
     read: Callable[[], StepOutput]
 
     def get_output(self) -> StepOutput:
@@ -36,11 +38,14 @@ class UnreadOutput(AsyncModelRunnerOutput):
 
 
 class Steps:
+    """The translator of vLLM's steps, with the little that it must remember between them."""
+
     def __init__(self, runner: ModelRunner, seed: int) -> None:
         self._runner = runner
         self._seeds = random.Random(seed)  # vLLM's --seed, for requests with none of their own
         self._dropped: set[str] = set()  # failed in the runner; vLLM may schedule them once more
         self._prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # so far, until the first token
+        self._last: PendingStep | None = None
 
     def submit(self, step: SchedulerOutput) -> UnreadOutput:
         self._dropped -= step.finished_req_ids
@@ -64,8 +69,14 @@ class Steps:
             },
         )
         pending, scores = self._runner.submit(batch), dict(self._prompt_logprobs)
+        self._last = pending or self._last
         request_ids = list(step.num_scheduled_tokens)
         return UnreadOutput(partial(self._read, pending, request_ids, refused, scores))
+
+    def wait(self) -> None:
+        """Wait for every submitted step. Their outputs can still be read."""
+        if self._last:
+            self._last.result()
 
     def _join(self, new: NewRequestData, refused: dict[str, str]) -> Request:
         prompt, blocks = new.prompt_token_ids, new.block_ids[0]
@@ -99,7 +110,7 @@ class Steps:
         refused: dict[str, str],
         scores: dict[str, list[TokenLogprobs]],
     ) -> StepOutput:
-        """A request that was preempted or failed meanwhile is not in the runner's output."""
+        """A step's output. A request that was preempted or failed meanwhile gets no token."""
         out = pending.result() if pending else ModelRunnerOutput([], [])
         self._dropped.update(out.errors)
         tokens = dict(zip(out.req_ids, out.sampled_token_ids, strict=True))
@@ -107,7 +118,8 @@ class Steps:
             req_ids=request_ids,
             req_id_to_index={request_id: i for i, request_id in enumerate(request_ids)},
             sampled_token_ids=[tokens.get(request_id, []) for request_id in request_ids],
-            errors=out.errors | refused,
+            refusals=refused,
+            errors=out.errors,
         )
         if out.logprobs:
             result.logprobs = _table([out.logprobs.get(name, _NO_LOGPROBS) for name in request_ids])
@@ -115,11 +127,16 @@ class Steps:
             so_far += out.prompt_logprobs.get(request_id, ())
             # Unless they have gone out, or the request has since started over.
             if tokens.get(request_id) and self._prompt_logprobs.get(request_id) is so_far:
-                table = _table(self._prompt_logprobs.pop(request_id))
-                result.prompt_logprobs_dict[request_id] = LogprobsTensors(
-                    *map(torch.from_numpy, table[:3])
-                )
+                result.prompt_logprobs_dict[request_id] = _tensors(so_far)
+                del self._prompt_logprobs[request_id]
         return result
+
+
+def _tensors(rows: Sequence[TokenLogprobs]) -> LogprobsTensors:
+    """`_table` in torch's types, as vLLM wants a prompt's log-probabilities."""
+    if not rows:  # NumPy's empty arrays have a stride of 0, which kills vLLM's output thread
+        return LogprobsTensors.empty_cpu(0, 1)
+    return LogprobsTensors(*map(torch.from_numpy, _table(rows)[:3]))
 
 
 def _table(rows: Sequence[TokenLogprobs]) -> LogprobsLists:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from huggingface_hub import snapshot_download
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -16,7 +18,16 @@ from hpu_runner.integrations.vllm.settings import runner_config
 from hpu_runner.integrations.vllm.steps import Steps, UnreadOutput
 
 
+def _unsupported(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"hpu-runner does not support {feature}")
+
+    return refuse
+
+
 class HpuRunnerWorker(WorkerBase):
+    """One rank's runner, behind every method that vLLM can call on a worker."""
+
     runner: ModelRunner
 
     # Start-up, in the order of vLLM's calls.
@@ -49,7 +60,7 @@ class HpuRunnerWorker(WorkerBase):
         self.runner.load_model()
 
     def get_kv_cache_spec(self) -> dict[str, FullAttentionSpec]:
-        """vLLM never touches the cache. It needs a block's tokens and bytes, and nothing else."""
+        """A block's tokens and bytes. vLLM never touches the cache, and needs nothing else."""
         spec = FullAttentionSpec(
             block_size=self.runner.config.block_size,
             page_size_padded=self.runner.block_bytes,
@@ -63,7 +74,7 @@ class HpuRunnerWorker(WorkerBase):
         return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
-        """As for the runner alone, no more than the limits can use, unless a size was given."""
+        """The cache's bytes: no more than the limits can use, unless a size was given."""
         if self.cache_config.kv_cache_memory_bytes:
             return int(self.cache_config.kv_cache_memory_bytes)
         config = self.runner.config
@@ -73,7 +84,7 @@ class HpuRunnerWorker(WorkerBase):
         return min(usable * self.runner.block_bytes, budget)
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        """`--max-model-len auto` only ever lowers it, so the runner's limit still holds."""
+        """Nothing to do: `--max-model-len auto` only lowers it, so the runner's limit holds."""
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.runner.allocate_cache(kv_cache_config.num_blocks)
@@ -89,7 +100,7 @@ class HpuRunnerWorker(WorkerBase):
     # Serving.
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> StepOutput | None:
-        """None asks vLLM to call `sample_tokens`, which it does only for a step with tokens."""
+        """Submit a step. For one with tokens, None asks vLLM to call `sample_tokens`."""
         self._unread = self._steps.submit(scheduler_output)
         return None if scheduler_output.total_num_scheduled_tokens else self._unread.get_output()
 
@@ -99,9 +110,37 @@ class HpuRunnerWorker(WorkerBase):
         in_engine = self.parallel_config.distributed_executor_backend == "uni"
         return self._unread if in_engine else self._unread.get_output()
 
-    def reset_encoder_cache(self) -> None:
-        """There is none. vLLM calls this whenever it pauses."""
-
     def shutdown(self) -> None:
         if hasattr(self, "runner"):
             self.runner.close()
+
+    # Pausing. vLLM has stopped its scheduler by now, and an error here would leave it stopped.
+
+    def synchronize_device(self) -> None:
+        self._steps.wait()
+
+    def reset_encoder_cache(self) -> None:
+        """Nothing to do: there is none."""
+
+    def sleep(self, level: int = 1) -> None:
+        """Nothing to do: as in vLLM's own worker without --enable-sleep-mode, memory is kept."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nothing to do: `sleep` kept everything."""
+
+    # The rest.
+
+    def get_model_inspection(self) -> str:
+        """The text of `repr(llm)`."""
+        return f"{self.runner.model_info.architecture} on hpu-runner's {self.runner.config.backend}"
+
+    def list_loras(self) -> set[int]:
+        return set()
+
+    add_lora = remove_lora = pin_lora = _unsupported("LoRA")
+    get_model = _unsupported("access to a torch model: its own is Paddle's")
+    profile = _unsupported("vLLM's profiler: set HPU_PROFILE_LOG")
+    save_sharded_state = save_tensorized_model = _unsupported("saving weights")
+    checkpoint_prepare = checkpoint_restore = _unsupported("checkpoints of a running process")
+    reload_weights = update_weights = init_weight_transfer_engine = _unsupported("updating weights")
+    start_weight_update = start_draft_weight_update = finish_weight_update = update_weights
