@@ -157,3 +157,21 @@ def test_a_live_pipe_is_answered_at_once_and_ends_cleanly(checkpoint, ending, st
             process.send_signal(signal.Signals[ending])
         assert process.wait(60) == status
         assert process.stderr.read() == (b"Error: interrupted\n" if status == 130 else b"")
+
+
+def test_a_line_takes_the_chat_options_and_a_hint_points_the_right_way(run):
+    begun = [{"role": "assistant", "content": "th"}]
+    options = {"tools": [{"type": "function"}], "chat_template_kwargs": {"eos_token": "!"}}
+    lines = [
+        {"messages": begun, "continue_final_message": True},
+        {"prompt": "<|start|>assistant\nth"},
+        {"messages": begun, **options},
+        {"prompt": "<|start|>assistant\nth!\n<|start|>assistant\n"},
+        {"prompt": "a", "max_completion_tokens": 1},
+        {"prompt": "a", "max_prompt_tokens": 1},
+    ]
+    stdin = "\n".join(map(json.dumps, lines))
+    rows = run("generate", "--input", "-", "--max-tokens", 2, "--logprobs", 0, stdin=stdin).rows
+    assert rows[0]["logprobs"] == rows[1]["logprobs"] != rows[2]["logprobs"] == rows[3]["logprobs"]
+    assert "did you mean 'max_tokens'" in rows[4]["error"]
+    assert "min_tokens" not in rows[5]["error"]

@@ -1,8 +1,10 @@
 import io
+import json
 import os
 
 import pytest
 
+from hpu_runner import RequestError
 from hpu_runner.cli import jsonl
 from hpu_runner.cli.jsonl import MAX_NESTING, read_jsonl
 
@@ -65,3 +67,25 @@ def test_a_silent_pipe_does_not_block_while_there_is_work():
         assert [next(lines).id, next(lines).id, next(lines)] == [0, 1, None]
         sink.write(b'xt": "c"}\n')
         assert next(lines).fields == {"text": "c"}
+
+
+@pytest.mark.parametrize(
+    ("saved", "hint"),
+    [
+        (json.dumps([{"text": "a"}, {"text": "b"}], indent=2).encode(), "several lines"),
+        (json.dumps({"text": "a"}, indent=2).encode(), "several lines"),
+        (b'[\n{"text": "a"},\n{"text": "b"}\n]', "several lines"),
+        (b'[{"text": "a"},\n {"text": "b"}]', "several lines"),
+        (CLEAN.encode("utf-16"), "UTF-16"),
+    ],
+    ids=range(5),
+)
+def test_a_file_in_another_format_gets_one_hint(saved, hint):
+    with pytest.raises(RequestError, match=hint):
+        next(read_jsonl(io.BytesIO(saved), ["text"]))
+
+
+def test_a_first_line_that_was_cut_short_spoils_only_itself():
+    cut, whole = read(b'{\n{"text": "a"}')
+    assert "not valid JSON" in cut.error and whole.fields == {"text": "a"}
+    assert [line.number for line in read(b"[")] == [1]

@@ -134,6 +134,21 @@ def test_a_partly_cached_model_is_completed(hub, open_each, tmp_path):
     assert all(path.exists() for path in lost)
 
 
+def test_a_file_that_was_never_fetched_is_not_taken_for_absent(
+    hub, open_each, checkpoint, dead_port, tmp_path, capfd
+):
+    hub.models["tiny/llama"] = files_in(checkpoint("llama"))
+    open_each(hub.server_port, "tiny/llama")
+    lost = snapshot(tmp_path, "llama") / "generation_config.json"
+    lost.unlink()
+    assert open_each(dead_port, "tiny/llama") == ["LlamaForCausalLM"]
+    assert "runs without generation_config.json" in capfd.readouterr().err
+    hub.requests.clear()
+    open_each(hub.server_port, "tiny/llama")
+    assert json.loads(lost.read_bytes()) == {"eos_token_id": [2, 3]}
+    assert all(COMMIT in path for path in hub.requests)  # completed, and not updated
+
+
 def test_each_refusal_is_one_sentence_and_fetches_no_weights(hub, open_each):
     config = hub.models["tiny/llama3"]["config.json"]
     hub.models["tiny/pickled"] = {"config.json": config, "pytorch_model.bin": b"-"}

@@ -1,4 +1,4 @@
-"""What transformers computes in float32. `make_expected.py` writes these files."""
+"""What transformers computes in float32. The `make_` scripts here write these files."""
 
 import functools
 import json
@@ -7,5 +7,5 @@ from pathlib import Path
 
 @functools.cache
 def expected(topic):
-    """Cases by model name, for a topic: greedy, pooling, beams, perplexity or positions."""
+    """Cases by model name, for a topic: greedy, pooling, beams, perplexity, positions, text."""
     return json.loads((Path(__file__).parent / f"{topic}.json").read_text(encoding="utf-8"))
