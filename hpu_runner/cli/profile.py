@@ -68,8 +68,9 @@ def report(logs: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
 def compare(a: Path, b: Path, threshold: int, as_json: bool) -> None:
     """Tell whether B is worse than A, stage by stage.
 
-    Only steps of the same shape are compared. The exit status is 1 if a stage got slower beyond
-    noise, or waits for the device, copies or compiles more often.
+    Steps of the same shape are compared, or under two bucket plans, steps that did the same work.
+    The exit status is 1 if a stage got slower beyond noise, or waits for the device, copies or
+    compiles more often, or if on sim B's buckets only add padding.
     """
     from hpu_runner.profiling.reports.compare import compare_steps
     from hpu_runner.profiling.reports.compare_text import comparison_text

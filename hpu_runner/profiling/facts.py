@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 PREPARE: Final = "_prepare_inputs"
 MODEL: Final = "Model"
@@ -15,6 +15,14 @@ STAGES: Final = (PREPARE, MODEL, REBUILD_PADDING, COMPUTE_LOGITS, SAMPLER, POST_
 
 # (encoder tokens, encoder blocks, decoder rows, decoder blocks)
 Sizes = tuple[int, int, int, int]
+
+
+class Joined(NamedTuple):
+    """The tokens of the requests that joined the runner with a step."""
+
+    prompt_tokens: int = 0  # of those that had no output yet
+    cached_tokens: int = 0  # those of them that were found in the prefix cache
+    recomputed_tokens: int = 0  # what those that came back from a preemption have to run again
 
 
 @dataclass(slots=True)

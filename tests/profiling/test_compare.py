@@ -114,3 +114,41 @@ def test_unlike_profiles_are_refused(cli, other, message):
     result = compare(cli, [record()], [other])
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def under_plan(rows, blocks, model_ms=8, **other):
+    """One workload of 3 decode rows on 9 to 12 blocks, in a bucket of this size."""
+    needs = [(0, 0, 3, 9 + step // 5) for step in range(20)]
+    return [record(need, (0, 0, rows, blocks), {"Model": model_ms}, **other) for need in needs]
+
+
+def test_two_plans_on_a_card_are_judged_by_time(cli):
+    a, b = under_plan(8, 16, backend="hpu"), under_plan(4, 16, model_ms=12, backend="hpu")
+    result = compare(cli, a, b)
+    assert result.exit_code == 1
+    assert "B ran fewer decode rows: 80 against 160" in result.stdout
+    assert "Model: slower in decode steps, from 8.00 to 12.0 ms" in result.stdout
+    assert compare(cli, b, a).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("bucket", "status", "words"),
+    [((4, 64), 1, "are worse"), ((3, 12), 0, "are better"), ((3, 64), 0, "trades one kind")],
+)
+def test_two_plans_on_the_simulator_are_judged_by_padding(cli, bucket, status, words):
+    a, b = under_plan(4, 16, backend="sim"), under_plan(*bucket, model_ms=80, backend="sim")
+    result = compare(cli, a, b)
+    assert result.exit_code == status
+    assert words in result.stdout and "slower" not in result.stdout
+
+
+def test_one_workload_under_other_limits_is_compared_as_a_whole(cli):
+    result = compare(cli, [record()] * 20, [record((0, 0, 8, 32), ms={"Model": 13})] * 10)
+    assert result.exit_code == 0
+    assert "20 steps in A and 10 in B, and 0.200 s against 0.150 s (-25%" in result.stdout
+
+
+def test_sync_mode_changes_nothing_on_the_cpu(cli):
+    a, b = record(backend="cpu"), record(backend="cpu", sync=False, ms={"Model": 16})
+    result = compare(cli, [a] * 20, [b] * 20)
+    assert result.exit_code == 1 and "Gaudi" not in result.stdout

@@ -1,9 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from hpu_runner import profiling
-from tests.support.profiles import USUAL_MS, fastdeploy_step, record, write_records
+from tests.support.profiles import LIMITS, USUAL_MS, fastdeploy_step, record, write_records
 
 
 def report_of(records, **options):
@@ -29,7 +30,8 @@ def test_a_pause_too_short_to_feel_is_no_finding():
 
 def test_padding_and_the_bucket_that_would_save_most():
     prompts = [353] * 9 + [500, 250]
-    report = report_of(record((n, 32, 0, 0), (512 if n > 256 else 256, 32, 0, 0)) for n in prompts)
+    records = [record((n, 32, 0, 0), (512 if n > 256 else 256, 32, 0, 0)) for n in prompts]
+    report = report_of(records)
     assert report["padding"]["buckets"][0] == {
         "encoder_tokens": 512,
         "decoder_rows": 0,
@@ -38,12 +40,15 @@ def test_padding_and_the_bucket_that_would_save_most():
         "padding_tokens": 9 * 159 + 12,
     }
     # 1,449 of 5,376 tokens; then 153 of 4,080
-    assert report["findings"][0].startswith(
+    [short], [long] = report["findings"], report_of(records * 1000)["findings"]
+    assert long.startswith(
         "27% of prefill tokens are padding: add a bucket at 368, which leaves 4%."
     )
+    assert short.startswith("27% of prefill tokens are padding. This run is too short")
+    assert "profile plan" in long and "profile plan" not in short
 
 
-def test_a_block_list_of_several_windows_counts_whole():
+def test_a_block_list_longer_than_its_bucket_counts_whole():
     report = report_of([record((0, 0, 4, 40), (0, 0, 4, 16), block_lists=[0, 48])])
     assert report["padding"]["decoder_blocks"] == {"real": 40, "padded": 48, "share": 0.166667}
 
@@ -70,14 +75,14 @@ def test_a_compilation_shows_in_fastdeploys_log():
         ([record(ms={"PostProcessing": 9.8})], "PostProcessing takes 50%"),
         (
             [record((0, 0, 1, 16), (0, 0, 4, 16))],
-            "75% of decode rows are padding: add a bucket at 1",
+            "75% of decode rows are padding",
         ),
         ([record((0, 0, 4, 4), (0, 0, 4, 16))], "75% of the KV blocks"),
         ([record((32, 2, 0, 0), (32, 8, 0, 0))], "75% of the KV blocks that prefill"),
         ([record(rank=1, world_size=4)], "covers 1 of 4 ranks"),
-        ([record(device={})], "The card was simulated"),
         ([record(kv_blocks=[63, 64])], "raise num_blocks"),
-        ([record(), record(kind="idle")], "50% of the time went to steps of padding alone"),
+        ([record(sync=False, backend="hpu")], "Sync mode was off"),
+        ([record(), record(kind="idle")], "50% of the steps were padding alone"),
         ([record(), record(step=4)], "lack 3 steps"),
         ([record(), record(pid=8)], "2 processes"),
         ([*[record()] * 9, record(ms={"Model": 108})], "mostly in Model, which cost 50%"),
@@ -98,3 +103,65 @@ def test_each_cause_is_named(records, words):
 def test_the_engines_time_is_told_from_a_pause():
     assert "50% of the time passed between" in report_of([record()] * 200, gap_ms=10)["findings"][0]
     assert report_of([record()] * 9, gap_ms=5000)["between_steps_ms"] == 0
+
+
+FULL_SLOTS, WHOLE_BUDGET = record(running=8), record((508, 32, 4, 16), ms={"Model": 98})
+
+
+@pytest.mark.parametrize(
+    ("records", "words"),
+    [
+        ([FULL_SLOTS] * 248 + [record()] * 12, "248 of 260 steps.*raise max_num_seqs from 8"),
+        ([WHOLE_BUDGET] * 30 + [record()] * 10, "30 of 40 .*raise max_num_batched_tokens from 512"),
+        ([record(running=8, kv_blocks=[63, 64])] * 40, "raise num_blocks from 64"),
+        ([record(joined=[0, 0, 16])] + [record()] * 39, r"preempted, and 16 tokens \(10% of all"),
+    ],
+    ids=["slots", "token budget", "cache, not slots", "preemptions"],
+)
+def test_the_one_limit_that_held_a_run_back_is_named(records, words):
+    [finding] = report_of(records)["findings"]
+    assert re.search(words, finding)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [FULL_SLOTS] * 5,
+        [FULL_SLOTS] * 10 + [record()] * 30,
+        [record(running=8, limits=LIMITS | {"max_num_seqs": 16})] * 30 + [record()],
+    ],
+    ids=["a burst", "now and then", "each step by its own limits"],
+)
+def test_a_limit_that_was_only_touched_is_not(records):
+    [finding] = report_of(records)["findings"]
+    assert finding.startswith("Nothing stands out")
+
+
+@pytest.mark.parametrize("mark", [{"backend": "sim"}, {"device": {}}], ids=["named", "0.1.0"])
+def test_the_simulators_own_time_is_no_finding(mark):
+    usual = record(ms={"Sampler": 50, "_prepare_inputs": 50}, sync=False, **mark)
+    stall, prompt = usual | {"stages_ms": USUAL_MS | {"Model": 9000}}, usual | {"kind": "mixed"}
+    report = report_of([usual] * 20 + [stall, prompt], gap_ms=200)
+    assert report["findings"] == ["Nothing stands out in the shapes, the padding or the counters."]
+    assert report["work"]["decode_tokens_per_s"] is None
+
+
+def test_stage_times_on_the_cpu_need_no_sync_mode():
+    [finding] = report_of([record(ms={"Sampler": 9.5}, sync=False, backend="cpu")])["findings"]
+    assert finding.startswith("Sampler takes 50%")
+
+
+def test_a_report_gives_its_findings_first_and_then_the_run(cli):
+    run = {"model": "org/model", "backend": "cpu"}
+    records = [record((30, 4, 0, 0), joined=[40, 10, 0], **run)]
+    records += [record((0, 0, rows, 16), joined=[0, 0, 0], **run) for rows in (2, 2, 5)]
+    findings, about, *_ = cli("report", write_records(Path("a"), records)).stdout.split("\n\n")
+    assert findings.startswith("Findings\n- Nothing stands out")
+    assert about.splitlines() == [
+        "a",
+        "org/model on cpu",
+        "max_model_len 1,024, max_num_seqs 8, max_num_batched_tokens 512, block_size 16",
+        "4 steps in 0.040 s, 0 lines skipped",
+        "30 prefill tokens (750 tokens/s), prefix hit rate 25%",
+        "9 decode tokens (225 tokens/s), batch size 3.0 on average and 5 at most",
+    ]

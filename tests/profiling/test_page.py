@@ -48,17 +48,20 @@ def test_the_page_in_a_browser(cli, tmp_path):
         assert seen["overflow"] == 0
         assert {"Step timeline", "Padding by bucket", "First-time shapes"} < set(seen["headings"])
         assert NASTY in seen["text"]
-        assert seen["text"].rstrip().endswith(report["findings"][-1].replace("`", ""))
+        assert seen["headings"][:2] == ["Findings", "The run"]
+        assert report["findings"][-1].replace("`", "") in seen["text"]
 
 
 def test_a_logs_words_stay_text_and_the_page_needs_nothing_else(cli):
     name = f"{NASTY[:-3]}\x1b[2J"
-    write_records(Path("a"), [record(ops=[[name, 0, 5, 1, 1]], device={name: {name: 1}})])
+    write_records(
+        Path("a"), [record(ops=[[name, 0, 5, 1, 1]], device={name: {name: 1}}, model=name)]
+    )
     result = cli("report", "a", "--html", "page.html")
     assert "\\x1b[2J" in result.stdout and "\x1b" not in result.stdout
     page = Path("page.html").read_text()
     assert "&lt;img src=x" in page and "<img src=x" not in page and "<script" not in page
-    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:", "#find"}
+    assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
 
 
 def test_a_page_from_fastdeploys_log(cli):

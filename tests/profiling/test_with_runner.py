@@ -69,6 +69,8 @@ def test_a_fitted_plan_loads_and_pads_as_its_replay_said(runner, cli):
     assert result["padding"]["fitted"].items() <= report["padding"].items()
     assert report["warmup"]["steps"] > 0 == report["new_shapes"]["count"]
     assert report["device"]["host_syncs"] == {"PostProcessing": 6}
+    assert "B's buckets are better for this traffic" in cli("compare", "a", "b").stdout
+    assert json.loads(cli("compare", "b", "a", "--json").stdout)["regressions"] == ["padding"]
     assert "prefill tokens        45.3%    45.3%    0.0%" in cli("plan", "a").stdout
 
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, StrictUndefined
 from hpu_runner.errors import ConfigError
 from hpu_runner.profiling.reports.steps import Steps
 from hpu_runner.profiling.reports.summary import Data
-from hpu_runner.profiling.reports.tables import headline, nesting_note, report_tables
+from hpu_runner.profiling.reports.tables import nesting_note, overview, report_tables
 
 
 def require_matplotlib() -> None:
@@ -25,7 +25,7 @@ def render_page(steps: Steps, report: Data) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     return environment.from_string(source).render(
         report=report,
-        headline=headline(report),
+        overview=overview(report),
         nesting_note=nesting_note(report),
         tables=report_tables(report),
         charts=draw(steps, report),

@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from typing_extensions import NotRequired, TypedDict
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.profiling.facts import STAGES
+from hpu_runner.profiling.facts import STAGES, Joined
 from hpu_runner.profiling.record import VERSION
 from hpu_runner.profiling.reports.steps import KINDS, Array, Columns, Details, Steps
 
@@ -59,6 +59,10 @@ class _Record(TypedDict):
     rank: _Count
     world_size: _Count
     limits: _Limits
+    running: NotRequired[_Count]
+    joined: NotRequired[tuple[_Count, _Count, _Count]]
+    model: NotRequired[str]
+    backend: NotRequired[str]
     device: NotRequired[dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]]]
     ops: NotRequired[list[tuple[str, _Count | None, _Amount, _Amount, _Amount]]]
 
@@ -75,6 +79,8 @@ _SCALARS: Final = {
 
 
 class RecordReader:
+    """Gathers records, a chunk at a time, into `Steps`."""
+
     def __init__(self) -> None:
         self._parse = TypeAdapter(_Record).validator.validate_json
         self._columns = Columns()
@@ -82,6 +88,9 @@ class RecordReader:
         self._counting = False
         self._world_size = 1
         self._limits: list[_Limits] = []
+        self._models: set[str] = set()
+        self._backends: set[str] = set()
+        self._joined: Array | None = None
         self._ops: dict[tuple[str, str, int | None], list[float]] = defaultdict(lambda: [0] * 4)
         self._warmup_steps = 0
         self._warmup_ms = 0.0
@@ -130,20 +139,33 @@ class RecordReader:
                 "shape": sizes[:, [4, 8, 6, 9, 11]],
                 "kv_share": (sizes[:, 12] / np.maximum(sizes[:, 13], 1)).astype(np.float32),
                 "kv_total": sizes[:, 13],
+                "output_rows": sizes[:, 10],
+                "running": np.array([r.get("running", 0) for r in records], np.int32),
+                "limit_ids": np.array([self._limit_id(r) for r in records], np.int32),
                 "count_ids": np.array([self._count_id(r) for r in records], np.int32),
             }
         )
         self._world_size = max(self._world_size, *map(itemgetter("world_size"), records))
+        self._models |= {r["model"] for r in records if "model" in r}
+        # Before records named their back end, only the simulator's had counters.
+        self._backends |= {
+            r.get("backend", "sim") for r in records if "backend" in r or "device" in r
+        }
+        if joined := [r["joined"] for r in records if "joined" in r]:
+            self._joined = np.sum(joined, axis=0) + (0 if self._joined is None else self._joined)
         for record in records:
-            if record["limits"] not in self._limits:
-                self._limits.append(record["limits"])
             for op, layer, *amounts in record.get("ops", ()):
                 totals = self._ops[record["kind"], op, layer]
                 for index, amount in enumerate((1, *amounts)):
                     totals[index] += amount
 
+    def _limit_id(self, record: _Record) -> int:
+        if record["limits"] not in self._limits:
+            self._limits.append(record["limits"])
+        return self._limits.index(record["limits"])
+
     def _count_id(self, record: _Record) -> int:
-        """Steps have few distinct sets of counts, so each is kept once."""
+        """The index of a step's set of counts. There are few, so each is kept once."""
         self._counting |= "device" in record
         counts = tuple(
             ((stage, counter), increase)
@@ -163,12 +185,18 @@ class RecordReader:
             wall_ms=pop("wall_ms"),
             real=pop("real"),
             padded=pop("padded"),
+            output_rows=pop("output_rows"),
+            running=pop("running"),
             kv_share=pop("kv_share"),
             kv_total=pop("kv_total"),
             sync=pop("sync"),
             count_ids=pop("count_ids"),
             counts=[dict(counts) for counts in self._count_ids] if self._counting else [],
             limits=[dict(limits) for limits in self._limits],  # type: ignore[arg-type]
+            limit_ids=pop("limit_ids"),
+            models=sorted(self._models),
+            backends=sorted(self._backends),
+            joined=None if self._joined is None else Joined(*self._joined.tolist()),
             world_size=self._world_size,
             ops=dict(self._ops),
         )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.profiling import facts
+from hpu_runner.profiling.facts import Joined
 
 Array: TypeAlias = NDArray[Any]
 
@@ -43,15 +44,26 @@ class Details:
     wall_ms: Array  # [N]
     real: Array  # [N, 4] as `facts.Sizes`
     padded: Array  # [N, 4]
+    output_rows: Array  # [N] real rows of logits
+    running: Array  # [N] requests that hold a slot
     kv_share: Array  # [N] blocks held, of those that exist
     kv_total: Array  # [N] blocks that exist
     sync: Array  # [N]
     count_ids: Array  # [N] index into `counts`
     counts: list[dict[tuple[str, str], int]]  # (stage, counter) -> increase; empty if none counted
+    limit_ids: Array  # [N] index into `limits`
     limits: list[dict[str, int]]  # each distinct set
+    # Older records lack these.
+    models: list[str]
+    backends: list[str]
+    joined: Joined | None  # in all
     world_size: int  # the largest
     # (kind, op, layer) -> [calls, ms, bytes, flops]
     ops: dict[tuple[str, str, int | None], list[float]]
+
+    def limit(self, key: str) -> Array:
+        """[N] one of the limits, as each step had it."""
+        return np.take([limits[key] for limits in self.limits], self.limit_ids)
 
     def counted(self, stage: str, counter: str) -> Array:
         """[N] by how much a device counter rose in this stage."""
@@ -86,8 +98,29 @@ class Steps:
 
     @property
     def sync_mode(self) -> bool | None:
-        """Whether it was on for every step. A text log does not say."""
+        """Whether sync mode was on for every step. A text log does not say."""
         return bool(self.details.sync.all()) if self.details else None
+
+    @property
+    def backend(self) -> str | None:
+        """The back end, if the records tell it and all have the same."""
+        names = self.details.backends if self.details else []
+        return names[0] if len(names) == 1 else None
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the times are the simulator's own, and so say nothing of a card."""
+        return bool(self.details and "sim" in self.details.backends)
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the back end works in line and compiles nothing."""
+        return self.backend in ("cpu", "reference")
+
+    @property
+    def stage_times_hold(self) -> bool:
+        """Whether each stage's time includes the device's work for it."""
+        return bool(self.sync_mode) or self.on_host
 
     def own_ms(self, stage: str) -> Array:
         """[N] a stage's time, less that of the stages within it."""

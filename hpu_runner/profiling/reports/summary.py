@@ -25,13 +25,17 @@ _PAUSE_MS: Final = 1000  # a longer gap between steps is a pause, and no cost of
 
 
 def summarize(steps: Steps) -> Data:
-    """What a text log cannot tell is None, or empty."""
+    """A report less its findings. What a log cannot tell is None, or empty."""
     details, kinds, parents = steps.details, steps.kinds(), steps.parents
     own = {stage: _sums(steps.own_ms(stage), kinds) for stage in steps.stage_ms}
     total = _sums(steps.step_ms, kinds)
     return {
         "version": VERSION,
         "files": [str(file) for file in steps.files],
+        "models": details.models if details else [],
+        "backends": details.backends if details else [],
+        "limits": details.limits if details else [],
+        "work": work_done(steps, details) if details else None,
         "steps": len(steps),
         "skipped_lines": steps.skipped_lines,
         "lost_steps": _lost_steps(steps, details) if details else None,
@@ -72,6 +76,25 @@ def _round(value: Any) -> float:
     return round(float(value), 6)
 
 
+def work_done(steps: Steps, details: Details) -> Data:
+    """The tokens that ran, and how fast. `busy_ms` is the steps and the engine's time between."""
+    prefill, _, decode, _ = details.real.sum(axis=0).tolist()
+    busy_ms = float(steps.step_ms.sum()) + _between_steps(steps, details)
+    rows, joined = details.real[details.real[:, 2] > 0, 2], details.joined
+    timed = not steps.simulated
+    return {
+        "prefill_tokens": prefill,
+        "decode_tokens": decode,
+        "busy_ms": _round(busy_ms) if timed else None,
+        "prefill_tokens_per_s": ratio(prefill * 1000, busy_ms) if timed else None,
+        "decode_tokens_per_s": ratio(decode * 1000, busy_ms) if timed else None,
+        "mean_decode_batch": _round(rows.mean()) if len(rows) else None,
+        "max_decode_batch": int(rows.max()) if len(rows) else None,
+        "prefix_hit_rate": ratio(joined.cached_tokens, joined.prompt_tokens) if joined else None,
+        "recomputed_tokens": joined.recomputed_tokens if joined else None,
+    }
+
+
 def _sums(values: Array, kinds: dict[str, Array]) -> dict[str, float]:
     return {kind: float(values.sum(where=mask)) for kind, mask in kinds.items()}
 
@@ -104,7 +127,7 @@ def _processes(steps: Steps) -> list[Data]:
 
 
 def _new_shapes(steps: Steps) -> Data:
-    """`extra_ms` is the time beyond the shape's usual, for the shapes that came again."""
+    """First-time shapes. `extra_ms` is the time beyond the usual, for those that came again."""
     new = np.flatnonzero(steps.new_shape)
     ms, usual = steps.step_ms[new], steps.usual_ms[new]
     return {
@@ -150,7 +173,7 @@ def _between_steps(steps: Steps, details: Details) -> float:
 
 
 def padding_shares(real: Array, run: Array) -> Data:
-    """From [4] totals of each, as `facts.Sizes`."""
+    """The padding in each of `facts.Sizes`, from [4] totals of what was needed and what ran."""
     return {
         name: {"real": int(used), "padded": int(ran), "share": ratio(ran - used, ran)}
         for name, used, ran in zip(SIZES, real, run, strict=True)
@@ -158,7 +181,7 @@ def padding_shares(real: Array, run: Array) -> Data:
 
 
 def recorded_padding(steps: Steps, details: Details) -> Data:
-    """The block lists count whole: a long one is several windows of its bucket's size."""
+    """The padding as run. A block list counts whole, though it may span several of its bucket."""
     run = np.maximum(steps.shape[:, :4], details.real)
     return padding_shares(details.real.sum(axis=0), run.sum(axis=0))
 
@@ -185,7 +208,7 @@ def _padding(steps: Steps, details: Details) -> Data:
 
 
 def _device(details: Details) -> dict[str, dict[str, int]]:
-    """counter -> stage -> total"""
+    """The device's counts, by counter and then by stage."""
     totals: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for counts, times in zip(details.counts, np.bincount(details.count_ids), strict=False):
         for (stage, counter), increase in counts.items():

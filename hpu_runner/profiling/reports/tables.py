@@ -6,16 +6,25 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hpu_runner.profiling.reports.findings import counted
+from hpu_runner.profiling.reports.findings.finding import counted
 from hpu_runner.profiling.reports.summary import SIZES, Data, ratio
 
 _SPREAD = ("count", "total ms", "p50 ms", "p90", "p99", "max")
 _LEAST_SHARE = 0.002  # of an op that is listed
 _WIDTH = 96
 _ROWS = 8  # of a list that grows with the log; `--json` has more
+SIZE_NAMES = dict(
+    zip(
+        SIZES,
+        ("prefill tokens", "prefill KV blocks", "decode rows", "decode KV blocks"),
+        strict=True,
+    )
+)
 
 
 class Table(NamedTuple):
+    """Rows of text under a header. As a string, its columns are aligned."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int = 1  # leading columns of words; the rest are numbers
@@ -33,38 +42,65 @@ class Table(NamedTuple):
 
 
 def figure(value: float | None) -> str:
-    """At least three digits, down to a thousandth."""
+    """A number with at least three digits, down to a thousandth."""
     if value is None:
         return "-"
     return f"{value:,.{sum(value < bound for bound in (100, 10, 1))}f}"
 
 
-def headline(report: Data) -> str:
+def overview(report: Data) -> list[str]:
+    """A few lines on what ran, within which limits, and how much got done."""
+    lines = []
+    if report["backends"]:
+        models = ", ".join(report["models"]) or "A model"
+        lines.append(f"{models} on {', '.join(report['backends'])}")
+    if "sim" in report["backends"]:
+        lines[0] += ": shapes and counters are a Gaudi's, but times are the simulator's own"
+    lines += [", ".join(f"{k} {v:,}" for k, v in each.items()) for each in report["limits"]]
+    lines.append(_steps_line(report))
+    return lines + (_work_lines(report["work"]) if report["work"] else [])
+
+
+def _steps_line(report: Data) -> str:
     sync = {True: "on", False: "off", None: "unknown"}[report["sync_mode"]]
-    parts = [
-        f"{counted(report['steps'], 'step')} in {figure(report['step']['total_ms'] / 1000)} s",
-        f"sync mode {sync}",
-    ]
+    parts = [f"{counted(report['steps'], 'step')} in {figure(report['step']['total_ms'] / 1000)} s"]
+    if report["backends"] not in (["cpu"], ["reference"]):
+        parts.append(f"sync mode {sync}")
     if (warmup := report["warmup"])["steps"]:
         seconds = figure(warmup["total_ms"] / 1000)
         parts.append(f"{counted(warmup['steps'], 'warmup step')} ({seconds} s) left out")
     return ", ".join([*parts, f"{counted(report['skipped_lines'], 'line')} skipped"])
 
 
+def _work_lines(work: Data) -> list[str]:
+    def tokens(part: str) -> str:
+        rate = work[f"{part}_tokens_per_s"]
+        count = counted(work[f"{part}_tokens"], f"{part} token")
+        return f"{count} ({figure(rate)} tokens/s)" if rate else count
+
+    prefill, decode = tokens("prefill"), tokens("decode")
+    if work["prefix_hit_rate"] is not None:
+        prefill += f", prefix hit rate {work['prefix_hit_rate']:.0%}"
+    if mean := work["mean_decode_batch"]:
+        decode += f", batch size {mean:.1f} on average and {work['max_decode_batch']:,} at most"
+    return [prefill, decode]
+
+
 def report_text(report: Data) -> str:
-    blocks = [f"{', '.join(report['files'])}\n{headline(report)}"]
-    blocks += map(str, report_tables(report).values())
-    if note := nesting_note(report):
-        blocks.insert(2, textwrap.fill(note, _WIDTH))
     findings = (
         textwrap.fill(text, _WIDTH, initial_indent="- ", subsequent_indent="  ")
         for text in report["findings"]
     )
-    return "\n\n".join([*blocks, "\n".join(["Findings", *findings])])
+    tables = list(map(str, report_tables(report).values()))
+    if note := nesting_note(report):
+        tables.insert(1, textwrap.fill(note, _WIDTH))
+    # A name may hold a line end, which must not pass for a line of the report.
+    about = (line.replace("\n", "\\n") for line in [", ".join(report["files"]), *overview(report)])
+    return "\n\n".join(["\n".join(["Findings", *findings]), "\n".join(about), *tables])
 
 
 def report_tables(report: Data) -> dict[str, Table]:
-    """Those that have rows."""
+    """The tables that have rows, by name."""
     kinds, total = report["kinds"], report["step"]["total_ms"]
     tables = {
         "stages": Table(
@@ -162,10 +198,9 @@ def _op(op: Data, kind_ms: float) -> Sequence[str]:
 
 
 def padding_table(columns: dict[str, Data]) -> Table:
-    """Each column is a `summary.padding_shares`."""
-    names = ("prefill tokens", "prefill KV blocks", "decode rows", "decode KV blocks")
+    """Padding side by side. Each column is a `summary.padding_shares`."""
     rows = [
         (name, *(f"{column[size]['share']:.1%}" for column in columns.values()))
-        for name, size in zip(names, SIZES, strict=True)
+        for size, name in SIZE_NAMES.items()
     ]
     return Table(("padding in", *columns), rows)
