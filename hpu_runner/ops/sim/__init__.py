@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 def install() -> None:
     """Put the card where `import paddle` will find it. It becomes Paddle's default device."""
-    plugin.load()
+    plugin.load().register_kernels = _register_kernels
+
+
+def _register_kernels() -> None:
+    from hpu_runner.ops.sim.kernels import register_all
+
+    register_all()
 
 
 def create(options: BackendOptions) -> Backend:

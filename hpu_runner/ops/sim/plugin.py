@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from hpu_runner.errors import ConfigError, DeviceError
@@ -73,6 +74,7 @@ class Plugin:
         self.shared = Shared.in_dll(library, "sim_shared")
         self.shared.device_error = DeviceError
         self.shared.memory_total = memory_size()
+        self.register_kernels: Callable[[], None] = lambda: None  # called as Paddle loads it
 
 
 @functools.cache
@@ -88,13 +90,11 @@ def load() -> Plugin:
     inherited = os.environ.get("CUSTOM_DEVICE_ROOT")
 
     def on_load() -> None:
-        from hpu_runner.ops.sim.kernels import register_all
-
         # A child process gets no card unless it asks for one.
         del os.environ["CUSTOM_DEVICE_ROOT"]
         if inherited is not None:
             os.environ["CUSTOM_DEVICE_ROOT"] = inherited
-        register_all()
+        plugin.register_kernels()
 
     plugin.shared.on_load = OnLoad(on_load)
     os.environ["CUSTOM_DEVICE_ROOT"] = str(path.parent)
