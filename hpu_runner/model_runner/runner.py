@@ -24,7 +24,7 @@ from hpu_runner.model_runner.shared_inputs import ShareInputsView
 from hpu_runner.model_runner.warmup import warm_up
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
-from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import create_backend
 from hpu_runner.ops.timed import TimedBackend
@@ -46,6 +46,8 @@ class ModelRunner:
     ("host:port", where rank 0 will listen), or neither under `paddle.distributed.launch`.
     """
 
+    _checkpoint_type = Checkpoint
+
     def __init__(
         self,
         config: RunnerConfig,
@@ -57,7 +59,7 @@ class ModelRunner:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
         if not isinstance(config, RunnerConfig):
             raise ConfigError(f"expected a RunnerConfig, got {type(config).__name__}")
-        self._checkpoint = Checkpoint.open(config.model)
+        self._checkpoint = self._checkpoint_type.open(config.model)
         self.model_info: ModelInfo = self._checkpoint.info
         self.model_folder: Path = self._checkpoint.folder
         self.config = config = sizing.resolve_config(config, self.model_info)
@@ -76,7 +78,7 @@ class ModelRunner:
             local_ranks=world.size,
             device_id=config.device_id + world.rank,
         )
-        self.backend = create_backend(config.backend, options)
+        self.backend = self._create_backend(options)
         self.config = config.replace(threads=self.backend.threads or config.threads)
         self.buckets = self._plan_buckets()
         self._profiler = StepProfiler.from_env(
@@ -234,6 +236,9 @@ class ModelRunner:
         if self._has_cache:
             self._has_cache = False
             self.backend.allocate_cache(self._cache_shape, 0)
+
+    def _create_backend(self, options: BackendOptions) -> Backend:
+        return create_backend(self.config.backend, options)
 
     def _connect(self, layout: Ranks, address: str | None) -> Ranks:
         from hpu_runner.ops.distributed import Rendezvous

@@ -30,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._architecture, self._config = _read_config(folder)
+        self._architecture, self._config = read_config(folder)
         self._tensors = read_headers(folder)
         whole = self._specs(Ranks())
         whole.read_all()
@@ -42,7 +42,7 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> Checkpoint:
         """A local folder, or a Hugging Face name, which is fetched unless it is in the cache."""
-        return cls(find_folder(os.fspath(model), check_config=_read_config))
+        return cls(find_folder(os.fspath(model), check_config=read_config))
 
     def cache_shape(self, ranks: Ranks) -> CacheShape:
         """Refuses `ranks` that the model cannot be split over."""
@@ -98,7 +98,7 @@ def _with_tokenizer_end(info: ModelInfo, token: int | None) -> ModelInfo:
     return replace(info, eos_token_ids=(*info.eos_token_ids, token))
 
 
-def _read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
+def read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
     path = folder / "config.json"
     values = read_object(path)
     if "model_type" not in values:

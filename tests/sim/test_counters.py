@@ -144,7 +144,7 @@ def test_the_memory_has_the_size_that_is_set(monkeypatch):
 
 def test_a_kernel_that_finds_the_card_full_fails_and_the_next_one_runs(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(plugin.load().shared, "memory_total", 0)
+        patch.setattr(plugin.load().shared.tally.contents, "memory_total", 0)
         paddle.device.empty_cache()
         with pytest.raises(OSError, match="CustomDevice error"):
             paddle.full([1 << 27], 0.0, "bfloat16", device=PLACE)

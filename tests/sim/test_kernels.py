@@ -13,7 +13,16 @@ UNARY = "exp abs tanh sin cos floor ceil"
 BINARY = "add subtract multiply divide maximum minimum"
 TESTS = "equal not_equal less_than less_equal greater_than greater_equal"
 
+
 # x and y are [4, 6]; i is int32 [3].
+def rms_norm(x, weight, residual=None):
+    if x.place.is_custom_place():
+        return list(fused_rms_norm(x, weight, None, 0.5, 1, residual=residual)[:2])
+    # Paddle's own CPU kernel crashes on a processor without AVX-512.
+    x = x if residual is None else x + residual
+    return [x / ((x * x).mean(axis=1, keepdim=True) + 0.5).sqrt() * weight, x]
+
+
 OPS = {
     **{name: lambda x, y, i, name=name: getattr(paddle, name)(x) for name in UNARY.split()},
     **{
@@ -66,10 +75,8 @@ OPS = {
         x.reshape([2, 4, 3]), y.reshape([2, 4, 3]), transpose_x=True
     ),
     "add in place": lambda x, y, i: (x.add_(y), x)[1],
-    "rms norm": lambda x, y, i: fused_rms_norm(x, y[0], None, 0.5, 1)[0],
-    "rms norm, residual": lambda x, y, i: paddle.concat(
-        list(fused_rms_norm(x, y[1], None, 0.5, 1, residual=y)[:2])
-    ),
+    "rms norm": lambda x, y, i: rms_norm(x, y[0])[0],
+    "rms norm, residual": lambda x, y, i: paddle.concat(rms_norm(x, y[1], y)),
 }
 
 

@@ -35,17 +35,8 @@ def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
 
     `check_config` gets the folder of a download before any weights, and may refuse it.
     """
-    try:
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            return folder.absolute()
-        if folder.exists():
-            raise ModelError(f"{model} is a file: give the folder that holds config.json")
-    except (OSError, RuntimeError) as error:
-        raise ModelError(f"cannot open {model!r}: {error}") from None
-    if not _HUB_NAME.fullmatch(model):
-        raise ModelError(f"{model!r} is neither a folder nor a Hugging Face model name")
-
+    if folder := _local(model):
+        return folder
     cached = _cached(model)
     unknown = _unknown_files(model) if cached else []
     if cached and not unknown:
@@ -57,6 +48,31 @@ def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
         if cached is None or not _runs_without(cached, unknown):
             raise
         return cached
+
+
+def find_config_folder(model: str) -> Path:
+    """A folder with the model's config.json. Nothing else is downloaded."""
+    if folder := _local(model):
+        return folder
+    from huggingface_hub import hf_hub_download
+
+    with _explained(model):
+        return Path(hf_hub_download(model, "config.json")).parent
+
+
+def _local(model: str) -> Path | None:
+    """The folder that `model` names, or None if it can be a name on the hub."""
+    try:
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            return folder.absolute()
+        if folder.exists():
+            raise ModelError(f"{model} is a file: give the folder that holds config.json")
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"cannot open {model!r}: {error}") from None
+    if not _HUB_NAME.fullmatch(model):
+        raise ModelError(f"{model!r} is neither a folder nor a Hugging Face model name")
+    return None
 
 
 def _cached(model: str) -> Path | None:

@@ -19,6 +19,7 @@ from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops.host_tensor import host_tensor
+from hpu_runner.ops.weightless import Weightless
 
 Array = NDArray[Any]
 
@@ -38,7 +39,10 @@ class Device:
         self._seen: set[Hashable] = set()
         self._zeros: Tensor | None = None
 
-    def put(self, array: Array, *, blocking: bool = True) -> Tensor:
+    def put(self, array: Array | Weightless, *, blocking: bool = True) -> Tensor:
+        if isinstance(array, Weightless):
+            dtype: Any = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
+            return paddle.empty(array.shape, dtype, device=self.place)
         if self._in_flight is not None:
             self.wait()
         host = host_tensor(np.require(array, requirements=["C", "W"]))

@@ -125,8 +125,8 @@ class Experts:
             raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
         width, hidden = spec.experts[0].up.weight.shape
         width += -width % (_EXPERT_ALIGNMENT // np.gcd(hidden, _EXPERT_ALIGNMENT))
-        gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16)
-        down = np.zeros((len(spec.experts), width, hidden), np.uint16)
+        gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16, like=spec.router)
+        down = np.zeros((len(spec.experts), width, hidden), np.uint16, like=spec.router)
         for at, expert in enumerate(spec.experts):
             gate_up[at] = _gate_up(expert, width)
             down[at, : len(expert.up.weight)] = bfloat16(expert.down.weight).T
@@ -156,7 +156,7 @@ def _gate_up(spec: MlpSpec, width: int) -> Array:
     """[H, 2 * width], the gate first. Columns of zeros add nothing to the MLP's result."""
     assert spec.gate
     real, hidden = spec.up.weight.shape
-    packed = np.zeros((hidden, 2, width), np.uint16)
+    packed = np.zeros((hidden, 2, width), np.uint16, like=spec.up.weight)
     packed[:, 0, :real] = bfloat16(spec.gate.weight).T
     packed[:, 1, :real] = bfloat16(spec.up.weight).T
     return packed.reshape(hidden, -1)

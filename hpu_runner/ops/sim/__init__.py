@@ -16,9 +16,10 @@ def install() -> None:
 
 
 def _register_kernels() -> None:
-    from hpu_runner.ops.sim.kernels import register_all
+    from hpu_runner.ops.sim import kernels, links
 
-    register_all()
+    kernels.register_all()
+    links.register()
 
 
 def create(options: BackendOptions) -> Backend:

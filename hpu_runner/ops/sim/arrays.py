@@ -34,6 +34,11 @@ def view(
     return np.ndarray(shape, dtype, _MEMORY, address - _FIRST_ADDRESS, strides)
 
 
+def hollow(shape: Sequence[int], dtype: Dtype) -> Array:
+    """Zeros that take no memory: what a dry card knows of a result."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def wide(x: Array) -> Array:
     """Half-width floats as float32; anything else as it is."""
     return x.astype(F32) if x.dtype in (BF16, F16) else x

@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import paddle
+
+from hpu_runner.errors import ConfigError
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.hpu.backend import HpuBackend
 from hpu_runner.ops.sim import plugin
@@ -17,19 +20,35 @@ from hpu_runner.ops.specs import CacheShape
 class SimBackend(HpuBackend):
     """Each starts with no recipes and no counts, as in a new process. Memory is shared."""
 
-    def __init__(self, options: BackendOptions) -> None:
-        self.card = Card()
-        memory = plugin.load().shared.memory_total = plugin.memory_size()
+    def __init__(self, options: BackendOptions, card: Card | None = None) -> None:
+        self.card = card or Card()
+        self.card.module = _take_module(options.device_id)
         vendor = Vendor(self.card)
-        super().__init__(options, vendor.place, vendor, memory)
+        super().__init__(options, vendor.place, vendor, self.card.memory_total)
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> None:
         block = self.options.limits.block_size * shape.num_kv_heads * shape.head_dim
         self.card.cache_layout = CacheLayout(num_blocks + 1, block)
         super().allocate_cache(shape, num_blocks)
 
-    def counters(self) -> dict[str, int]:
-        return self.card.counters()
+    def counters(self) -> dict[str, Any]:
+        card = self.card
+        return {
+            **card.counters(),
+            "failed_launches": card.skipped.total() + card.gave_nan.total(),
+            "attention_scores": card.attention_scores,
+            "estimated_seconds": float(card.times().elapsed[0]),
+        }
+
+
+def _take_module(device_id: int) -> int:
+    """Ranks beyond the eighth are as on another machine."""
+    module, present = device_id % plugin.CARDS, plugin.modules()
+    if module not in present:
+        raise ConfigError(f"card {module} is needed, but the simulated cards are {present}")
+    if module:
+        paddle.set_device(f"{plugin.DEVICE_TYPE}:{module}")  # a process holds one card
+    return module
 
 
 def _on_own_card(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,12 +1,16 @@
-// A Paddle CustomDevice plugin over host memory. It counts what Paddle asks of a device, and
-// hands each kernel call to Python. It links to nothing of Paddle's, so it builds in a second.
+// A Paddle CustomDevice plugin over host memory. It counts and logs what Paddle asks of a device,
+// and hands each kernel call and collective to Python. It links to nothing of Paddle's.
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "paddle/phi/backends/device_ext.h"
 
@@ -24,11 +28,23 @@ void PyErr_SetObject(PyObject* type, PyObject* value);
 void PyErr_SetString(PyObject* type, const char* message);
 }
 
-// plugin.py mirrors these three.
+// plugin.py mirrors these five.
 struct Tally {
   int64_t launches, host_syncs, h2d_copies, d2h_copies, cpu_fallbacks;
   int64_t waited;            // nothing was launched since the last wait
-  int64_t upload_in_flight;  // the staging buffer is still being read
+  int64_t upload_in_flight;  // the number of the upload that may still read the staging buffer
+  int64_t dry;               // no memory is touched
+  int64_t serial;            // tells this card from the process's others
+  uint64_t memory_total, workspace;
+};
+
+enum Logged : int64_t {
+  kReplay, kUpload, kDownload, kCopyOnCard, kRecord, kFollow, kWait, kWaitForAll
+};
+
+struct Entry {
+  Logged what;
+  int64_t stream, value;
 };
 
 constexpr size_t kWords = 20;
@@ -37,14 +53,20 @@ struct Call {
   uint64_t words[kWords];  // a kernel's pointers and integers, in order
   double reals[4];         // and its floating-point registers
   int64_t done;            // set by Python
+  int64_t replay;          // and, on a dry card, its number for this launch
 };
 
 struct Shared {
   Tally* tally;
-  uint64_t memory_total, memory_used;
+  uint64_t memory_used;
+  uint64_t modules;  // a bit for each module id that is present
+  Entry* log;        // what Python has yet to put on the timeline
+  uint64_t logged;
+  const char* arguments[128];  // for each kernel, a letter for each argument: see Signature
   void (*on_load)();
   void (*on_fallback)(const char* kernel);
   void (*on_kernel)(int slot, Call* call);
+  void (*on_collective)(int kind, Call* call);
   PyObject *error_type, *error;  // what a call that is not done has raised
   PyObject* device_error;        // the class of a refusal
 };
@@ -54,6 +76,20 @@ extern "C" {
 __attribute__((visibility("default"))) Shared sim_shared = {&unobserved};
 }
 
+// This library is loaded before Paddle, so it finds Paddle's functions when it first needs them.
+template <typename Function>
+static Function* PaddlesOwn(const char* library, const char* symbol) {
+  return reinterpret_cast<Function*>(dlsym(dlopen(library, RTLD_LAZY | RTLD_NOLOAD), symbol));
+}
+
+// A function of Paddle's C interface. Its arguments are all words, and the last is a null status.
+#define PD(Result, name, ...)                                                       \
+  [](auto... words) {                                                               \
+    using Function = Result(decltype(uint64_t(words))..., void*);                   \
+    static const auto function = PaddlesOwn<Function>("libphi_core.so", "PD_" #name); \
+    return function(uint64_t(words)..., nullptr);                                   \
+  }(__VA_ARGS__)
+
 namespace {
 
 struct PythonError : std::runtime_error {
@@ -62,60 +98,211 @@ struct PythonError : std::runtime_error {
   PyObject *type, *value;
 };
 
+void CallPython(void (*callback)(int, Call*), int which, Call& call) {
+  sim_shared.error_type = PyExc_KeyboardInterrupt;  // all that can escape the callback's handler
+  sim_shared.error = nullptr;
+  callback(which, &call);
+  if (!call.done) throw PythonError("a simulated op failed", sim_shared.error_type, sim_shared.error);
+}
+
+// Streams and events. Work is done at once; the log lets Python say when a card would do it.
+
+struct Marker {
+  int64_t upload = 0;  // the number of the last upload that comes before this stream or event
+};
+
+Marker own_stream;  // the vendor's runtime has streams of its own for blocking copies
+int64_t uploads = 0;
+
+Marker* Of(void* handle) { return handle ? static_cast<Marker*>(handle) : &own_stream; }
+
+void Log(Logged what, void* stream, int64_t value = 0) {
+  static auto& log = *new std::vector<Entry>;  // Paddle still waits while the process ends
+  log.resize(sim_shared.logged++);
+  log.push_back({what, reinterpret_cast<int64_t>(Of(stream)), value});
+  sim_shared.log = log.data();
+}
+
 void Launch() {
   ++sim_shared.tally->launches;
   sim_shared.tally->waited = 0;
 }
 
-C_Status Wait() {
+C_Status Waited(int64_t upload) {
   Tally& tally = *sim_shared.tally;
   tally.host_syncs += !tally.waited;
   tally.waited = 1;
-  tally.upload_in_flight = 0;
+  if (upload >= tally.upload_in_flight) tally.upload_in_flight = 0;
   return C_SUCCESS;
 }
 
-C_Status Upload(void* to, const void* from, size_t size, bool blocking) {
+C_Status Wait(void* marker) { return Log(kWait, marker), Waited(Of(marker)->upload); }
+
+// Copies. One without a stream blocks.
+
+void CheckStaging(int64_t follows_upload, const char* refusal) {
+  if (sim_shared.tally->upload_in_flight <= follows_upload) return;
+  sim_shared.tally->upload_in_flight = 0;  // say it once, and leave the card usable
+  throw PythonError(refusal, sim_shared.device_error);
+}
+
+C_Status Upload(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
+  CheckStaging(0,
+               "the simulated card refuses an upload while a non-blocking one is in flight: "
+               "both go through one staging buffer");
   Tally& tally = *sim_shared.tally;
-  if (tally.upload_in_flight) {
-    tally.upload_in_flight = 0;  // say it once, and leave the card usable
-    throw PythonError(
-        "the simulated card refuses an upload while a non-blocking one is in flight: "
-        "both go through one staging buffer",
-        sim_shared.device_error);
-  }
   ++tally.h2d_copies;
-  std::memcpy(to, from, size);
-  tally.upload_in_flight = 1;
-  return blocking ? Wait() : C_SUCCESS;
+  if (!tally.dry) std::memcpy(to, from, size);
+  tally.upload_in_flight = Of(stream)->upload = ++uploads;
+  Log(kUpload, stream, size);
+  return stream ? C_SUCCESS : Wait(stream);
 }
 
 // The vendor's runtime waits for every download, whatever the caller asked for.
-C_Status Download(void* to, const void* from, size_t size) {
+C_Status Download(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
+  CheckStaging(Of(stream)->upload,
+               "the simulated card refuses a download that does not wait for the upload in "
+               "flight on another stream: both go through one staging buffer");
   ++sim_shared.tally->d2h_copies;
-  std::memcpy(to, from, size);
-  return Wait();
+  if (sim_shared.tally->dry) {
+    // Each word is 1, which as a float is all but zero and still has a logarithm.
+    for (size_t i = 0; i < size; ++i) static_cast<char*>(to)[i] = i % 4 == 0;
+  } else {
+    std::memcpy(to, from, size);
+  }
+  Log(kDownload, stream, size);
+  return Waited(Of(stream)->upload);
 }
 
-C_Status CopyOnCard(void* to, const void* from, size_t size, bool blocking) {
+C_Status CopyOnCard(C_Device, C_Stream stream, void* to, const void* from, size_t size) {
   Launch();
-  std::memmove(to, from, size);
-  return blocking ? Wait() : C_SUCCESS;
+  if (!sim_shared.tally->dry) std::memmove(to, from, size);
+  Log(kCopyOnCard, stream, size);
+  return stream ? C_SUCCESS : Wait(stream);
 }
+
+// Memory.
 
 constexpr size_t kAlignment = 128;
 
-C_Status AllocateOnHost(C_Device, void** pointer, size_t size) {
-  return posix_memalign(pointer, kAlignment, size) ? C_FAILED : C_SUCCESS;
+size_t FreeMemory() {
+  const uint64_t used = sim_shared.memory_used + sim_shared.tally->workspace;
+  return std::max(sim_shared.tally->memory_total, used) - used;
 }
 
-C_Status Allocate(C_Device device, void** pointer, size_t size) {
-  if (sim_shared.memory_used + size > sim_shared.memory_total) return C_FAILED;
-  if (AllocateOnHost(device, pointer, size) != C_SUCCESS) return C_FAILED;
+C_Status Allocate(C_Device, void** pointer, size_t size) {
+  if (size > FreeMemory()) return C_FAILED;
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  *pointer = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (*pointer == MAP_FAILED) return C_FAILED;
   // All ones are NaN as a float and -1 as an index, so a read of fresh memory shows.
-  std::memset(*pointer, 0xFF, size);
+  if (!sim_shared.tally->dry) std::memset(*pointer, 0xFF, size);
   sim_shared.memory_used += size;
   return C_SUCCESS;
+}
+
+// Kernels.
+
+uint64_t context = 0;  // Paddle's for the card, which knows the current stream
+
+void* CurrentStream() { return context ? PD(void*, DeviceContextGetStream, context) : nullptr; }
+
+std::vector<int64_t> Shape(uint64_t tensor) {
+  std::vector<int64_t> shape(PD(int64_t, TensorGetNumDims, tensor));
+  for (size_t i = 0; i < shape.size(); ++i) shape[i] = PD(int64_t, TensorGetDim, tensor, i);
+  return shape;
+}
+
+bool HasData(uint64_t tensor) { return tensor && PD(bool, TensorIsInitialized, tensor); }
+
+// All of a call but the contents of its tensors. Two calls with one signature are one launch.
+struct Signature {
+  std::string bytes;
+  std::vector<uint64_t> outputs;
+  std::vector<void*> addresses;
+
+  Signature(int slot, const Call& call) {
+    Add(sim_shared.tally->serial), Add(slot);
+    const uint64_t* word = call.words + 1;
+    const double* real = call.reals;
+    for (const char* kind = sim_shared.arguments[slot]; *kind; word += *kind++ != 'f') {
+      struct List { size_t size; int64_t* data; } list;
+      switch (*kind) {
+        case 't': AddTensor(*word); break;
+        case 'o': AddTensor(PD(uint64_t, OptionalTensorGetPointer, *word)); break;
+        case 'l': for (auto each : Vector<uint64_t>(*word)) AddTensor(each); break;
+        case 'v':
+          AddTensor(*word), Add(PD(size_t, TensorGetOffset, *word));
+          for (size_t i = Shape(*word).size(); i--;) Add(PD(int64_t, TensorGetStride, *word, i));
+          break;
+        case 'b': Add(uint8_t(*word)); break;
+        case 'i': Add(int32_t(*word)); break;
+        case 'f': bytes.append(reinterpret_cast<const char*>(real++), sizeof(float)); break;
+        case 's': Add(PD(double, ScalarGetFloat64Data, *word)); break;
+        case 'a':
+          list = PD(List, IntArrayGetDataPointer, *word);
+          for (size_t i = 0; i < list.size; ++i) Add(list.data[i]);
+          break;
+        case 'w': for (auto each : Vector<int32_t>(*word)) Add(each); break;
+        case 'r': outputs.push_back(*word), AddAddress(*word); break;
+      }
+      Add(bytes.size());
+    }
+  }
+
+  template <typename T>
+  static const std::vector<T>& Vector(uint64_t word) {
+    return *reinterpret_cast<const std::vector<T>*>(word);
+  }
+
+  template <typename T>
+  void Add(T value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+  }
+
+  void AddTensor(uint64_t tensor) {
+    if (!tensor) return;
+    for (int64_t size : Shape(tensor)) Add(size);
+    Add(PD(int, TensorGetPDDataType, tensor)), AddAddress(tensor);
+  }
+
+  // Only which earlier argument, if any, starts at the same address.
+  void AddAddress(uint64_t tensor) {
+    addresses.push_back(HasData(tensor) ? PD(void*, TensorGetDataPointer, tensor) : nullptr);
+    Add(std::find(addresses.begin(), addresses.end(), addresses.back()) - addresses.begin());
+  }
+};
+
+struct Replay {
+  struct Output {
+    size_t index;
+    std::vector<int64_t> shape;
+    int dtype;
+  };
+  int64_t launch;  // -1 if there is none, as for an empty result
+  std::vector<Output> outputs;
+};
+
+// A dry card asks Python once for each signature, and from then on gives the same answer itself.
+void RunDry(int slot, Call& call) {
+  static std::unordered_map<std::string, Replay> replays;
+  const Signature signature(slot, call);
+  const auto known = replays.find(signature.bytes);
+  if (known == replays.end()) {
+    CallPython(sim_shared.on_kernel, slot, call);
+    Replay& replay = replays[signature.bytes] = {call.replay, {}};
+    for (size_t i = 0; i < signature.outputs.size(); ++i) {
+      const uint64_t tensor = signature.outputs[i];
+      if (!HasData(tensor)) continue;
+      replay.outputs.push_back({i, Shape(tensor), PD(int, TensorGetPDDataType, tensor)});
+    }
+    return;
+  }
+  for (const auto& [index, shape, dtype] : known->second.outputs) {
+    PD(void, TensorSetDims, signature.outputs[index], shape.size(), shape.data());
+    PD(void*, DeviceContextAllocateTensor, context, signature.outputs[index], 0, dtype);
+  }
+  if (known->second.launch >= 0) Launch(), Log(kReplay, CurrentStream(), known->second.launch);
 }
 
 // Paddle calls a kernel through a bare pointer, with that kernel's own C++ arguments. Both ABIs
@@ -126,13 +313,9 @@ using Word = uint64_t;
 
 template <int slot, size_t... i>
 void Kernel(Word<i>... words, double r0, double r1, double r2, double r3) {
-  Call call = {{words...}, {r0, r1, r2, r3}, 0};
-  sim_shared.error_type = PyExc_KeyboardInterrupt;  // all that can escape the callback's handler
-  sim_shared.error = nullptr;
-  sim_shared.on_kernel(slot, &call);
-  if (!call.done) {
-    throw PythonError("a simulated kernel failed", sim_shared.error_type, sim_shared.error);
-  }
+  Call call = {{words...}, {r0, r1, r2, r3}, 0, -1};
+  context = call.words[0];
+  sim_shared.tally->dry ? RunDry(slot, call) : CallPython(sim_shared.on_kernel, slot, call);
 }
 
 template <int slot, size_t... i>
@@ -147,7 +330,18 @@ void* KernelAt(size_t slot, std::integer_sequence<int, slots...>) {
   return slot < sizeof...(slots) ? all[slot] : nullptr;
 }
 
+// Collectives go to links.py, whose list of handlers `kind` indexes.
+template <int kind, typename... Arguments>
+C_Status Collective(Arguments... arguments) {
+  Call call = {{uint64_t(arguments)...}};
+  return CallPython(sim_shared.on_collective, kind, call), C_SUCCESS;
+}
+
+int module = 0;  // the card that this process holds
+
 }  // namespace
+
+EXPORT void* sim_current_stream() { return Of(CurrentStream()); }
 
 EXPORT void* sim_kernel(size_t slot) {
   return KernelAt(slot, std::make_integer_sequence<int, 128>());
@@ -166,11 +360,7 @@ EXPORT uint64_t sim_guarded(FiveWords* function, uint64_t a, uint64_t b, uint64_
   }
 }
 
-// This library is loaded before Paddle, so it can stand in front of two of Paddle's functions.
-template <typename Function>
-static Function* PaddlesOwn(const char* library, const char* symbol) {
-  return reinterpret_cast<Function*>(dlsym(dlopen(library, RTLD_LAZY | RTLD_NOLOAD), symbol));
-}
+// Being loaded first, it can also stand in front of two of Paddle's functions.
 
 // Paddle tells a plugin nothing of an op that it sends to the CPU. But every op picks its kernel
 // in phi::KernelFactory::SelectKernelOrThrowError.
@@ -219,53 +409,75 @@ EXPORT void InitPlugin(CustomRuntimeParams* params) {
   params->sub_device_type = const_cast<char*>("gaudi2");
   C_DeviceInterface& card = *params->interface;
   const auto nothing = [](auto...) { return C_SUCCESS; };
-  const auto wait = [](auto...) { return Wait(); };
 
-  card.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
-  card.get_device_list = [](size_t* ids) { return *ids = 0, C_SUCCESS; };
-  card.get_device = [](C_Device device) { return device->id = 0, C_SUCCESS; };
-  card.set_device = nothing;
+  // Like the vendor's, it lists cards from 0 up, and yet takes a card's number for a module id.
+  card.get_device_count = [](size_t* count) {
+    return *count = __builtin_popcountll(sim_shared.modules), C_SUCCESS;
+  };
+  card.get_device_list = [](size_t* ids) {
+    for (int i = 0; i < __builtin_popcountll(sim_shared.modules); ++i) ids[i] = i;
+    return C_SUCCESS;
+  };
+  card.get_device = [](C_Device device) { return device->id = module, C_SUCCESS; };
+  card.set_device = [](C_Device device) {
+    if (!(sim_shared.modules >> device->id & 1)) return C_FAILED;
+    return module = device->id, C_SUCCESS;
+  };
 
+  // There is no query_event, as the vendor has none. Paddle waits for the event instead.
   card.create_stream = [](C_Device, C_Stream* stream) {
-    return *stream = reinterpret_cast<C_Stream>(&sim_shared), C_SUCCESS;
+    return *stream = reinterpret_cast<C_Stream>(new Marker), C_SUCCESS;
   };
   card.create_event = [](C_Device, C_Event* event) {
-    return *event = reinterpret_cast<C_Event>(&sim_shared), C_SUCCESS;
+    return *event = reinterpret_cast<C_Event>(new Marker), C_SUCCESS;
   };
-  card.destroy_stream = nothing;
-  card.destroy_event = nothing;
-  card.record_event = nothing;
-  card.stream_wait_event = nothing;
-  card.synchronize_device = wait;
-  card.synchronize_stream = wait;
-  card.synchronize_event = wait;
+  card.destroy_stream = [](C_Device, C_Stream stream) { return delete Of(stream), C_SUCCESS; };
+  card.destroy_event = [](C_Device, C_Event event) { return delete Of(event), C_SUCCESS; };
+  card.record_event = [](C_Device, C_Stream stream, C_Event event) {
+    *Of(event) = *Of(stream);
+    return Log(kRecord, stream, reinterpret_cast<int64_t>(event)), C_SUCCESS;
+  };
+  card.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
+    Of(stream)->upload = std::max(Of(stream)->upload, Of(event)->upload);
+    return Log(kFollow, stream, reinterpret_cast<int64_t>(event)), C_SUCCESS;
+  };
+  card.synchronize_device = [](C_Device) { return Log(kWaitForAll, nullptr), Waited(uploads); };
+  card.synchronize_stream = [](C_Device, C_Stream stream) { return Wait(stream); };
+  card.synchronize_event = [](C_Device, C_Event event) { return Wait(event); };
 
-  card.memory_copy_h2d = [](C_Device, auto... copy) { return Upload(copy..., true); };
-  card.memory_copy_d2h = [](C_Device, auto... copy) { return Download(copy...); };
-  card.memory_copy_d2d = [](C_Device, auto... copy) { return CopyOnCard(copy..., true); };
-  card.async_memory_copy_h2d = [](C_Device, C_Stream, auto... copy) {
-    return Upload(copy..., false);
-  };
-  card.async_memory_copy_d2h = [](C_Device, C_Stream, auto... copy) { return Download(copy...); };
-  card.async_memory_copy_d2d = [](C_Device, C_Stream, auto... copy) {
-    return CopyOnCard(copy..., false);
-  };
+  card.memory_copy_h2d = [](C_Device on, auto... copy) { return Upload(on, nullptr, copy...); };
+  card.memory_copy_d2h = [](C_Device on, auto... copy) { return Download(on, nullptr, copy...); };
+  card.memory_copy_d2d = [](C_Device on, auto... copy) { return CopyOnCard(on, nullptr, copy...); };
+  card.async_memory_copy_h2d = Upload;
+  card.async_memory_copy_d2h = Download;
+  card.async_memory_copy_d2d = CopyOnCard;
 
   card.device_memory_allocate = Allocate;
   card.device_memory_deallocate = [](C_Device, void* pointer, size_t size) {
     sim_shared.memory_used -= size;
-    return std::free(pointer), C_SUCCESS;
+    return munmap(pointer, size), C_SUCCESS;
   };
-  card.host_memory_allocate = AllocateOnHost;
+  card.host_memory_allocate = [](C_Device, void** pointer, size_t size) {
+    return posix_memalign(pointer, kAlignment, size) ? C_FAILED : C_SUCCESS;
+  };
   card.host_memory_deallocate = [](C_Device, void* pointer, size_t) {
     return std::free(pointer), C_SUCCESS;
   };
   card.device_min_chunk_size = [](C_Device, size_t* size) { return *size = kAlignment, C_SUCCESS; };
   card.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
-    *total = sim_shared.memory_total;
-    *free = *total > sim_shared.memory_used ? *total - sim_shared.memory_used : 0;
-    return C_SUCCESS;
+    return *total = sim_shared.tally->memory_total, *free = FreeMemory(), C_SUCCESS;
   };
+
+  card.xccl_get_unique_id_size = [](size_t* size) { return *size = 32, C_SUCCESS; };
+  card.xccl_get_unique_id = [](C_CCLRootId* id) { return Collective<0>(id->data, id->sz); };
+  card.xccl_comm_init_rank = [](size_t ranks, C_CCLRootId* id, size_t rank, C_CCLComm* group) {
+    return Collective<1>(id->data, id->sz, rank, ranks, group);
+  };
+  card.xccl_all_reduce = Collective<2>;
+  card.xccl_all_gather = Collective<3>;
+  card.xccl_destroy_comm = nothing;
+  card.xccl_group_start = nothing;
+  card.xccl_group_end = nothing;
 
   if (sim_shared.on_load) sim_shared.on_load();
 }

@@ -10,18 +10,23 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from enum import IntEnum
 from pathlib import Path
 
 from hpu_runner.errors import ConfigError, DeviceError
+from hpu_runner.ops.sim.figures import CARD_MEMORY, load_figures
 
 DEVICE_TYPE = "sim_hpu"
 MEMORY_VARIABLE = "HPU_RUNNER_SIM_MEMORY_MB"
-_GAUDI2_MEMORY = 96 << 30
+MODULES_VARIABLE = "HPU_RUNNER_SIM_MODULES"
+CARDS = 8
 _SOURCE = Path(__file__).with_name("plugin.cc")
+_ENTRY = struct.Struct("3q")
 _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
@@ -30,9 +35,15 @@ class Tally(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("launches", "host_syncs", "h2d_copies", "d2h_copies", "cpu_fallbacks"),
-            *("waited", "upload_in_flight"),
+            *("waited", "upload_in_flight", "dry", "serial", "memory_total", "workspace"),
         )
     )
+
+
+class Logged(IntEnum):
+    """What an entry of the plugin's log is. Its other two numbers are a stream and a value."""
+
+    REPLAY, UPLOAD, DOWNLOAD, COPY_ON_CARD, RECORD, FOLLOW, WAIT, WAIT_FOR_ALL = range(8)
 
 
 class Call(ctypes.Structure):
@@ -40,6 +51,7 @@ class Call(ctypes.Structure):
         ("words", ctypes.c_uint64 * 20),
         ("reals", ctypes.c_double * 4),
         ("done", ctypes.c_int64),
+        ("replay", ctypes.c_int64),
     )
 
 
@@ -51,11 +63,15 @@ OnKernel = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)
 class Shared(ctypes.Structure):
     _fields_ = (
         ("tally", ctypes.POINTER(Tally)),
-        ("memory_total", ctypes.c_uint64),
         ("memory_used", ctypes.c_uint64),
+        ("modules", ctypes.c_uint64),
+        ("log", ctypes.c_void_p),
+        ("logged", ctypes.c_uint64),
+        ("arguments", ctypes.c_char_p * 128),
         ("on_load", OnLoad),
         ("on_fallback", OnFallback),
         ("on_kernel", OnKernel),
+        ("on_collective", OnKernel),
         ("error_type", ctypes.py_object),
         ("error", ctypes.py_object),
         ("device_error", ctypes.py_object),
@@ -73,8 +89,19 @@ class Plugin:
         self.kernel_address.restype = ctypes.c_void_p
         self.shared = Shared.in_dll(library, "sim_shared")
         self.shared.device_error = DeviceError
-        self.shared.memory_total = memory_size()
+        self.shared.modules = sum(1 << module for module in modules())
+        stream = ctypes.PYFUNCTYPE(ctypes.c_int64)(("sim_current_stream", library))
+        self.current_stream: Callable[[], int] = stream
         self.register_kernels: Callable[[], None] = lambda: None  # called as Paddle loads it
+
+    def take_log(self) -> Iterator[tuple[int, int, int]]:
+        entries = ctypes.string_at(self.shared.log, self.shared.logged * _ENTRY.size)
+        self.shared.logged = 0
+        return _ENTRY.iter_unpack(entries)
+
+    def fail(self, error: BaseException) -> None:
+        """Have the plugin raise `error` again, on the far side of Paddle."""
+        self.shared.error_type, self.shared.error = type(error), error
 
 
 @functools.cache
@@ -85,6 +112,9 @@ def load() -> Plugin:
             "Paddle was imported before the simulated card was in place; "
             "call hpu_runner.ops.install_simulator() first"
         )
+    # A bad setting is refused here, and not inside Paddle's import.
+    memory_size(dry=False)
+    load_figures()
     path = _built()
     plugin = Plugin(path)
     inherited = os.environ.get("CUSTOM_DEVICE_ROOT")
@@ -102,11 +132,22 @@ def load() -> Plugin:
     return plugin
 
 
-def memory_size() -> int:
-    """A quarter of this machine's memory, unless the variable says otherwise."""
+def modules() -> list[int]:
+    """The module ids of the cards that this process can see."""
+    setting = os.environ.get(MODULES_VARIABLE)
+    if not setting:
+        return [*range(CARDS)]
+    if not set(setting.split(",")) <= {str(module) for module in range(CARDS)}:
+        raise ConfigError(f"{MODULES_VARIABLE} must list ids from 0 to 7, as 2,3, not {setting!r}")
+    return sorted({int(module) for module in setting.split(",")})
+
+
+def memory_size(*, dry: bool) -> int:
+    """The variable's, or a Gaudi 2's. A card that computes gets at most a quarter of ours."""
     setting = os.environ.get(MEMORY_VARIABLE)
     if not setting:
-        return min(_GAUDI2_MEMORY, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
+        ours = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return CARD_MEMORY if dry else min(CARD_MEMORY, ours // 4)
     if not setting.isdecimal() or not 0 < int(setting) < 2**40:
         raise ConfigError(f"{MEMORY_VARIABLE} must be a whole number of MiB, not {setting!r}")
     return int(setting) << 20

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from paddle import Tensor
 
 from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import Array
-from hpu_runner.ops.sim.card import Card, RefusedError, check_addresses, refuse
+from hpu_runner.ops.sim.card import Card
+from hpu_runner.ops.sim.checks import RefusedError, check_addresses, refuse
 from hpu_runner.ops.sim.fused import decode, mlp, qkv, sdpa
+from hpu_runner.ops.sim.fused.call import Call
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE
 
 _DTYPES = {getattr(paddle, dtype.name): dtype for dtype in arrays.EVERY_DTYPE}
@@ -23,7 +25,9 @@ _WRITTEN = {"index_copy_": ("input",), "fused_block_attention": ("key_cache", "v
 
 class Vendor:
     def __init__(self, card: Card) -> None:
-        self.card, self.place = card, paddle.CustomPlace(DEVICE_TYPE, 0)
+        self.card, self.place = card, paddle.CustomPlace(DEVICE_TYPE, card.module)
+        # The plugin learns from a kernel where Paddle keeps the current stream.
+        paddle.full([0], 0.0, device=self.place)
         self.fused_qkv_rope = self._op(qkv.fused_qkv_rope)
         self.fused_qkv_rope_bf16 = self._op(qkv.fused_qkv_rope_bf16)
         self.index_copy_ = self._op(qkv.index_copy_)
@@ -35,43 +39,67 @@ class Vendor:
         self.fused_mlp_bf16 = self._op(mlp.fused_mlp_bf16)
         self.fused_gate_moe = self._op(mlp.fused_gate_moe)
 
-    def _op(self, compute: Callable[..., Array | list[Array]]) -> Callable[..., Any]:
-        """`compute` on tensors. Its parameters are the vendor's, by name and in order."""
-        names = compute.__code__.co_varnames[: compute.__code__.co_argcount]
-        written = _WRITTEN.get(compute.__name__, ())
+    def _op(self, describe: Callable[..., Call]) -> Callable[..., Any]:
+        """`describe` on tensors. Its parameters are the vendor's, by name and in order."""
+        name, code = describe.__name__, describe.__code__
+        names, written = code.co_varnames[: code.co_argcount], _WRITTEN.get(name, ())
+        dry_calls: dict[Hashable, Call] = {}  # by signature
 
-        @functools.wraps(compute)
-        def op(*positional: Any, **named: Any) -> Any:
+        def checked(positional: Sequence[Any], named: dict[str, Any]) -> tuple[Call, object]:
+            """The call, and the tensors whose memory it reads, which must outlive it."""
             given = dict(zip(names, positional, strict=False), **named)
             if len(given) != len(positional) + len(named):
-                raise TypeError(f"{compute.__name__} takes each of {', '.join(names)} once")
+                raise TypeError(f"{name} takes each of {', '.join(names)} once")
+            tensors = {
+                key: _readable(key, value, key in written)
+                for key, value in given.items()
+                if isinstance(value, Tensor)
+            }
+            check_addresses([x.data_ptr() for x in tensors.values() if x.size])
+            return describe(**given | {key: _view(x) for key, x in tensors.items()}), tensors
+
+        @functools.wraps(describe)
+        def op(*positional: Any, **named: Any) -> Any:
             self.card.use()
             try:
-                tensors = {
-                    name: _readable(name, value, name in written)
-                    for name, value in given.items()
-                    if isinstance(value, Tensor)
-                }
-                check_addresses([x.data_ptr() for x in tensors.values() if x.size])
-                views = {name: _view(tensor) for name, tensor in tensors.items()}
-                with np.errstate(all="ignore"):
-                    result = compute(**given | views)
+                signature = _signature(positional, named) if self.card.dry else None
+                call = dry_calls.get(signature)
+                if call is None:
+                    call, _alive = checked(positional, named)
+                    if signature:
+                        dry_calls[signature] = call
+                results = self._run(call)
             except RefusedError as reason:
-                raise reason.naming(compute.__name__) from None
-            if isinstance(result, list):
-                return [self._tensor(values) for values in result]
-            if written and result is views[written[0]]:
-                return tensors[written[0]]
-            return self._tensor(result)
+                raise reason.naming(name) from None
+            if not results:
+                return positional[0] if positional else named[written[0]]
+            return results if len(results) > 1 else results[0]
 
         return op
 
-    def _tensor(self, values: Array) -> Tensor:
-        tensor: Tensor = paddle._C_ops.empty(
-            [*values.shape], _PADDLE_DTYPES[values.dtype], self.place
-        )
-        _view(tensor)[...] = values
-        return tensor
+    def _run(self, call: Call) -> list[Tensor]:
+        dtype = _PADDLE_DTYPES[call.dtype]
+        results = [paddle._C_ops.empty([*shape], dtype, self.place) for shape in call.shapes]
+        # A launch that is skipped leaves in its results whatever their memory held.
+        if call.launch and self.card.launch(call.launch) and not self.card.dry:
+            with np.errstate(all="ignore"):
+                for tensor, values in zip(results, call.compute(), strict=True):
+                    _view(tensor)[...] = values.reshape(tensor.shape)
+        return results
+
+
+def _signature(positional: Sequence[Any], named: dict[str, Any]) -> Hashable:
+    """All of a call but the contents of its tensors, or None if one must first be copied."""
+    parts: list[object] = [*named]
+    for value in (*positional, *named.values()):
+        if not isinstance(value, Tensor):
+            parts.append(value)
+        elif value.is_contiguous():
+            parts += value.shape
+            parts.append(value.dtype)
+        else:
+            return None
+    return tuple(parts)
 
 
 def _readable(name: str, tensor: Tensor, is_written: bool) -> Tensor:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from hpu_runner.ops.sim.arrays import BF16, F16, F32, I64, Array, dot, rounded, wide
-from hpu_runner.ops.sim.card import Card, check_index, refuse
-from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
-from hpu_runner.ops.sim.fused.qkv import project_and_rotate
+from hpu_runner.ops.sim.card import Card, Launch
+from hpu_runner.ops.sim.checks import check_index, expect, expect_no_scales, expect_rank, refuse
+from hpu_runner.ops.sim.fused.call import Call
+from hpu_runner.ops.sim.fused.qkv import check_projection, project_and_rotate, projection_cost
+from hpu_runner.ops.sim.prices import Cost, Work, product
 
 
 def fused_block_attention(
@@ -40,7 +42,7 @@ def fused_block_attention(
     transpose: bool,
     use_neox_style: bool,
     epsilon: float,
-) -> Array:
+) -> Call:
     """[B, H] -> [B, H]. Writes each row's key and value to the caches before it reads them."""
     expect_no_scales(src_scale, qkv_weights_scale, q_scale, k_scale, a_scale, v_scale)
     expect_no_scales(o_linear_scale_x, o_linear_scale_y)
@@ -49,26 +51,36 @@ def fused_block_attention(
     norms = None  # one without the other is ignored
     if q_norm_weights is not None and k_norm_weights is not None:
         norms = (q_norm_weights, k_norm_weights)
-    queries, keys, values = project_and_rotate(
-        src, qkv_weights, qkv_biases, rotary_embs, norms,
-        head_dim, num_head, transpose, use_neox_style, epsilon,
-    )  # fmt: skip
+    kv_heads = check_projection(src, qkv_weights, qkv_biases, norms, head_dim, num_head, transpose)
     reading = (key_cache, value_cache, block_groups, block_list, block_mapping, block_bias)
-    _check_reading(queries, *reading, linear_weights)
+    queries_shape = (len(src), num_head, head_dim)
+    _check_reading(queries_shape, *reading, linear_weights)
     blocks, block_size = key_cache.shape[:2]
-    expect("key_cache", key_cache, BF16, (blocks, block_size, *keys.shape[1:]))
-    check_index("block_indices", block_indices, blocks)
-    check_index("block_offsets", block_offsets, block_size)
+    expect("key_cache", key_cache, BF16, (blocks, block_size, kv_heads, head_dim))
     expect("block_indices", block_indices, block_indices.dtype, (len(src),))
     expect("block_offsets", block_offsets, block_indices.dtype, (len(src),))
 
-    card = Card.in_use
-    card.check_writes(
-        key_cache, block_indices.astype(I64) * block_size + block_offsets, keys[0].size
-    )
-    card.launch(
+    def cost() -> Cost:
+        projecting = projection_cost(src, qkv_weights)
+        attending = _reading_cost(queries_shape, key_cache, len(block_list), linear_weights)
+        return attending._replace(stages=[*projecting.stages, *attending.stages])
+
+    def compute() -> list[Array]:
+        check_index("block_indices", block_indices, blocks)
+        check_index("block_offsets", block_offsets, block_size)
+        cache_slots = block_indices.astype(I64) * block_size + block_offsets
+        Card.in_use.check_writes(key_cache, cache_slots, kv_heads * head_dim)
+        queries, keys, values = project_and_rotate(
+            src, qkv_weights, qkv_biases, rotary_embs, norms,
+            head_dim, num_head, transpose, use_neox_style, epsilon,
+        )  # fmt: skip
+        key_cache[block_indices, block_offsets] = keys
+        value_cache[block_indices, block_offsets] = values
+        return [dot(_attend(queries, *reading, scaling_factor), linear_weights)]
+
+    launch = Launch(
         "fused_block_attention",
-        (qkv_biases is None, norms is None, num_head == keys.shape[1]),
+        (qkv_biases is None, norms is None, num_head == kv_heads),
         (src.shape, rotary_embs.shape, key_cache.shape, value_cache.shape, block_groups.shape),
         {
             "num_head": num_head,
@@ -79,10 +91,9 @@ def fused_block_attention(
             "the shapes of the weights": (qkv_weights.shape, linear_weights.shape),
             "index dtypes": (block_groups.dtype, block_list.dtype, block_indices.dtype),
         },
+        cost,
     )
-    key_cache[block_indices, block_offsets] = keys
-    value_cache[block_indices, block_offsets] = values
-    return dot(_attend(queries, *reading, scaling_factor), linear_weights).astype(BF16)
+    return Call(launch, BF16, [(len(src), linear_weights.shape[1])], compute)
 
 
 def fused_flatpa_proj(
@@ -95,14 +106,18 @@ def fused_flatpa_proj(
     block_bias: Array,
     linear_weights: Array,
     scaling_factor: float,
-) -> Array:
+) -> Call:
     """[B, 1, Nq, D] -> [B, 1, H]"""
     _expect_bfloat16("query", query, 4)
     expect("query", query, BF16, (len(query), 1, *query.shape[2:]))
-    queries = wide(query[:, 0])
+    queries = query[:, 0]
     reading = (key_cache, value_cache, block_groups, block_list, block_mapping, block_bias)
-    _check_reading(queries, *reading, linear_weights)
-    Card.in_use.launch(
+    _check_reading(queries.shape, *reading, linear_weights)
+
+    def compute() -> list[Array]:
+        return [dot(_attend(wide(queries), *reading, scaling_factor), linear_weights)]
+
+    launch = Launch(
         "fused_flatpa_proj",
         (),
         [x.shape for x in (query, *reading, linear_weights)],
@@ -110,8 +125,18 @@ def fused_flatpa_proj(
             "scaling_factor": float(np.float32(scaling_factor)),
             "index dtypes": (block_groups.dtype, block_list.dtype),
         },
+        lambda: _reading_cost(queries.shape, key_cache, len(block_list), linear_weights),
     )
-    return dot(_attend(queries, *reading, scaling_factor), linear_weights).astype(BF16)[:, None]
+    return Call(launch, BF16, [(len(query), 1, linear_weights.shape[1])], compute)
+
+
+def _reading_cost(queries: tuple[int, ...], keys: Array, entries: int, output: Array) -> Cost:
+    """Every entry of the list costs the same, padding included."""
+    (rows, heads, head_dim), pairs = queries, entries * keys.shape[1]
+    gathered = 2 * entries * keys[0].nbytes
+    mapping = product(entries, rows, heads * head_dim)  # from rows to entries, and later back
+    attention = Work(4 * pairs * heads * head_dim, block_bytes=gathered, scores=pairs * heads)
+    return Cost([mapping, attention, mapping, product(rows, *output.shape)], gathered, pairs)
 
 
 def _expect_bfloat16(name: str, x: Array, rank: int) -> None:
@@ -121,7 +146,7 @@ def _expect_bfloat16(name: str, x: Array, rank: int) -> None:
 
 
 def _check_reading(
-    queries: Array,
+    queries: tuple[int, ...],
     keys: Array,
     values: Array,
     groups: Array,
@@ -130,7 +155,7 @@ def _check_reading(
     bias: Array,
     linear_weights: Array,
 ) -> None:
-    rows, heads, head_dim = queries.shape
+    rows, heads, head_dim = queries
     expect_rank("key_cache", keys, 4)
     expect_rank("block_list", blocks, 1)
     expect_rank("linear_weights", linear_weights, 2)
@@ -142,8 +167,6 @@ def _check_reading(
     expect("block_mapping", mapping, BF16, (len(blocks), rows))
     expect("block_bias", bias, BF16, (len(blocks), keys.shape[1]))
     expect("linear_weights", linear_weights, BF16, (heads * head_dim, linear_weights.shape[1]))
-    check_index("block_list", blocks, len(keys))
-    check_index("block_groups", groups, rows + 1)
 
 
 def _attend(
@@ -162,6 +185,8 @@ def _attend(
     def node(x: Array) -> Array:
         return rounded(x, BF16)
 
+    check_index("block_list", blocks, len(keys))
+    check_index("block_groups", groups, len(queries) + 1)
     mapping, bias = wide(mapping), wide(bias)
     # An entry of no row that repeats the one before it changes nothing. Most padding is such.
     unmapped = np.count_nonzero(mapping, axis=1) == 0

@@ -7,9 +7,17 @@ from collections.abc import Callable
 import numpy as np
 
 from hpu_runner.ops.sim.arrays import BF16, F32, Array, dot, ranking, rounded, silu, softmax, wide
-from hpu_runner.ops.sim.card import Card, refuse
-from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+from hpu_runner.ops.sim.card import Launch
+from hpu_runner.ops.sim.checks import (
+    check_tensor_count,
+    expect,
+    expect_no_scales,
+    expect_rank,
+    refuse,
+)
+from hpu_runner.ops.sim.fused.call import Call
 from hpu_runner.ops.sim.kernels.reductions import comparable
+from hpu_runner.ops.sim.prices import Cost, Work, product
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": silu,
@@ -27,6 +35,12 @@ def _gated(
     return dot(rounded(rounded(activation(projected[0]), BF16) * projected[1], BF16), down)
 
 
+def _gated_work(tokens: float, hidden: int, width: int, copies: float = 1) -> list[Work]:
+    activation = Work(moved=3 * tokens * width * BF16.itemsize)
+    up, down = product(tokens, hidden, 2 * width, copies), product(tokens, width, hidden, copies)
+    return [up, activation, down]
+
+
 def fused_mlp(
     hidden_states: Array,
     proj_weight: Array,
@@ -38,7 +52,7 @@ def fused_mlp(
     intermediate_hidden_states_scales: Array | None,
     down_scale: Array | None,
     permuted_weights: bool,
-) -> Array:
+) -> Call:
     """[..., H] -> [..., H]"""
     expect_no_scales(hidden_states_scale, proj_scale, up_scale, down_scale)
     expect_no_scales(intermediate_hidden_states_scales)
@@ -54,15 +68,21 @@ def fused_mlp(
     expect("proj_weight", proj_weight, BF16, (hidden, width * (2 if up_weight is None else 1)))
     expect("up_weight", up_weight, BF16, (hidden, width))
     expect("down_weight", down_weight, BF16, (width, hidden))
-    if not hidden_states.size:
-        return hidden_states.copy()
-    Card.in_use.launch("fused_mlp", (permuted_weights, up_weight is None), shapes, {})
-    return _gated(wide(hidden_states), proj_weight, up_weight, down_weight, silu).astype(BF16)
+    tokens = hidden_states.size // hidden
+
+    def cost() -> Cost:
+        return Cost(_gated_work(tokens, hidden, width), 3 * tokens * width * BF16.itemsize)
+
+    def compute() -> list[Array]:
+        return [_gated(wide(hidden_states), proj_weight, up_weight, down_weight, silu)]
+
+    launch = Launch("fused_mlp", (permuted_weights, up_weight is None), shapes, {}, cost)
+    return Call(launch if tokens else None, BF16, [hidden_states.shape], compute)
 
 
 def fused_mlp_bf16(
     hidden_states: Array, proj_weight: Array, up_weight: Array | None, down_weight: Array
-) -> Array:
+) -> Call:
     return fused_mlp(
         hidden_states, proj_weight, up_weight, down_weight, None, None, None, None, None, False
     )
@@ -81,7 +101,7 @@ def fused_gate_moe(
     experts_min: int,
     experts_max: int,
     chunk_size: int,
-) -> Array:
+) -> Call:
     """[T, H] -> [T, H]: the share of experts `experts_min` to `experts_max`, both included."""
     expect_rank("hidden_states", hidden_states, 2, BF16)
     expect_rank("gate_weights", gate_weights, 2)
@@ -102,21 +122,34 @@ def fused_gate_moe(
         refuse("each expert's weights must fill a multiple of 128 bytes")
     attributes = (top_k, norm_topk_prob, activation, experts_min, experts_max, chunk_size)
     shapes = (hidden_states.shape, gate_weights.shape, down_weights.shape)
-    Card.in_use.launch("fused_gate_moe", (gate_correction_bias is None, *attributes), shapes, {})
+    # Each expert's two matrices are tensors of their own, beside the input, router and result.
+    check_tensor_count(2 * local + 3 + (gate_correction_bias is not None))
 
-    x = wide(hidden_states)
-    shares = softmax(x @ gate_weights)
-    scores = shares if gate_correction_bias is None else shares + gate_correction_bias
-    chosen = ranking(comparable(scores), 1)[:, :top_k]
-    weights = np.take_along_axis(shares, chosen, 1)
-    if norm_topk_prob:
-        weights /= weights.sum(axis=1, keepdims=True)
-    weights = rounded(weights, BF16)
+    def cost() -> Cost:
+        """For tokens that choose their experts evenly, so that no price depends on a value."""
+        tokens = len(hidden_states)
+        routed, chosen = tokens * top_k * local / experts, 1 - (1 - top_k / experts) ** tokens
+        router = product(tokens, hidden, experts, itemsize=F32.itemsize)
+        stages = [router, *_gated_work(routed, hidden, width, local * chosen)]
+        return Cost(stages, tokens * min(top_k, local) * (3 * width + hidden) * BF16.itemsize)
 
-    result = np.zeros_like(x)
-    for expert, (gate_up, down) in enumerate(zip(gate_up_weights, down_weights, strict=True)):
-        tokens, places = np.nonzero(chosen == experts_min + expert)
-        if len(tokens):
-            output = _gated(x[tokens], gate_up, None, down, _ACTIVATIONS[activation])
-            result[tokens] += weights[tokens, places, None] * rounded(output, BF16)
-    return result.astype(BF16)
+    def compute() -> list[Array]:
+        x = wide(hidden_states)
+        shares = softmax(x @ gate_weights)
+        scores = shares if gate_correction_bias is None else shares + gate_correction_bias
+        chosen = ranking(comparable(scores), 1)[:, :top_k]
+        weights = np.take_along_axis(shares, chosen, 1)
+        if norm_topk_prob:
+            weights /= weights.sum(axis=1, keepdims=True)
+        weights = rounded(weights, BF16)
+
+        result = np.zeros_like(x)
+        for expert, (gate_up, down) in enumerate(zip(gate_up_weights, down_weights, strict=True)):
+            tokens, places = np.nonzero(chosen == experts_min + expert)
+            if len(tokens):
+                output = _gated(x[tokens], gate_up, None, down, _ACTIVATIONS[activation])
+                result[tokens] += weights[tokens, places, None] * rounded(output, BF16)
+        return [result]
+
+    launch = Launch("fused_gate_moe", (gate_correction_bias is None, *attributes), shapes, {}, cost)
+    return Call(launch, BF16, [hidden_states.shape], compute)

@@ -5,8 +5,39 @@ from __future__ import annotations
 import numpy as np
 
 from hpu_runner.ops.sim.arrays import BF16, F16, FLOATS, I8, U8, Array, dot, rms_norm, rounded, wide
-from hpu_runner.ops.sim.card import Card, check_index, refuse
-from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+from hpu_runner.ops.sim.card import Card, Launch
+from hpu_runner.ops.sim.checks import check_index, expect, expect_no_scales, expect_rank, refuse
+from hpu_runner.ops.sim.fused.call import Call
+from hpu_runner.ops.sim.prices import Cost, Work, product
+
+
+def check_projection(
+    src: Array,
+    weights: Array,
+    biases: Array | None,
+    norms: tuple[Array, Array] | None,
+    head_dim: int,
+    num_head: int,
+    transpose: bool,
+) -> int:
+    """-> the number of KV heads"""
+    expect_rank("qkv_weights", weights, 2)
+    width = weights.shape[0 if transpose else 1]
+    kv_heads, spare = divmod(width - num_head * head_dim, 2 * head_dim)
+    if spare or kv_heads < 1 or num_head % kv_heads or head_dim % 2:
+        refuse(f"{width} outputs are not {num_head} heads of {head_dim} with their keys and values")
+    expect("qkv_weights", weights, src.dtype, (src.shape[1], width)[:: -1 if transpose else 1])
+    expect("qkv_biases", biases, src.dtype, (width,))
+    for norm in norms or ():
+        expect("a norm's weights", norm, src.dtype, (head_dim,))
+    return int(kv_heads)
+
+
+def projection_cost(src: Array, weights: Array) -> Cost:
+    """The product, then one pass over its result to norm and rotate it."""
+    (tokens, hidden), width = src.shape, weights.size // src.shape[1]
+    projected = tokens * width * src.itemsize
+    return Cost([product(tokens, hidden, width), Work(moved=2 * projected)], projected)
 
 
 def project_and_rotate(
@@ -23,14 +54,7 @@ def project_and_rotate(
 ) -> tuple[Array, Array, Array]:
     """[T, H] and [2, T, 1, D] -> float32 queries [T, Nq, D], keys and values [T, Nk, D]."""
     dtype = src.dtype
-    expect_rank("qkv_weights", weights, 2)
-    width = weights.shape[0 if transpose else 1]
-    kv_heads, spare = divmod(width - num_head * head_dim, 2 * head_dim)
-    if spare or kv_heads < 1 or num_head % kv_heads or head_dim % 2:
-        refuse(f"{width} outputs are not {num_head} heads of {head_dim} with their keys and values")
-    expect("qkv_weights", weights, dtype, (src.shape[1], width)[:: -1 if transpose else 1])
-    expect("qkv_biases", biases, dtype, (width,))
-
+    kv_heads = (weights.size // src.shape[1] // head_dim - num_head) // 2
     projected = rounded(dot(wide(src), weights, transposed=transpose), dtype)
     if biases is not None:
         projected = rounded(projected + wide(biases), dtype)
@@ -38,7 +62,6 @@ def project_and_rotate(
     both, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
     if norms:
         for norm, part in zip(norms, (both[:, :num_head], both[:, num_head:]), strict=True):
-            expect("a norm's weights", norm, dtype, (head_dim,))
             part[...] = rounded(rms_norm(part, norm, epsilon), dtype)
 
     half = head_dim // 2
@@ -63,7 +86,7 @@ def fused_qkv_rope_bf16(
     transpose: bool,
     use_neox_style: bool,
     epsilon: float,
-) -> list[Array]:
+) -> Call:
     """[B * S, H] -> [B, S, Nq, D] and [2, B, S, Nk, D]"""
     expect_rank("src", src, 2, BF16, F16)
     if total_batch < 1 or len(src) % total_batch:
@@ -76,13 +99,17 @@ def fused_qkv_rope_bf16(
     rows = (total_batch, len(src) // total_batch)
     per_token = (2, *rows, 1, head_dim)
     expect("rotary_embs", rotary_embs, src.dtype, per_token, (2, 1, *per_token[2:]))
+    kv_heads = check_projection(src, qkv_weights, qkv_biases, norms, head_dim, num_head, transpose)
 
-    rotation = np.broadcast_to(rotary_embs, per_token).reshape(2, -1, 1, head_dim)
-    queries, keys, values = project_and_rotate(
-        src, qkv_weights, qkv_biases, rotation, norms,
-        head_dim, num_head, transpose, use_neox_style, epsilon,
-    )  # fmt: skip
-    Card.in_use.launch(
+    def compute() -> list[Array]:
+        rotation = np.broadcast_to(rotary_embs, per_token).reshape(2, -1, 1, head_dim)
+        queries, keys, values = project_and_rotate(
+            src, qkv_weights, qkv_biases, rotation, norms,
+            head_dim, num_head, transpose, use_neox_style, epsilon,
+        )  # fmt: skip
+        return [queries, np.stack([keys, values])]
+
+    launch = Launch(
         "fused_qkv_rope",
         (src.dtype, qkv_biases is None, norms is None),
         (rows, src.shape[1:], qkv_weights.shape),
@@ -94,11 +121,10 @@ def fused_qkv_rope_bf16(
             "epsilon": epsilon if norms else None,
             "the shape of rotary_embs": rotary_embs.shape,
         },
+        lambda: projection_cost(src, qkv_weights),
     )
-    return [
-        queries.astype(src.dtype).reshape(*rows, -1, head_dim),
-        np.stack([keys, values]).astype(src.dtype).reshape(2, *rows, -1, head_dim),
-    ]
+    shapes = [(*rows, num_head, head_dim), (2, *rows, kv_heads, head_dim)]
+    return Call(launch, src.dtype, shapes, compute)
 
 
 def fused_qkv_rope(
@@ -119,7 +145,7 @@ def fused_qkv_rope(
     transpose: bool,
     use_neox_style: bool,
     epsilon: float,
-) -> list[Array]:
+) -> Call:
     expect_no_scales(scale_input, scale_weight, scale_q, scale_k, scale_v)
     return fused_qkv_rope_bf16(
         src, qkv_weights, qkv_biases, rotary_embs, q_rmsnorm_weights, k_rmsnorm_weights,
@@ -127,18 +153,22 @@ def fused_qkv_rope(
     )  # fmt: skip
 
 
-def index_copy_(input: Array, index: Array, source: Array, dim: int) -> Array:
+def index_copy_(input: Array, index: Array, source: Array, dim: int) -> Call:
     if input.dtype not in (*FLOATS, U8, I8):
         refuse(f"it does not copy {input.dtype}")
     if not 0 <= dim < input.ndim:
         refuse(f"dim must be from 0 to {input.ndim - 1}, not {dim}")
     expect_rank("index", index, 1)
-    check_index("index", index, input.shape[dim])
     expect("source", source, input.dtype, (*input.shape[:dim], len(index), *input.shape[dim + 1 :]))
-    card = Card.in_use
-    card.check_writes(input, index, input.strides[dim] // input.itemsize)
+
+    def compute() -> list[Array]:
+        check_index("index", index, input.shape[dim])
+        Card.in_use.check_writes(input, index, input.strides[dim] // input.itemsize)
+        input[(slice(None),) * dim + (index,)] = source
+        return []
+
     shapes = (input.shape, index.shape, source.shape)
     frozen = {"the dtype of index": index.dtype, "shapes": shapes}
-    card.launch("index_copy_", (input.dtype, dim), shapes, frozen)
-    input[(slice(None),) * dim + (index,)] = source
-    return input
+    cost = Cost([Work(moved=2 * source.nbytes + index.nbytes)])
+    launch = Launch("index_copy_", (input.dtype, dim), shapes, frozen, lambda: cost)
+    return Call(launch, input.dtype, [], compute)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from hpu_runner.ops.sim.arrays import BF16, F16, F32, Array, dot, rounded, softmax, wide
-from hpu_runner.ops.sim.card import Card, refuse
-from hpu_runner.ops.sim.fused.checks import expect, expect_no_scales, expect_rank
+from hpu_runner.ops.sim.card import Launch
+from hpu_runner.ops.sim.checks import expect, expect_no_scales, expect_rank, refuse
+from hpu_runner.ops.sim.figures import MASK_PLANE_LIMIT
+from hpu_runner.ops.sim.fused.call import Call
+from hpu_runner.ops.sim.prices import Cost, Work, product
 
 _QUERIES_AT_ONCE = 128
 
@@ -20,7 +23,7 @@ def fused_sdpa_proj_t(
     scaling_factor: float,
     causal: bool,
     softmax_mode: int,
-) -> Array:
+) -> Call:
     """[B, S, Nq, D] and [2, B, K, Nk, D] -> [B * S, H]"""
     expect_rank("query_states", query_states, 4, BF16, F16)
     expect_rank("key_value_states", key_value_states, 5)
@@ -38,25 +41,43 @@ def fused_sdpa_proj_t(
     if causal:  # any mask is ignored
         if keys != length:
             refuse("where the causal diagonal lies is unknown unless keys and queries are as many")
-        attn_mask = np.triu(np.full((rows, length, keys), -np.inf, F32), 1).astype(dtype)
     elif attn_mask is None:
         refuse("it needs attn_mask unless it is causal")
     else:
         head_axes = (1,) if heads == kv_heads else (1, 1)
         expect("attn_mask", attn_mask, dtype, (rows, *head_axes, length, keys))
 
-    masks = attn_mask.reshape(rows, length, keys)
-    attended = [
-        _attend(query_states[row], key_value_states[:, row], masks[row], scaling_factor)
-        for row in range(rows)
-    ]
-    Card.in_use.launch(
+    pairs = rows * length * keys
+    mask_plane = 0 if causal else length * keys * dtype.itemsize
+
+    def cost() -> Cost:
+        moved = 2 * query_states.nbytes + key_value_states.nbytes + rows * mask_plane
+        scores = pairs * heads
+        attention = Work(4 * scores * head_dim, moved, scores=scores, causal=causal)
+        stages = [attention, product(rows * length, heads * head_dim, hidden)]
+        return Cost(stages, query_states.nbytes, pairs // 2 if causal else pairs, mask_plane)
+
+    def compute() -> list[Array]:
+        if mask_plane >= MASK_PLANE_LIMIT:
+            return [np.full((rows * length, hidden), np.nan, dtype)]
+        if causal or attn_mask is None:
+            masks = np.triu(np.full((rows, length, keys), -np.inf, F32), 1).astype(dtype)
+        else:
+            masks = attn_mask.reshape(rows, length, keys)
+        attended = [
+            _attend(query_states[row], key_value_states[:, row], masks[row], scaling_factor)
+            for row in range(rows)
+        ]
+        return [dot(rounded(np.concatenate(attended), dtype), linear_weights)]
+
+    launch = Launch(
         "fused_sdpa_proj",
         (dtype, np.float32(scaling_factor), causal),
         (query_states.shape, key_value_states.shape, (rows * length, hidden)),
         {},
+        cost,
     )
-    return dot(rounded(np.concatenate(attended), dtype), linear_weights).astype(dtype)
+    return Call(launch, dtype, [(rows * length, hidden)], compute)
 
 
 def _attend(queries: Array, keys_values: Array, mask: Array, scale: float) -> Array:
@@ -103,7 +124,7 @@ def fused_sdpa_proj(
     scaling_factor: float,
     causal: bool,
     softmax_mode: int,
-) -> Array:
+) -> Call:
     expect_no_scales(d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s)
     expect_no_scales(linear_in_scale, weight_scale)
     return fused_sdpa_proj_t(

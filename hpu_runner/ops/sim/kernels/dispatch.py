@@ -17,9 +17,11 @@ import numpy as np
 
 from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.arrays import I32, I64, Array, Dtype
-from hpu_runner.ops.sim.card import Card, RefusedError, check_addresses, refuse
+from hpu_runner.ops.sim.card import Card, Launch
+from hpu_runner.ops.sim.checks import RefusedError, check_addresses, check_tensor_count, refuse
 from hpu_runner.ops.sim.kernels import phi as c_api
 from hpu_runner.ops.sim.kernels.phi import dtype_attribute, phi, vector
+from hpu_runner.ops.sim.prices import Cost, Work
 
 _Compute = TypeVar("_Compute", bound=Callable[..., Any])
 
@@ -50,6 +52,16 @@ _INPUTS = {
 }
 
 
+# How plugin.cc's Signature reads each.
+_LETTERS = {
+    **dict.fromkeys((Arg.DATA, Arg.OTHER, Arg.INDEX), "t"),
+    **dict.fromkeys((Arg.LIST, Arg.INDICES), "l"),
+    **dict.fromkeys((Arg.INT, Arg.DTYPE), "i"),
+    Arg.OPTIONAL: "o", Arg.VIEW: "v", Arg.BOOL: "b", Arg.FLOAT: "f",
+    Arg.SCALAR: "s", Arg.INT_ARRAY: "a", Arg.INT_VECTOR: "w",
+}  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -58,16 +70,22 @@ class Kernel:
     compute: Callable[..., Any] | None  # returns an array, or with several outputs a tuple
     outputs: int = 1
     may_alias: bool = False  # the vendor names the inputs, rather than telling them by address
+    # From the result and the arguments. Without it, the kernel moves each of its tensors once.
+    work: Callable[..., Work] | None = None
+    # `compute` for a dry card, where the results differ from those that Paddle has inferred.
+    dry: Callable[..., Any] | None = None
 
 
 _KERNELS: list[Kernel] = []
 
 
 def kernel(
-    name: str, dtypes: Sequence[Dtype], *arguments: Arg, outputs: int = 1, may_alias: bool = False
+    name: str, dtypes: Sequence[Dtype], *arguments: Arg, **options: Any
 ) -> Callable[[_Compute], _Compute]:
+    """`options` are the further fields of `Kernel`."""
+
     def add(compute: _Compute) -> _Compute:
-        _KERNELS.append(Kernel(name, dtypes, arguments, compute, outputs, may_alias))
+        _KERNELS.append(Kernel(name, dtypes, arguments, compute, **options))
         return compute
 
     return add
@@ -89,6 +107,8 @@ def register() -> None:
     for slot, entry in enumerate(_KERNELS):
         address = loaded.kernel_address(slot)
         assert address, "plugin.cc has too few slots"
+        letters = "".join(_LETTERS[argument] for argument in entry.arguments)
+        loaded.shared.arguments[slot] = (letters + "r" * entry.outputs).encode()
         inputs = [_INPUTS[argument] for argument in entry.arguments if argument in _INPUTS]
         for dtype in entry.dtypes:
             phi().register(entry.name, dtype, inputs, entry.outputs, address)
@@ -100,10 +120,8 @@ def _on_kernel(slot: int, address: int) -> None:
         with np.errstate(all="ignore"):
             _run(entry, call)
         call.done = 1
-    except BaseException as error:  # the plugin raises it again, on the far side of Paddle
-        raised = error.naming(entry.name) if isinstance(error, RefusedError) else error
-        shared = plugin.load().shared
-        shared.error_type, shared.error = type(raised), raised
+    except BaseException as error:
+        plugin.load().fail(error.naming(entry.name) if isinstance(error, RefusedError) else error)
 
 
 def _run(entry: Kernel, call: plugin.Call) -> None:
@@ -120,18 +138,32 @@ def _run(entry: Kernel, call: plugin.Call) -> None:
         refuse(f"its operands mix {' and '.join(sorted(map(str, inputs.dtypes)))}")
     if not entry.may_alias:
         check_addresses(inputs.addresses)
-    results = entry.compute(*values)
+    check_tensor_count(len(inputs.shapes) + entry.outputs)
+    compute = entry.dry if card.dry else entry.compute
+    results = compute(*values) if compute else api.inferred(outputs[0])
     if entry.outputs == 1:
         results = (results,)
 
     in_place = api.address(outputs[0]) in inputs.addresses
     if np.size(results[0]):
+
+        def cost() -> Cost:
+            if entry.work:
+                return Cost([entry.work(results[0], *values)])
+            written = sum(result.nbytes for result in results if result is not None)
+            return Cost([Work(moved=inputs.bytes + written)])
+
         key = (*inputs.dtypes, in_place, tuple(inputs.key))
         frozen = {"shapes": inputs.shapes, "index dtypes": inputs.index_dtypes}
-        card.launch(entry.name, key, inputs.shapes, frozen)
+        launch = Launch(entry.name, key, inputs.shapes, frozen, cost)
+        card.launch(launch)
+        if card.dry:
+            call.replay = card.replayable(launch)
     for output, result in zip(outputs, results, strict=True):
         if output and result is not None:
-            api.store(context, output, np.asarray(result))
+            memory = api.allocate(context, output, result.shape, result.dtype)
+            if not card.dry:
+                memory[...] = result
 
 
 class _Inputs:
@@ -139,6 +171,7 @@ class _Inputs:
 
     def __init__(self) -> None:
         self.addresses: list[int] = []
+        self.bytes = 0
         self.shapes: list[tuple[int, ...]] = []
         self.dtypes: set[Dtype] = set()
         self.index_dtypes: list[Dtype] = []
@@ -170,6 +203,7 @@ class _Inputs:
         array = phi().array(tensor, strided=argument is Arg.VIEW)
         if array.size:
             self.addresses.append(phi().address(tensor))
+        self.bytes += array.nbytes
         self.shapes.append(array.shape or (1,))
         if argument is Arg.INDEX:
             self.index_dtypes.append(array.dtype)

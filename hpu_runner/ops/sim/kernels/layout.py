@@ -20,7 +20,7 @@ from hpu_runner.ops.sim.arrays import (
     Array,
     Dtype,
 )
-from hpu_runner.ops.sim.card import refuse
+from hpu_runner.ops.sim.checks import refuse
 from hpu_runner.ops.sim.kernels.dispatch import Arg, kernel, not_simulated
 
 

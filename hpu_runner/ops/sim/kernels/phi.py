@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -22,9 +23,10 @@ from hpu_runner.ops.sim.arrays import (
     U8,
     Array,
     Dtype,
+    hollow,
     view,
 )
-from hpu_runner.ops.sim.card import refuse
+from hpu_runner.ops.sim.checks import refuse
 
 # Each dtype's number in the C interface, and in C++, which is how attributes arrive.
 _NUMBERS = {
@@ -106,12 +108,16 @@ class Phi:
         found = self._int_data(int_array)
         return tuple(view(found.data, [found.size], I64).tolist())
 
-    def store(self, context: int, tensor: int, values: Array) -> None:
-        """Give an output its memory and these values. Paddle has usually inferred its shape."""
-        if self._count(tensor, None) != values.size:
-            self._set_shape(tensor, values.ndim, (c_int64 * values.ndim)(*values.shape), None)
-        address = self._allocate(context, tensor, 0, _NUMBERS[values.dtype][0], None)
-        view(address, values.shape, values.dtype)[...] = values
+    def inferred(self, tensor: int) -> Array:
+        """An output as Paddle expects it to be, with no values."""
+        shape = [self._size(tensor, axis, None) for axis in range(self._rank(tensor, None))]
+        return hollow(shape, _OF_TENSOR[self._dtype(tensor, None)])
+
+    def allocate(self, context: int, tensor: int, shape: Sequence[int], dtype: Dtype) -> Array:
+        """Give an output its memory. Paddle has usually inferred its shape."""
+        if self._count(tensor, None) != math.prod(shape):
+            self._set_shape(tensor, len(shape), (c_int64 * len(shape))(*shape), None)
+        return view(self._allocate(context, tensor, 0, _NUMBERS[dtype][0], None), shape, dtype)
 
 
 class _List(ctypes.Structure):

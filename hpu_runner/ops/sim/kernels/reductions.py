@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
 
 from hpu_runner.ops.sim import arrays
-from hpu_runner.ops.sim.arrays import BOOL, F32, F64, FLOATS, I32, I64, Array, Dtype, rounded, wide
-from hpu_runner.ops.sim.card import refuse
+from hpu_runner.ops.sim.arrays import (
+    BOOL,
+    F32,
+    F64,
+    FLOATS,
+    I32,
+    I64,
+    Array,
+    Dtype,
+    hollow,
+    rounded,
+    wide,
+)
+from hpu_runner.ops.sim.checks import refuse
 from hpu_runner.ops.sim.kernels.dispatch import Arg, kernel, not_simulated
+from hpu_runner.ops.sim.prices import Work
 
 
 def _reduce(function: Callable[..., Array], x: Array, axes: Sequence[int], keep: bool) -> Array:
@@ -56,7 +70,16 @@ def argmax(x: Array, axis: float, keep: bool, flatten: bool, dtype: Dtype) -> Ar
     return indices
 
 
-@kernel("topk", (*FLOATS, I32), Arg.DATA, Arg.SCALAR, Arg.INT, Arg.BOOL, Arg.BOOL, outputs=2)
+def _dry_topk(x: Array, k: float, axis: int, *_: bool) -> tuple[Array, Array]:
+    shape = [*x.shape]
+    shape[axis] = int(k)
+    return hollow(shape, x.dtype), hollow(shape, I32)
+
+
+_TOPK = (Arg.DATA, Arg.SCALAR, Arg.INT, Arg.BOOL, Arg.BOOL)
+
+
+@kernel("topk", (*FLOATS, I32), *_TOPK, outputs=2, dry=_dry_topk)
 def topk(x: Array, k: float, axis: int, descending: bool, _: bool) -> tuple[Array, Array]:
     """The indices are int32, where the rest of Paddle gives int64."""
     if not 1 <= k <= x.shape[axis]:
@@ -82,7 +105,12 @@ def softmax(x: Array, axis: int) -> Array:
     return arrays.softmax(wide(x), axis).astype(x.dtype)
 
 
-@kernel("matmul", FLOATS, Arg.DATA, Arg.DATA, Arg.BOOL, Arg.BOOL, may_alias=True)
+def _multiplying(result: Array, x: Array, y: Array, transpose_x: bool, _: bool) -> Work:
+    depth = x.shape[-2 if transpose_x else -1]
+    return Work(flops=2 * result.size * depth, moved=x.nbytes + y.nbytes + result.nbytes)
+
+
+@kernel("matmul", FLOATS, Arg.DATA, Arg.DATA, Arg.BOOL, Arg.BOOL, may_alias=True, work=_multiplying)
 def matmul(x: Array, y: Array, transpose_x: bool, transpose_y: bool) -> Array:
     if min(x.ndim, y.ndim) < 2 or y.ndim not in (2, x.ndim):
         refuse(f"it cannot multiply rank {x.ndim} by rank {y.ndim}")
@@ -101,7 +129,12 @@ _RMS_NORM = (
 _RMS_NORM_NAME = "rms_norm" if paddle.__version__.startswith("3.2.") else "fused_rms_norm_quant"
 
 
-@kernel(_RMS_NORM_NAME, FLOATS, *_RMS_NORM, outputs=3, may_alias=True)
+def _dry_rms_norm(x: Array, *arguments: Any) -> tuple[Array, Array | None, Array]:
+    residual, first_axis = arguments[1], arguments[5]
+    return x, residual, hollow(x.shape[:first_axis], x.dtype)
+
+
+@kernel(_RMS_NORM_NAME, FLOATS, *_RMS_NORM, outputs=3, may_alias=True, dry=_dry_rms_norm)
 def rms_norm(
     x: Array,
     ignored_bias: Array | None,

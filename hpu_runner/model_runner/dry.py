@@ -1,0 +1,65 @@
+"""A runner that serves on a dry simulated card: shapes, memory and prices, but no arithmetic."""
+
+from __future__ import annotations
+
+import gc
+from typing import TYPE_CHECKING
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.model_runner.runner import ModelRunner
+from hpu_runner.models.config_only import ConfigOnlyCheckpoint
+from hpu_runner.ops import sim
+from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.sim.card import Card
+
+if TYPE_CHECKING:
+    from hpu_runner.ops.sim.figures import Figures
+
+
+class DryRunner(ModelRunner):
+    """Rank 0 of the config's ranks, from config.json alone. Every token that it samples is 0.
+
+    Start it up as any runner, or call `dry_runner`. The process has one card's memory, so close
+    each before the next is loaded.
+    """
+
+    _checkpoint_type = ConfigOnlyCheckpoint
+
+    def __init__(
+        self, config: RunnerConfig, figures: Figures | None = None, *, apply_stop_rules: bool = True
+    ) -> None:
+        sim.install()
+        import paddle  # noqa: F401  (loading the plugin makes a first card, which ours follows)
+
+        self.card = Card(dry=True, figures=figures)
+        config = config.replace(backend="sim")
+        super().__init__(config, apply_stop_rules=apply_stop_rules, rank=0, rendezvous="none")
+
+    def close(self) -> None:
+        import paddle
+
+        super().close()
+        gc.collect()
+        paddle.device.empty_cache()  # or Paddle would keep the card full
+
+    def _create_backend(self, options: BackendOptions) -> Backend:
+        from hpu_runner.ops.sim.backend import SimBackend
+
+        return SimBackend(options, self.card)
+
+    def _connect(self, layout: Ranks, address: str | None) -> Ranks:
+        from hpu_runner.ops.sim.dry import dry_ranks
+
+        return dry_ranks(layout, self.card)
+
+
+def dry_runner(
+    config: RunnerConfig, figures: Figures | None = None, *, apply_stop_rules: bool = True
+) -> DryRunner:
+    """Loaded, with its cache, and warmed up."""
+    runner = DryRunner(config, figures, apply_stop_rules=apply_stop_rules)
+    runner.load_model()
+    runner.allocate_cache()
+    runner.warm_up()
+    return runner

@@ -1,0 +1,49 @@
+"""A checkpoint made from config.json alone. Its matrices have shapes and no values."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.models.checkpoint import Checkpoint, read_config
+from hpu_runner.models.files.hub import find_config_folder
+from hpu_runner.models.files.tensor_files import DTYPES
+from hpu_runner.models.weight_reader import ALL, WeightReader
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.specs import Weights
+from hpu_runner.ops.weightless import Weightless
+
+_DTYPE = DTYPES["BF16"]
+
+
+class ConfigOnlyCheckpoint(Checkpoint):
+    """It has every tensor that the architecture needs, in bfloat16, and no optional one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._architecture, self._config = read_config(folder)
+        whole = self._specs(Ranks())
+        whole.read_all()
+        self.info = whole.describe(folder, self._general_info(whole.read))
+
+    @classmethod
+    def open(cls, model: Any) -> Checkpoint:
+        """A local folder, or a Hugging Face name, of which config.json alone is fetched."""
+        return cls(find_config_folder(str(model)))
+
+    def _specs(
+        self, ranks: Ranks, max_len: int = 1, *, headers_only: bool = True
+    ) -> Architecture[Any]:
+        read = _WeightlessReader(self.folder, {}, ranks.tensor, headers_only=True)
+        return self._architecture(self._config, read, ranks, max_len)
+
+
+class _WeightlessReader(WeightReader):
+    def tensor(self, name: str, *shape: int, part: tuple[int | slice, ...] = (ALL,)) -> Weights:
+        whole = Weightless(shape, _DTYPE) if len(shape) > 1 else np.zeros(shape, _DTYPE)
+        values = cast("Weights", whole[part])
+        self.counts[_DTYPE.name] += values.size
+        return values

@@ -1,0 +1,16 @@
+"""A call of a fused op whose shapes have been checked. No value has been read yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hpu_runner.ops.sim.arrays import Array, Dtype
+from hpu_runner.ops.sim.card import Launch
+
+
+class Call(NamedTuple):
+    launch: Launch | None  # None where the op returns at once
+    dtype: Dtype  # of the results
+    shapes: Sequence[Sequence[int]]  # of the results; none if it returns what it has written to
+    compute: Callable[[], Sequence[Array]]  # in any float dtype and any shape of the right size

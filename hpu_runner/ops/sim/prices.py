@@ -1,0 +1,59 @@
+"""What a launch or a collective asks of the card, and how many seconds that takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Values = Mapping[str, float]  # the figures of one case
+Collective = Literal["all_reduce", "all_gather"]
+
+
+class Work(NamedTuple):
+    """One stage of a recipe. Its arithmetic and its traffic overlap, so the slower one counts."""
+
+    flops: float = 0  # in matrix products
+    moved: float = 0  # bytes read and written
+    block_bytes: float = 0  # of the cache blocks that the decode op lists
+    scores: float = 0  # pairs of a query and a key, times heads
+    causal: bool = False
+
+
+class Cost(NamedTuple):
+    stages: Sequence[Work]
+    workspace: int = 0  # bytes between the stages, beside the scores
+    attention_scores: int = 0  # pairs of a query and a key; half of them in causal mode
+    mask_plane: int = 0  # bytes in one row of the batch's mask
+
+
+def product(rows: float, inputs: int, outputs: int, copies: float = 1, itemsize: int = 2) -> Work:
+    """[rows, inputs] times [inputs, outputs], with the rows shared among `copies` matrices."""
+    values = copies * inputs * outputs + rows * (inputs + outputs)
+    return Work(flops=2 * rows * inputs * outputs, moved=values * itemsize)
+
+
+def work_seconds(cost: Cost, card: Values) -> float:
+    """Without the fixed cost of a launch."""
+    flops = card["peak_flops"] * card["flops_share"]
+    bandwidth = card["memory_bandwidth"] * card["memory_share"]
+    return sum(
+        max(
+            max(work.flops / flops, work.scores * card["score_seconds"])
+            * (card["causal_share"] if work.causal else 1),
+            (work.moved + work.block_bytes * card["block_moves"]) / bandwidth,
+        )
+        for work in cost.stages
+    )
+
+
+def workspace_bytes(cost: Cost, card: Values) -> int:
+    return cost.workspace + int(sum(work.scores for work in cost.stages) * card["score_bytes"])
+
+
+def collective_seconds(kind: Collective, size: int, ranks: int, card: Values) -> float:
+    """`size` is each rank's bytes. Every pair of cards has links of its own, all used at once.
+
+    A sum sends each peer its share of the values, and then that share of the result.
+    """
+    to_each_peer = 2 * size / ranks if kind == "all_reduce" else size
+    return card["collective_seconds"] + to_each_peer / (card["link_bandwidth"] * card["link_share"])
