@@ -170,6 +170,8 @@ class _Timer(StepTimer):
         profiler._in_stage, profiler._latest = None, self
         if profiler._counters:  # before sync mode's wait, which is not the stage's doing
             for name, total in (profiler._counters() or {}).items():
+                if not isinstance(total, int):  # a record holds counts, and no calculated time
+                    continue
                 if (increase := total - self._totals.get(name, 0)) > 0:
                     counts = self._device.setdefault(self._stage, {})
                     counts[name] = counts.get(name, 0) + increase
