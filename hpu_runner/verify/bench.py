@@ -36,6 +36,7 @@ class Case:
     run: Callable[[Bench], Results]
     roundings: int  # along the longest path from an input to a result
     in_float32: bool = False  # its results owe nothing to the dtype or the quantization
+    has_matrices: bool = True  # without any, quantization earns it no wider tolerance
 
 
 def limits_for(block_size: int) -> Limits:

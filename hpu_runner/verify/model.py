@@ -1,162 +1,176 @@
-"""A model's results on a back end, against the same requests on `reference`."""
+"""A model's results on a back end, against `reference` on the same tokens.
+
+No tolerance is a constant. Each is a multiple of what rounding does to this very model.
+P: predictions, or pooled texts.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.engine.engine import Engine
-from hpu_runner.engine.results import Result
-from hpu_runner.errors import DeviceError
-from hpu_runner.model_runner.sampling_params import SamplingParams
-from hpu_runner.models.info import ModelInfo
-from hpu_runner.verify.precision import rounding
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.verify.noise import row_sizes
+from hpu_runner.verify.precision import precision_of
+from hpu_runner.verify.predictions import Prediction, Transcript, differences
+from hpu_runner.verify.reference import SCALE_CHANGE, Sensitivity, expect_pooled, expect_predictions
 from hpu_runner.verify.report import Check, judged
+from hpu_runner.verify.routers import Mask
 
-_NEW_TOKENS = 12
-_LONGEST_PROMPT = 700  # the reference is slow
-# Logits reach about 32, and what a model's layers add to their error comes to about 4 roundings.
-_LOGIT_ROUNDINGS = 32 * 4
-_POOLED_ROUNDINGS = 16
-# A near tie in a router sends a token to another expert, which is no small change.
-_REROUTED_SHARE = 0.1
-_TEXTS = ("Tides", "The moon pulls on the sea.", "Bread rises when yeast has sugar to feed on.")
+# Multiples of the reference's own error under noise, of which a right back end has about 1.
+_MEAN_FACTOR = 2.0
+_WORST_FACTOR = 3.0
+_STANDARD_ERRORS = 4.0
+_FEWEST = 8  # predictions from which a mean says something
 
-
-class Workload:
-    """Requests that fit the limits, and bring about chunks, mixed steps and prefix hits."""
-
-    def __init__(self, config: RunnerConfig, info: ModelInfo) -> None:
-        """`config` is resolved."""
-        assert config.max_model_len and config.block_size and config.num_blocks
-        self._info, self._unit = info, rounding(config.dtype, config.quantization)
-        room = min(config.max_model_len, config.num_blocks * config.block_size)
-        new_tokens = max(1, min(_NEW_TOKENS, room // 2 - 1))
-        self._greedy = SamplingParams(
-            max_tokens=new_tokens, ignore_eos=True, logprobs=min(20, info.vocab_size)
-        )
-        budget, block = config.max_num_batched_tokens, config.block_size
-        longest = budget - 1 if info.has_source else budget + block + 3
-        longest = max(1, min(longest, room - new_tokens - 1, _LONGEST_PROMPT))
-
-        def tokens(count: int) -> list[int]:
-            return list(map(int, random.integers(info.vocab_size, size=min(count, longest))))
-
-        # A text is read in one step. At worst each character is a token, and a pair adds four.
-        characters = min(room, budget) if info.job == "embed" else min(room, budget) // 2
-        self._texts = [text[: max(1, characters - 4)] for text in _TEXTS]
-
-        random = np.random.default_rng(0)
-        long = tokens(longest)
-        shares_a_block = (long[: block + 1] + tokens(4))[:longest]
-        self._prompts = [tokens(1), tokens(7), long, tokens(block), tokens(29), shares_a_block]
-
-    def run(self, engine: Engine) -> list[Result] | list[list[float]]:
-        if self._info.job == "generate":
-            return _served(engine.generate(self._prompts, self._greedy))
-        if self._info.job == "embed":
-            return [_value(x.embedding, x.error) for x in engine.embed(self._texts, truncate=True)]
-        scores = engine.rerank(self._texts[0], self._texts, truncate=True)
-        return [_value(None if x.score is None else [x.score], x.error) for x in scores]
-
-    def exercise(self, engine: Engine) -> None:
-        """Reach the shapes that only the sampler's options bring."""
-        if self._info.job != "generate":
-            return
-        plain = self._greedy.replace(logprobs=None, max_tokens=min(4, self._greedy.max_tokens))
-        options = [
-            plain,
-            plain.replace(temperature=0.8, seed=1),
-            plain.replace(temperature=1.0, top_k=5, top_p=0.9, min_p=0.01, seed=2),
-            plain.replace(repetition_penalty=1.2, presence_penalty=0.5, frequency_penalty=0.5),
-            plain.replace(logit_bias={0: 2.0}, allowed_token_ids=(0, 1)),
-            plain.replace(prompt_logprobs=None if self._info.has_source else 1),
-        ]
-        _served(engine.generate(self._prompts[1:2] * len(options), options))
-        for params in options:
-            _served(engine.generate(self._prompts[:1], params))
-
-    def compare(self, actual: Sequence[object], expected: Sequence[object]) -> list[Check]:
-        if self._info.job == "generate":
-            pairs = zip(actual, expected, strict=True)
-            results = [(a, e) for a, e in pairs if isinstance(a, Result) and isinstance(e, Result)]
-            reroutes = self._info.num_experts and self._unit > rounding("float32")
-            excused = _REROUTED_SHARE if reroutes else 0.0
-            return compare_tokens(results, _LOGIT_ROUNDINGS * self._unit, excused)
-        got, wanted = np.array(actual), np.array(expected)
-        # A score is a logit, whose error does not shrink when it happens to be near 0.
-        size = max(np.abs(wanted).max(), float(self._info.job == "rerank"))
-        error, tolerance = float(np.abs(got - wanted).max() / size), _POOLED_ROUNDINGS * self._unit
-        detail = f"{len(got)} texts: error {error:.1e}, and {tolerance:.1e} is allowed"
-        name = "embeddings" if self._info.job == "embed" else "scores"
-        return [judged(name, error <= tolerance, detail, error=error, tolerance=tolerance)]
+_Groups = Mapping[str, Mask]  # [P] each. Different kernels make them, so each is judged alone.
 
 
-def compare_tokens(
-    pairs: Sequence[tuple[Result, Result]], tolerance: float, excused: float = 0.0
-) -> list[Check]:
-    """Each greedy result beside the reference's, up to the first token in which they differ.
-
-    That is a near tie if the reference puts the two within `tolerance` of each other. A share
-    `excused` of the positions may be further off than that, in token or in log-probability.
-    """
-    errors, near_ties, wrong = [], 0, []
-    for index, (actual, expected) in enumerate(pairs):
-        assert actual.logprobs and expected.top_logprobs
-        steps = zip(actual.token_ids, expected.token_ids, expected.top_logprobs, strict=True)
-        for step, (token, wanted, top) in enumerate(steps):
-            if token == wanted:
-                errors.append(abs(actual.logprobs[step] - top[token]))
-                continue
-            if top[wanted] - top.get(token, -np.inf) <= tolerance:
-                near_ties += 1
-            else:
-                wrong.append(f"token {step} of request {index} is {token}, not {wanted}")
-            break
-    equal, error = len(errors), float(np.max(errors, initial=0))
-    far = sum(not each <= tolerance for each in errors)
-    rerouted = len(wrong) + far <= excused * (equal + near_ties + len(wrong))
-    tokens = "; ".join([f"{equal} equal in {len(pairs)} requests", *wrong])
-    if near_ties:
-        tokens += f"; {near_ties} parted at a near tie"
-    logprobs = f"largest difference {error:.1e}, and {tolerance:.1e} is allowed"
-    excuse = "; few enough to be near ties between experts"
-    tokens += excuse if wrong and rerouted else ""
-    logprobs += f"; {far} beyond that{excuse}" if far and rerouted else ""
-    tokens_pass = equal > 0 and (rerouted or not wrong)
+def compare_predictions(config: RunnerConfig, transcripts: Sequence[Transcript]) -> list[Check]:
+    exact, sensitivity = expect_predictions(config, transcripts)
+    actual = [prediction for each in transcripts for prediction in each.predictions]
+    # Each prediction's request, and its token's index in the output: negative in the prompt.
+    places = [
+        (request, len(each.output) - len(each.predictions) + at)
+        for request, each in enumerate(transcripts)
+        for at in range(len(each.predictions))
+    ]
+    index = np.array([at for _, at in places])
+    groups = {"prefill": index <= 0, "decode": index > 0}
+    if min(group.sum() for group in groups.values()) < _FEWEST:
+        groups = {"all": np.ones(len(index), np.bool_)}
+    found = differences(actual, exact)
     return [
-        judged("greedy tokens", tokens_pass, tokens, equal=equal, near_ties=near_ties),
-        judged(
-            "log-probabilities", rerouted or not far, logprobs, error=error, tolerance=tolerance
-        ),
+        _check_tokens(exact, places, sensitivity),
+        _check_errors("log-probabilities", "positions", found, sensitivity, groups),
+        _check_scale(config, found, sensitivity, groups),
     ]
 
 
-def reference_config(config: RunnerConfig) -> RunnerConfig:
-    """The same weights on one rank, with every prompt whole and nothing shared."""
-    assert config.max_model_len
-    length = min(config.max_model_len, 2 * _LONGEST_PROMPT)
-    return RunnerConfig(
-        model=config.model,
-        backend="reference",
-        dtype=config.dtype,
-        max_model_len=config.max_model_len,
-        max_num_batched_tokens=2 * length,
-        block_size=16,
-        num_blocks=2 * length // 16 + 16,
-        enable_prefix_caching=False,
+def compare_pooled(
+    config: RunnerConfig, job: str, prompts: list[list[int]], pooled: Floats
+) -> list[Check]:
+    exact, sensitivity = expect_pooled(config, prompts)
+    name = "embeddings" if job == "embed" else "scores"
+    found, groups = pooled - exact, {"all": np.ones(len(exact), np.bool_)}
+    # A score is a logit, whose error does not shrink when it happens to be near 0.
+    size = max(float(abs(exact).max()), float(job != "embed"))
+    return [
+        _check_errors(name, "texts", found, sensitivity, groups, size),
+        _check_scale(config, found, sensitivity, groups),
+    ]
+
+
+def _worst_rounding(sensitivity: Sensitivity) -> float:
+    """The largest error that noise causes without a change of expert."""
+    errors = row_sizes(sensitivity.to_rounding)[:, 0]
+    # In a deep model nearly every token meets a near tie, and too few are left to show the tail.
+    return float(errors[~sensitivity.router_ties].max(initial=3 * np.median(errors)))
+
+
+def _allowed_errors(sensitivity: Sensitivity) -> Floats:
+    """[P]. A token that attends to a near tie may be further off by what that tie can do to it."""
+    own = _WORST_FACTOR * _worst_rounding(sensitivity)
+    return np.where(
+        sensitivity.router_ties, np.inf, own + row_sizes(sensitivity.to_rerouting)[:, 0]
     )
 
 
-def _served(results: list[Result]) -> list[Result]:
-    if errors := [result.error for result in results if result.error]:
-        raise DeviceError(f"a request failed: {errors[0]}")
-    return results
+def _check_tokens(
+    exact: Sequence[Prediction], places: Sequence[tuple[int, int]], sensitivity: Sensitivity
+) -> Check:
+    """Each token that the back end chose is the reference's choice, or at a near tie with it."""
+    equal, near_ties, wrong = 0, 0, []
+    allowances = _allowed_errors(sensitivity)
+    for prediction, (request, at), allowed in zip(exact, places, allowances, strict=True):
+        if at < 0:
+            continue
+        if prediction.shortfall <= 0:
+            equal += 1
+        elif prediction.shortfall <= allowed:
+            near_ties += 1
+        else:
+            wrong.append(f"token {at} of request {request}")
+    detail = f"{equal} equal, {near_ties} at a near tie"
+    if wrong:
+        detail += f", {len(wrong)} wrong; the first is {wrong[0]}"
+    figures = {"equal": equal, "near_ties": near_ties, "wrong": len(wrong)}
+    return judged("greedy tokens", equal > 0 and not wrong, detail, **figures)
 
 
-def _value(values: list[float] | None, error: str | None) -> list[float]:
-    if values is None:
-        raise DeviceError(f"a request failed: {error}")
-    return values
+def _check_errors(
+    name: str,
+    what: str,
+    found: Floats,
+    sensitivity: Sensitivity,
+    groups: _Groups,
+    unit: float = 1.0,
+) -> Check:
+    """The error and the group's mean error that come closest to their tolerances, in `unit`s."""
+    errors, allowed = row_sizes(found)[:, 0], _allowed_errors(sensitivity)
+    ties, worst_rounding = sensitivity.router_ties, _worst_rounding(sensitivity)
+    at = (errors / allowed).argmax()
+    error, tolerance = float(errors[at]) / unit, float(allowed[at]) / unit
+    if ties.all():
+        error, tolerance = 0.0, _WORST_FACTOR * worst_rounding / unit
+
+    def mean(rows: Floats, group: Mask) -> float:
+        """A near tie still counts, up to the most that rounding alone does."""
+        sizes = row_sizes(rows)[:, 0]
+        return float(np.where(ties, np.minimum(sizes, worst_rounding), sizes)[group].mean()) / unit
+
+    means = {
+        label: (mean(found, group), _MEAN_FACTOR * mean(sensitivity.to_rounding, group))
+        for label, group in groups.items()
+    }
+    label, mean_error, mean_tolerance = _closest(means)
+    detail = (
+        f"{len(errors)} {what}: error {error:.1e} of {tolerance:.1e} allowed, "
+        f"mean {mean_error:.1e} of {mean_tolerance:.1e}{label}"
+    )
+    if ties.any():
+        detail += f"; {ties.sum()} at a router's near tie count in the mean alone"
+    return judged(
+        name,
+        error <= tolerance and mean_error <= mean_tolerance,
+        detail,
+        error=error,
+        tolerance=tolerance,
+        mean_error=mean_error,
+        mean_tolerance=mean_tolerance,
+        compared=len(errors),
+        router_ties=int(ties.sum()),
+    )
+
+
+def _check_scale(
+    config: RunnerConfig, found: Floats, sensitivity: Sensitivity, groups: _Groups
+) -> Check:
+    """How much of the error points the way that another attention scale would move the results.
+
+    Rounding errors point anywhere, so this finds a wrong scale whose effect is smaller than theirs.
+    """
+    name, direction = "attention scale", sensitivity.to_scale
+    lengths = np.square(direction).sum(axis=1)
+    estimates = {}
+    for label, group in groups.items():
+        telling = group & (lengths > 0)  # a token that sees one key ignores the scale
+        if telling.sum() >= _FEWEST:
+            each = SCALE_CHANGE * (found * direction).sum(axis=1)[telling] / lengths[telling]
+            off = float(np.median(each))  # which a few changes of expert do not move
+            standard_error = 1.86 * float(np.median(abs(each - off))) / len(each) ** 0.5
+            bias = precision_of(config.dtype, config.quantization).scale_tolerance
+            estimates[label] = (off, bias + _STANDARD_ERRORS * standard_error)
+    if not estimates:
+        return Check(name, "not checked", "the limits leave too few positions")
+    label, off, tolerance = _closest(estimates)
+    detail = f"off by {off:+.2%}, of {tolerance:.2%} allowed{label}"
+    return judged(name, abs(off) <= tolerance, detail, error=abs(off), tolerance=tolerance)
+
+
+def _closest(by_group: Mapping[str, tuple[float, float]]) -> tuple[str, float, float]:
+    """Of each group's (error, tolerance), the one that fares worst, after words that name it."""
+    label = max(by_group, key=lambda label: abs(by_group[label][0]) / by_group[label][1])
+    return "" if label == "all" else f" in {label}", *by_group[label]

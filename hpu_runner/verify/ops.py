@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,20 +15,40 @@ from numpy.typing import NDArray
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.registry import create_backend
 from hpu_runner.verify.bench import Bench, Case
-from hpu_runner.verify.precision import rounding
+from hpu_runner.verify.noise import row_sizes
+from hpu_runner.verify.precision import precision_of
 from hpu_runner.verify.report import Check, crashed, judged
 
 _Outputs = list[tuple[str, NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Three measures of how far a result is from the reference's, or the most that they may be."""
+
+    worst: float  # relative to the largest value in the row
+    mean: float  # relative to the row's root mean square
+    gain: float  # the share by which the results are too large or too small on the whole
+
+
+def _tolerances(case: Case, options: BackendOptions) -> _Errors:
+    dtype = "float32" if case.in_float32 else options.dtype
+    precision = precision_of(dtype, options.quantization)
+    mean = precision.op_tolerance * math.sqrt(case.roundings)  # they add up as a random walk
+    # Rounding errors cancel in the gain, so it shows a fault that is smaller than they are.
+    return _Errors(worst=2.5 * mean, mean=mean, gain=0.4 * mean)
 
 
 def check_op(
     case: Case, create: Callable[[BackendOptions], Backend], options: BackendOptions
 ) -> Check:
     """`case` on a new back end, at exact sizes and then padded."""
-    unit = rounding(options.dtype, options.quantization)
     if case.in_float32:
-        options, unit = replace(options, quantization=None), rounding("float32")
-    tolerance, worst = case.roundings * unit, 0.0
+        options = replace(options, quantization=None)
+    allowed = _tolerances(
+        case, options if case.has_matrices else replace(options, quantization=None)
+    )
+    worst, rows = 0.0, defaultdict(list)
 
     for padded in (False, True):
         backend = create(options)  # first, since it may have to come before Paddle's import
@@ -42,14 +64,38 @@ def check_op(
             if got.shape != wanted.shape:
                 shapes = f"shape {list(got.shape)}, not {list(wanted.shape)}"
                 return judged(case.name, False, f"{name}, {layout}: {shapes}")
-            errors = _errors(got, wanted)
+            errors = _relative_errors(got, wanted)
             worst = max(worst, float(errors.max(initial=0)))
-            if worst > tolerance:
+            if worst > allowed.worst:
                 at = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
                 values = f"{got[at]:.6g} at {list(at)}, where the reference has {wanted[at]:.6g}"
-                return judged(case.name, False, f"{name}, {layout}: {values}", tolerance=tolerance)
-    detail = f"error {worst:.1e}, within {tolerance:.1e}"
-    return judged(case.name, True, detail, error=worst, tolerance=tolerance)
+                detail = f"{name}, {layout}: {values}"
+                return judged(case.name, False, detail, tolerance=allowed.worst)
+            if wanted.dtype.kind == "f" and wanted.size:
+                rows[name].append(_mean_and_gain(got, wanted))
+
+    # The results of one name are judged together, so that exact ones do not dilute the others.
+    by_name = [np.hstack(parts).mean(axis=1) for parts in rows.values()]
+    mean, gain = np.abs([[0.0, 0.0], *by_name]).max(axis=0).tolist()
+    return _judge(case.name, _Errors(worst, mean, gain), allowed)
+
+
+def _judge(name: str, found: _Errors, allowed: _Errors) -> Check:
+    detail = (
+        f"error {found.worst:.1e} of {allowed.worst:.1e} allowed, "
+        f"mean {found.mean:.1e} of {allowed.mean:.1e}, gain {found.gain:.1e} of {allowed.gain:.1e}"
+    )
+    return judged(
+        name,
+        found.mean <= allowed.mean and found.gain <= allowed.gain,
+        detail,
+        error=found.worst,
+        tolerance=allowed.worst,
+        mean_error=found.mean,
+        mean_tolerance=allowed.mean,
+        gain_error=found.gain,
+        gain_tolerance=allowed.gain,
+    )
 
 
 @functools.lru_cache(maxsize=8)  # enough for one case on several back ends
@@ -57,7 +103,7 @@ def _expected(case: Case, options: BackendOptions, padded: bool) -> _Outputs:
     return list(case.run(Bench(create_backend("reference", options), padded=padded)))
 
 
-def _errors(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.float64]:
+def _relative_errors(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.float64]:
     """Relative to the largest value in each one's row. Integers have to be equal."""
     if wanted.dtype.kind != "f":
         return np.where(got == wanted, 0.0, np.inf)
@@ -65,3 +111,12 @@ def _errors(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.float64]:
     with np.errstate(divide="ignore", invalid="ignore"):
         errors = np.abs(got.astype(np.float64) - wanted) / sizes
     return np.where(got == wanted, 0.0, np.nan_to_num(errors, nan=np.inf, posinf=np.inf))
+
+
+def _mean_and_gain(got: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.float64]:
+    """[2, rows]: each row's mean error, and the part of its error that lies along `wanted`."""
+    finite = np.isfinite(wanted)  # the others have been found equal
+    got, wanted = (np.where(finite, x, 0).reshape(-1, x.shape[-1]) for x in (got, wanted))
+    sizes = np.maximum(row_sizes(wanted), np.finfo(np.float32).tiny)
+    errors = (got.astype(np.float64) - wanted) / sizes
+    return np.stack([abs(errors).mean(axis=1), (errors * wanted / sizes).mean(axis=1)])

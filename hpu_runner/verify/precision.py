@@ -1,13 +1,27 @@
-"""The unit that tolerances are counted in."""
+"""The error that each precision brings to a right back end. docs/verify.md has the measurements."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 
-def rounding(dtype: str, quantization: str | None = None) -> float:
-    """The error that one step of a computation may add, relative to its largest result."""
-    if quantization:
-        return 2 * 2.0**-7  # one level of int8, for each side of a product
-    if dtype == "bfloat16":
-        return 2.0**-8  # half the spacing of 8 significant bits
-    # The same for 24 bits. Here the order of a sum shows too: over 1,024 terms, 32 times that.
-    return 2.0**-24 * 32
+
+@dataclass(frozen=True)
+class Precision:
+    """The standard deviations of the error that one op's input or result picks up."""
+
+    of_value: float  # relative to each value
+    of_row: float  # relative to the root mean square of a row that meets a quantized matrix
+    op_tolerance: float  # the mean error allowed to an op with one rounding; see `ops.py`
+    scale_tolerance: float  # how far off rounded weights can make a model's attention scale seem
+
+
+_PRECISIONS = {
+    # Here the order of a sum's terms shows more than the rounding of its result.
+    "float32": Precision(32 * 2.0**-24, 0.0, 16 * 2.0**-24, 1e-4),
+    "bfloat16": Precision(2.0**-9, 0.0, 2.0**-8, 0.005),
+    "int8": Precision(2.0**-9, 1.5 * 2.0**-7, 1.6 * 2.0**-7, 0.01),
+}
+
+
+def precision_of(dtype: str, quantization: str | None = None) -> Precision:
+    return _PRECISIONS[quantization or dtype]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import platform
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import hpu_runner
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.errors import ConfigError, ModelError
+from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.model_runner.sizing import resolve_config
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
@@ -25,10 +27,12 @@ from hpu_runner.profiling.flags import Flags
 from hpu_runner.verify import device
 from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
-from hpu_runner.verify.model import Workload, reference_config
+from hpu_runner.verify.model import compare_pooled, compare_predictions
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.report import Check, Report, crashed
+from hpu_runner.verify.steps import pool
 from hpu_runner.verify.unproven import unproven
+from hpu_runner.verify.workload import Text, Workload, pooling_prompts
 
 _PACKAGES = ("paddlepaddle", "paddle-intel-hpu", "numpy")
 _SETUP = ("backend", "dtype", "quantization", "block_size")
@@ -55,7 +59,9 @@ def verify(settings: dict[str, Any]) -> Report:
         costs = device.not_checked("needs --model")
         head_sizes = []
         if checkpoint:
-            model, costs = _check_model(config, checkpoint.info, recipes)
+            text = Text.for_model(checkpoint)
+            setup["text"] = text.origin
+            model, costs = _check_model(config, checkpoint.info, text, recipes)
             head_sizes.append(checkpoint.cache_shape(Ranks()).head_dim)
         if backend.compiles_shapes:
             trusted = unproven(backend.options.limits.block_size, head_sizes)
@@ -95,18 +101,28 @@ def _check_ops(config: RunnerConfig) -> list[Check]:
 
 
 def _check_model(
-    config: RunnerConfig, info: ModelInfo, recipes: Path
+    config: RunnerConfig, info: ModelInfo, text: Text, recipes: Path
 ) -> tuple[list[Check], list[Check]]:
+    """The checks of the model's results, and of what they cost the device."""
+
     def compiled() -> int:
         return sum(1 for _ in recipes.iterdir())
 
     sync_mode, on_gaudi = Flags.read(os.environ).sync, config.backend == "hpu"
     try:
-        with device.fallbacks_as_errors() if on_gaudi else nullcontext(), Engine(config) as engine:
-            in_warmup, workload = compiled(), Workload(engine.config, info)
-            actual = workload.run(engine)
-            workload.exercise(engine)
-            stats = engine.stats()
+        with device.fallbacks_as_errors() if on_gaudi else nullcontext():
+            if info.job == "generate":
+                with Engine(config) as engine:
+                    in_warmup, workload = compiled(), Workload(engine, info, text)
+                    compare = partial(compare_predictions, config, workload.serve())
+                    workload.exercise()
+                    stats = engine.stats()
+            else:
+                with closing(ModelRunner.from_config(config)) as runner:
+                    in_warmup, prompts = compiled(), pooling_prompts(runner.config, text)
+                    pooled = pool(runner, prompts)
+                    compare = partial(compare_pooled, config, info.job, prompts, pooled)
+                    stats = runner.stats()
     except (ConfigError, ModelError):
         raise
     except Exception as error:  # whatever a device throws belongs in the report
@@ -115,8 +131,7 @@ def _check_model(
         costs = device.from_counters(stats, sync_mode=sync_mode)
     else:
         costs = device.from_recipe_files(in_warmup, compiled(), stats["steps"])
-    with Engine(reference_config(config)) as reference:
-        return workload.compare(actual, workload.run(reference)), costs
+    return compare(), costs
 
 
 def _versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`hpu-runner verify` passes a sound back end, and fails one that has been broken."""
+"""`hpu-runner verify` passes a right back end, and fails one that has been broken."""
 
 import json
 from dataclasses import replace
@@ -9,7 +9,6 @@ import pytest
 from click.testing import CliRunner
 
 from hpu_runner.cli.main import main
-from hpu_runner.engine.results import Result
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.reference.backend import ReferenceBackend
 from hpu_runner.ops.sim.backend import SimBackend
@@ -17,7 +16,6 @@ from hpu_runner.ops.specs import Span
 from hpu_runner.verify import device, run
 from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
-from hpu_runner.verify.model import compare_tokens
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.unproven import unproven
 
@@ -61,7 +59,7 @@ def change(monkeypatch, method, wrapper):
     ],
 )
 @pytest.mark.parametrize("backend", ["sim", "cpu"])
-def test_a_sound_back_end_passes(checkpoint, backend, name, result):
+def test_a_right_back_end_passes(checkpoint, backend, name, result):
     status, names = outcome(checkpoint(name), backend)
     assert (status, names["failed"]) == (0, set())
     assert {"add", result} <= names["passed"]
@@ -104,16 +102,6 @@ def test_a_wrong_op_fails_its_case_and_the_model(checkpoint, monkeypatch):
     assert status == 1
     assert {"MLP: gated silu", "greedy tokens"} <= names["failed"]
     assert "add" in names["passed"]
-
-
-def test_rerouted_tokens_do_not_hide_wrong_experts(checkpoint, monkeypatch):
-    assert outcome(checkpoint("ernie4_5_moe"))[0] == 0
-    change(
-        monkeypatch,
-        "experts",
-        lambda op, backend, spec: op(backend, replace(spec, experts=spec.experts[::-1])),
-    )
-    assert "greedy tokens" in outcome(checkpoint("ernie4_5_moe"))[1]["failed"]
 
 
 def test_an_op_that_throws_is_reported(checkpoint, monkeypatch):
@@ -195,28 +183,6 @@ def test_a_small_fault_shows_even_at_the_tolerance_of_bfloat16(name, method, fau
     check = check_op(BY_NAME[name], create, BackendOptions(limits_for(16), "bfloat16"))
     assert check.status == "failed"
     assert "where the reference has" in check.detail
-
-
-def result(tokens, **logprobs):
-    return Result(token_ids=tokens, text=None, finish_reason="length", **logprobs)
-
-
-@pytest.mark.parametrize(
-    ("far", "excused", "status"), [(0, 0, "failed"), (1, 0.1, "passed"), (2, 0.1, "failed")]
-)
-def test_only_a_few_positions_are_put_down_to_a_router(far, excused, status):
-    expected = result([1] * 25, top_logprobs=[{1: -1.0}] * 25)
-    actual = result([1] * 24 + [9], logprobs=[-3.0] * far + [-1.0] * (25 - far))
-    tokens, logprobs = compare_tokens([(actual, expected)], 0.5, excused)
-    assert (tokens.status, logprobs.status) == (status, status if far else "passed")
-
-
-@pytest.mark.parametrize(("token", "status"), [(2, "passed"), (3, "failed"), (4, "failed")])
-def test_a_near_tie_is_told_from_a_wrong_token(token, status):
-    expected = result([1, 1, 1], top_logprobs=[{1: -1.0, 2: -1.25, 3: -2.0}] * 3)
-    tokens, _ = compare_tokens([(result([1, token, 9], logprobs=[-1.0] * 3), expected)], 0.5)
-    assert tokens.status == status
-    assert tokens.figures == {"equal": 1, "near_ties": status == "passed"}
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ from hpu_runner.verify.bench import VOCAB, Bench, Case, Results, ints
 if TYPE_CHECKING:
     from paddle import Tensor
 
-# Five projections and rotations, and the scores, whose error the softmax multiplies by their size.
-_ROUNDINGS = 12
+# Queries and keys, their rotation, the scores, the softmax, the values and the output.
+_ROUNDINGS = 6
 
 
 @dataclass(frozen=True)

@@ -122,11 +122,11 @@ CASES = (
     Case("embedding", _embedding, 2),
     Case("embedding: positions, token types", partial(_embedding, learned=True), 3),
     Case("embedding: one rank's share", partial(_embedding, shard=True), 2),
-    Case("RMS norm", partial(_norm, centered=False, bias=False), 3),
-    Case("RMS norm: bias", partial(_norm, centered=False, bias=True), 4),
-    Case("LayerNorm", partial(_norm, centered=True, bias=False), 4),
-    Case("LayerNorm: bias", partial(_norm, centered=True, bias=True), 5),
-    Case("add", _add, 1),
+    Case("RMS norm", partial(_norm, centered=False, bias=False), 3, has_matrices=False),
+    Case("RMS norm: bias", partial(_norm, centered=False, bias=True), 4, has_matrices=False),
+    Case("LayerNorm", partial(_norm, centered=True, bias=False), 4, has_matrices=False),
+    Case("LayerNorm: bias", partial(_norm, centered=True, bias=True), 5, has_matrices=False),
+    Case("add", _add, 1, has_matrices=False),
     *(
         Case(f"MLP: gated {activation}", partial(_mlp, activation=activation, gated=True), 5)
         for activation in ("silu", "gelu_tanh")
@@ -145,6 +145,6 @@ CASES = (
     ),
     Case("head", partial(_head, bias=False), 2),
     Case("head: bias", partial(_head, bias=True), 3),
-    Case("gather and pool rows", _rows, 2),
+    Case("gather and pool rows", _rows, 2, has_matrices=False),
     Case("collectives, in a group of one", _collectives, 5),
 )

@@ -1,0 +1,148 @@
+"""The model on `reference`: exact, and then disturbed, to learn how its results respond."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.model_runner.batch import Request, TokenLogprobs
+from hpu_runner.model_runner.runner import ModelRunner
+from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.verify.noise import Noise, wrap_ops
+from hpu_runner.verify.precision import precision_of
+from hpu_runner.verify.predictions import REPORTED, Prediction, Transcript, differences
+from hpu_runner.verify.routers import Mask, watch_routers
+from hpu_runner.verify.steps import pool, run_whole
+
+SCALE_CHANGE = 0.05
+_BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How far each disturbance moves the reference's results. P: predictions, or pooled texts."""
+
+    to_rounding: Floats  # [P, n] noise of the size of the precision's rounding errors
+    to_scale: Floats  # [P, n] every attention scale larger by SCALE_CHANGE
+    to_rerouting: Floats  # [P, n] another expert at every near tie of a router
+    router_ties: Mask  # [P] whether the token that predicts is itself at such a tie
+
+
+def expect_predictions(
+    config: RunnerConfig, transcripts: Sequence[Transcript]
+) -> tuple[list[Prediction], Sensitivity]:
+    """The transcripts' predictions, end to end, made again from the same tokens."""
+    lengths = [len(each.prompt) + len(each.output) for each in transcripts]
+    with closing(_Reference(config, lengths)) as reference:
+        exact, exact_shares = reference.predict(transcripts)
+        with reference.noise.of(precision_of(config.dtype, config.quantization)):
+            noisy, noisy_shares = reference.predict(transcripts)
+        ties = np.zeros(len(exact), np.bool_)
+        for router, *shares in zip(reference.routers, exact_shares, noisy_shares, strict=True):
+            router.rerouted = router.near_ties(*shares)
+            ties |= router.rerouted[_predicting_tokens(transcripts)]
+        rerouted = reference.predict(transcripts)[0] if reference.routers else exact
+    with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
+        scaled, _ = reference.predict(transcripts)
+    to_rounding, to_scale, to_rerouting = (differences(x, exact) for x in (noisy, scaled, rerouted))
+    return exact, Sensitivity(to_rounding, to_scale, to_rerouting, ties)
+
+
+def expect_pooled(config: RunnerConfig, prompts: list[list[int]]) -> tuple[Floats, Sensitivity]:
+    """[prompts, n]: embeddings or scores."""
+    lengths = list(map(len, prompts))
+    with closing(_Reference(config, lengths)) as reference:
+        exact = pool(reference.runner, prompts)
+        with reference.noise.of(precision_of(config.dtype, config.quantization)):
+            # A single score says little of the noise's size, so it is drawn several times.
+            noise = np.hstack([pool(reference.runner, prompts) - exact for _ in range(3)])
+    with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
+        scaled = pool(reference.runner, prompts)
+    no_ties = np.zeros(len(exact), np.bool_)
+    return exact, Sensitivity(noise, scaled - exact, np.zeros_like(exact), no_ties)
+
+
+class _Reference:
+    """`config`'s model on one rank, with room for requests of `lengths` in one step."""
+
+    def __init__(self, config: RunnerConfig, lengths: Sequence[int], scale: float = 1.0) -> None:
+        """`scale` multiplies every attention scale."""
+        self._blocks_each = max(lengths) // _BLOCK_SIZE + 1
+        self.runner = ModelRunner(
+            RunnerConfig(
+                model=config.model,
+                backend="reference",
+                dtype=config.dtype,
+                max_model_len=config.max_model_len,
+                max_num_seqs=len(lengths),
+                max_num_batched_tokens=sum(lengths) + len(lengths),
+                block_size=_BLOCK_SIZE,
+                num_blocks=len(lengths) * self._blocks_each,
+            )
+        )
+        backend = self.runner.backend
+        wrap_ops(backend, "attention", lambda make, x: make(replace(x, scale=scale * x.scale)))
+        self.noise, self.routers = Noise(backend), watch_routers(backend)
+        self.runner.load_model()
+        self.runner.allocate_cache()
+
+    def close(self) -> None:
+        self.runner.close()
+        self.routers.clear()  # they hold the experts' weights
+
+    def predict(self, transcripts: Sequence[Transcript]) -> tuple[list[Prediction], list[Floats]]:
+        """The predictions, and each router's shares."""
+        start = self.runner.model_info.decoder_start_token_id
+        by_request = self._score(transcripts) if start is None else self._decode(transcripts, start)
+        predictions = [
+            Prediction(entry.logprob, entry.top)
+            for transcript, entries in zip(transcripts, by_request, strict=True)
+            for entry in entries[-len(transcript.predictions) :]
+        ]
+        return predictions, [router.take_shares() for router in self.routers]
+
+    def _score(self, transcripts: Sequence[Transcript]) -> list[list[TokenLogprobs]]:
+        """In one prefill, which shares no mistake with the decode steps that it is held against."""
+        params = SamplingParams(max_tokens=1, prompt_logprobs=REPORTED)
+        requests = [
+            Request(str(index), each.prompt + each.output, params, self._blocks(index))
+            for index, each in enumerate(transcripts)
+        ]
+        scored = run_whole(self.runner, requests).prompt_logprobs
+        return [scored[request.request_id] for request in requests]
+
+    def _decode(self, transcripts: Sequence[Transcript], start: int) -> list[list[TokenLogprobs]]:
+        """An encoder-decoder model scores no prompt, so each step allows only the next token."""
+        entries: list[list[TokenLogprobs]] = [[] for _ in transcripts]
+        for done in range(max(len(each.output) for each in transcripts)):
+            requests = [
+                Request(
+                    str(index),
+                    [*each.prompt, start],
+                    SamplingParams(allowed_token_ids=(each.output[done],), logprobs=REPORTED),
+                    self._blocks(index),
+                    output_token_ids=each.output[:done],
+                    num_computed_tokens=done and len(each.prompt) + done,
+                )
+                for index, each in enumerate(transcripts)
+                if done < len(each.output)
+            ]
+            for name, entry in run_whole(self.runner, requests).logprobs.items():
+                entries[int(name)].append(entry)
+        return entries
+
+    def _blocks(self, index: int) -> range:
+        return range(index * self._blocks_each, (index + 1) * self._blocks_each)
+
+
+def _predicting_tokens(transcripts: Sequence[Transcript]) -> NDArray[np.intp]:
+    """[P]: the token that makes each prediction, among all the transcripts' tokens end to end."""
+    ends = np.cumsum([len(each.prompt) + len(each.output) for each in transcripts]) - 1
+    counts = [len(each.predictions) for each in transcripts]
+    return np.concatenate([np.arange(end - n, end) for end, n in zip(ends, counts, strict=True)])
