@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from hpu_runner import Engine, SamplingParams
-from hpu_runner.forward_meta.planner_traffic import as_run
+from hpu_runner.forward_meta.buckets.fitting import as_run
 from hpu_runner.forward_meta.shapes import StepShape
 from tests.support.on_card import write_variant
 

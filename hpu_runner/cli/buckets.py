@@ -28,8 +28,8 @@ def buckets(settings: dict[str, Any], save: Path | None, as_json: bool) -> None:
 
     Needs no card and reads no weights. --max-model-len can stand in for --model.
     """
-    from hpu_runner.forward_meta.plan import BucketPlan
-    from hpu_runner.forward_meta.planner import plan_buckets
+    from hpu_runner.forward_meta.buckets.plan import BucketPlan
+    from hpu_runner.forward_meta.buckets.planner import plan_buckets
 
     if settings.get("backend") in (None, "auto"):
         settings = settings | {"backend": "hpu"}

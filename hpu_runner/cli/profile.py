@@ -100,8 +100,8 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
     The plan still covers every step that the recorded run's limits allow.
     """
     from hpu_runner.cli.profile_plan import Traffic
-    from hpu_runner.forward_meta.planner import plan_buckets
-    from hpu_runner.forward_meta.planner_traffic import fit_to_traffic
+    from hpu_runner.forward_meta.buckets.fitting import fit_to_traffic
+    from hpu_runner.forward_meta.buckets.planner import plan_buckets
     from hpu_runner.profiling.reports.read import read_steps
     from hpu_runner.profiling.reports.summary import VERSION
     from hpu_runner.profiling.reports.tables import padding_table

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.plan import BucketPlan
-from hpu_runner.forward_meta.planner_traffic import as_run
+from hpu_runner.forward_meta.buckets.fitting import as_run
+from hpu_runner.forward_meta.buckets.plan import BucketPlan
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 from hpu_runner.profiling.reports.steps import Steps, group_rows
 from hpu_runner.profiling.reports.summary import Data, padding_shares, recorded_padding

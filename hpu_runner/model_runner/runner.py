@@ -246,8 +246,8 @@ class ModelRunner:
         return Rendezvous(layout, address).connect(self.config.backend)
 
     def _plan_buckets(self) -> Buckets:
-        from hpu_runner.forward_meta.plan import BucketPlan
-        from hpu_runner.forward_meta.planner import plan_buckets
+        from hpu_runner.forward_meta.buckets.plan import BucketPlan
+        from hpu_runner.forward_meta.buckets.planner import plan_buckets
 
         if self.config.bucket_plan:
             return BucketPlan.load(Path(self.config.bucket_plan), self._limits)

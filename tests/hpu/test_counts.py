@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from hpu_runner import DeviceError, ModelForwardBatch, SamplingParams
-from hpu_runner.forward_meta.plan import BucketPlan
+from hpu_runner.forward_meta.buckets.plan import BucketPlan
 from hpu_runner.forward_meta.shapes import Limits
 from tests.support.driving import finish, make_runner, prompt_of, request, step, tokens_of
 from tests.support.on_card import (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import SamplingParams
-from hpu_runner.forward_meta.plan import BucketPlan
+from hpu_runner.forward_meta.buckets.plan import BucketPlan
 from hpu_runner.forward_meta.shapes import Limits
 from tests.support.driving import prompt_of
 from tests.support.on_card import (

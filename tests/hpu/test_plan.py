@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 from hpu_runner import ConfigError
 from hpu_runner.cli.main import main
-from hpu_runner.forward_meta.plan import BucketPlan
-from hpu_runner.forward_meta.planner import plan_buckets
-from hpu_runner.forward_meta.planner_traffic import fit_to_traffic, padding_cost
+from hpu_runner.forward_meta.buckets.fitting import fit_to_traffic, padding_cost
+from hpu_runner.forward_meta.buckets.plan import BucketPlan
+from hpu_runner.forward_meta.buckets.planner import plan_buckets
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 
 SERVER = Limits(max_model_len=32768, max_num_seqs=128, max_num_batched_tokens=2048, block_size=128)

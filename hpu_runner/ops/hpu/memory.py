@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hpu_runner.forward_meta.plan import (
+from hpu_runner.forward_meta.buckets.plan import (
     most_decoder_rows,
     widest_decoder_window,
     widest_encoder_window,

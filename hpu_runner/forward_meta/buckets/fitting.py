@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.plan import (
+from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
     Sizes,
     most_decoder_rows,
     widest_decoder_window,
     widest_encoder_window,
 )
-from hpu_runner.forward_meta.planner import plan_buckets
+from hpu_runner.forward_meta.buckets.planner import plan_buckets
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 
 # In a model 4,096 wide, attending to this many keys takes the arithmetic of the token's matmuls.

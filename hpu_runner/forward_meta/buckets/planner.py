@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.plan import (
+from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
     Sizes,
     most_decoder_rows,

@@ -160,7 +160,7 @@ class BucketPlan:
     @classmethod
     def load(cls, path: str | os.PathLike[str], limits: Limits) -> BucketPlan:
         """A `ConfigError` unless the file holds a plan that was made for these very limits."""
-        from hpu_runner.forward_meta.plan_file import read_plan
+        from hpu_runner.forward_meta.buckets.plan_file import read_plan
 
         try:
             saved = read_plan(Path(path), FORMAT_VERSION, limits)
