@@ -74,7 +74,7 @@ def record_needs(runner, needs):
     def recording(step, **options):
         sizes = [
             int(counts.sum())
-            for part in (step.meta.encoder, step.meta.decoder)
+            for part in (step.meta.prefill, step.meta.decode)
             for counts in (part.token_counts, part.block_counts)
         ]
         needs[StepShape(*sizes)] += 1

@@ -20,7 +20,7 @@ class LogitRow {
   LogitRow(const Kernels& kernels, const float* logits, Index size, float* scratch);
 
   // No NaN, no +inf, and not all -inf. The questions below need that.
-  bool sound() const { return sound_; }
+  bool finite() const { return sound_; }
   float largest() const { return largest_; }
 
   // Ask these before any edit.

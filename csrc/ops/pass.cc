@@ -14,22 +14,22 @@ Index limit_of(IntSpan values, const char* if_negative) {
 
 }  // namespace
 
-Pass::Pass(const Part& encoder, const Part& decoder, IntSpan token_positions, IntSpan slots,
+Pass::Pass(const Part& prefill, const Part& decode, IntSpan token_positions, IntSpan slots,
            IntSpan types, Index tokens_per_block)
     : block_size(tokens_per_block),
       positions(token_positions.begin(), token_positions.end()),
       cache_slots(slots.begin(), slots.end()),
       token_types(types.begin(), types.end()) {
   require(block_size > 0 && block_size <= INT32_MAX, "the block size is out of range");
-  require(encoder.num_tokens >= 0 && encoder.num_tokens <= tokens() &&
-              decoder.num_tokens == tokens() - encoder.num_tokens &&
+  require(prefill.num_tokens >= 0 && prefill.num_tokens <= tokens() &&
+              decode.num_tokens == tokens() - prefill.num_tokens &&
               std::ssize(slots) == tokens() && (types.empty() || std::ssize(types) == tokens()),
           "a pass's arrays differ in their number of tokens");
-  rows.reserve(encoder.token_starts.size() + decoder.token_starts.size());
+  rows.reserve(prefill.token_starts.size() + decode.token_starts.size());
   real_tokens.reserve(tokens());
-  blocks.reserve(encoder.block_list.size() + decoder.block_list.size());
-  add_rows(encoder, 0);
-  add_rows(decoder, encoder.num_tokens);
+  blocks.reserve(prefill.block_list.size() + decode.block_list.size());
+  add_rows(prefill, 0);
+  add_rows(decode, prefill.num_tokens);
   position_limit = limit_of(positions, "a position is negative");
   type_limit = limit_of(token_types, "a token type is negative");
   block_limit = std::max(limit_of(blocks, "a block id is negative"),

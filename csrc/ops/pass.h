@@ -24,7 +24,7 @@ class Pass {
     Index first_token, tokens, first_position, source_len, first_block;
   };
 
-  Pass(const Part& encoder, const Part& decoder, IntSpan positions, IntSpan cache_slots,
+  Pass(const Part& prefill, const Part& decode, IntSpan positions, IntSpan cache_slots,
        IntSpan token_types, Index block_size);
 
   Index tokens() const { return positions.size(); }

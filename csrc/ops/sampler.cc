@@ -67,11 +67,11 @@ void apply_rules(LogitRow& logits, const float* raw, const Sampling& s, Index ro
 }
 
 int32_t pick(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
-  if (!logits.sound()) return kFailed;
+  if (!logits.finite()) return kFailed;
   if (!s.forced.empty()) return s.forced[row];
   if (has_entries(s.allowed, row) || has_entries(s.bias, row) || has_entries(s.history, row)) {
     apply_rules(logits, raw, s, row);
-    if (!logits.sound()) return kFailed;
+    if (!logits.finite()) return kFailed;
   }
   if (!(s.temperature[row] > 0)) return logits.argmax();
   return logits.draw({s.temperature[row], s.min_p[row], s.top_p[row], s.top_k[row]}, s.noise[row]);
@@ -87,7 +87,7 @@ void sample(Machine& machine, Matrix all_logits, const Sampling& s, const Sample
   machine.pool.run(all_logits.rows, [&](Index row, int thread) {
     const float* raw = all_logits[row];
     LogitRow logits(machine.kernels, raw, vocab, scratch[thread]);
-    if (out.logprobs.empty() || !logits.sound()) {
+    if (out.logprobs.empty() || !logits.finite()) {
       out.tokens[row] = pick(logits, raw, s, row);
       return;
     }

@@ -151,7 +151,7 @@ void bind_attention(nb::module_& m) {
 void bind_step(nb::module_& m) {
   nb::class_<Pass>(m, "Pass").def("__init__", [](Pass* self, nb::handle meta, Index block_size) {
     Fields fields;
-    new (self) Pass(fields.part(meta.attr("encoder")), fields.part(meta.attr("decoder")),
+    new (self) Pass(fields.part(meta.attr("prefill")), fields.part(meta.attr("decode")),
                     fields.ints(meta, "positions"), fields.ints(meta, "cache_slots"),
                     fields.ints(meta, "token_types"), block_size);
   });

@@ -50,47 +50,47 @@ class Rows(NamedTuple):
         return (self.starts + self.counts + (block_size - 1)) // block_size
 
 
-def needed_shape(encoder: Rows, decoder: Rows, block_size: int) -> StepShape:
+def needed_shape(prefill: Rows, decode: Rows, block_size: int) -> StepShape:
     def blocks(rows: Rows) -> int:
         return int(np.add.reduce(rows.block_counts(block_size))) if len(rows.slots) else 0
 
-    tokens: int = sum(encoder.counts.tolist())
-    return StepShape(tokens, blocks(encoder), len(decoder.slots), blocks(decoder))
+    tokens: int = sum(prefill.counts.tolist())
+    return StepShape(tokens, blocks(prefill), len(decode.slots), blocks(decode))
 
 
 def build_forward_meta(
-    tables: Tables, encoder: Rows, decoder: Rows, shape: StepShape
+    tables: Tables, prefill: Rows, decode: Rows, shape: StepShape
 ) -> ForwardMeta:
     """`shape` is the bucket: `needed_shape` itself, or anything that `Buckets.fit` makes of it."""
     size, tokens = tables.block_size, shape.tokens
     meta = ForwardMeta(
-        encoder=_ABSENT,
-        decoder=_ABSENT,
+        prefill=_ABSENT,
+        decode=_ABSENT,
         token_ids=np.zeros(tokens, np.int32),
         positions=np.zeros(tokens, np.int32),
         cache_slots=np.array([tables.pad_block * size], np.int32).repeat(tokens),
         seq_lens_encoder=np.zeros(len(tables.source_lens), np.int32),
         token_types=None if tables.token_types is None else np.zeros(tokens, np.int32),
     )
-    if shape.encoder_tokens:
-        starts = _starts_of(encoder.counts)
-        slots = np.repeat(encoder.slots, encoder.counts)
-        positions = np.repeat(encoder.starts - starts, encoder.counts)
+    if shape.prefill_tokens:
+        starts = _starts_of(prefill.counts)
+        slots = np.repeat(prefill.slots, prefill.counts)
+        positions = np.repeat(prefill.starts - starts, prefill.counts)
         positions += np.arange(len(slots), dtype=np.int32)
         blocks = _place_tokens(meta, tables, 0, slots, positions)
         opens_block = positions % size == 0
         opens_block[starts] = True
-        meta.seq_lens_encoder[encoder.slots] = encoder.counts
-        meta.encoder = _part(
-            tables, encoder, starts, blocks[opens_block], shape.encoder_blocks,
-            num_tokens=shape.encoder_tokens, total_batch=len(encoder.slots),
+        meta.seq_lens_encoder[prefill.slots] = prefill.counts
+        meta.prefill = _part(
+            tables, prefill, starts, blocks[opens_block], shape.prefill_blocks,
+            num_tokens=shape.prefill_tokens, total_batch=len(prefill.slots),
         )  # fmt: skip
-    if shape.decoder_rows:
-        _place_tokens(meta, tables, shape.encoder_tokens, decoder.slots, decoder.starts)
-        starts = np.arange(len(decoder.slots), dtype=np.int32)
-        meta.decoder = _part(
-            tables, decoder, starts, meta.cache_slots[shape.encoder_tokens :] // size,
-            shape.decoder_blocks, num_tokens=shape.decoder_rows, total_batch=shape.decoder_rows,
+    if shape.decode_rows:
+        _place_tokens(meta, tables, shape.prefill_tokens, decode.slots, decode.starts)
+        starts = np.arange(len(decode.slots), dtype=np.int32)
+        meta.decode = _part(
+            tables, decode, starts, meta.cache_slots[shape.prefill_tokens :] // size,
+            shape.decode_blocks, num_tokens=shape.decode_rows, total_batch=shape.decode_rows,
         )  # fmt: skip
     return meta
 
@@ -120,13 +120,13 @@ def _part(
     rows: Rows,
     token_starts: Ints,
     block_indices: Ints,
-    window: int,
+    strip: int,
     *,
     num_tokens: int,
     total_batch: int,
 ) -> Part:
     block_counts = rows.block_counts(tables.block_size)
-    block_list, block_starts = _block_list(tables, rows.slots, block_counts, window)
+    block_list, block_starts = _block_list(tables, rows.slots, block_counts, strip)
     return Part(
         batch_ids=rows.slots.astype(np.int32),
         token_starts=token_starts,
@@ -137,7 +137,7 @@ def _part(
         block_counts=block_counts,
         block_list=block_list,
         block_indices=block_indices,
-        window=window,
+        strip=strip,
         num_tokens=num_tokens,
         total_batch=total_batch,
     )
@@ -149,26 +149,26 @@ def _staircase(width: int) -> NDArray[np.bool_]:
     return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 
-def _block_list(tables: Tables, slots: Indices, counts: Ints, window: int) -> tuple[Ints, Ints]:
-    """The rows' blocks end to end in whole windows, and where each row's begin."""
+def _block_list(tables: Tables, slots: Indices, counts: Ints, strip: int) -> tuple[Ints, Ints]:
+    """The rows' blocks end to end in whole strips, and where each row's begin."""
     width = int(np.maximum.reduce(counts, initial=0))
     blocks: Ints = tables.block_tables[slots, :width][_staircase(width)[counts]]
     starts = _starts_of(counts)
-    if len(blocks) == window:
+    if len(blocks) == strip:
         return blocks, starts
 
-    # Each window takes as many whole rows as fit.
+    # Each strip takes as many whole rows as fit.
     ends = starts + counts
-    windows: list[Ints] = []
+    strips: list[Ints] = []
     first = 0
-    while first < len(slots) or not windows:
-        padded = np.full(window, tables.pad_block, np.int32)
+    while first < len(slots) or not strips:
+        padded = np.full(strip, tables.pad_block, np.int32)
         if len(slots):
             begin = int(ends[first] - counts[first])
-            stop = int(np.searchsorted(ends, begin + window, side="right"))
-            assert stop > first, "a bucket's window must hold the longest request"
+            stop = int(np.searchsorted(ends, begin + strip, side="right"))
+            assert stop > first, "a bucket's strip must hold the longest request"
             padded[: ends[stop - 1] - begin] = blocks[begin : ends[stop - 1]]
-            starts[first:stop] += len(windows) * window - begin
+            starts[first:stop] += len(strips) * strip - begin
             first = stop
-        windows.append(padded)
-    return windows[0] if len(windows) == 1 else np.concatenate(windows), starts
+        strips.append(padded)
+    return strips[0] if len(strips) == 1 else np.concatenate(strips), starts

@@ -31,31 +31,31 @@ class StepShape(NamedTuple):
     """Sizes of the two parts of one pass through the model. An absent part has zeros.
 
     A shape that a step *needs* counts all the entries of each block list. In a *bucket* that
-    number is a window: a longer list is read in several windows of that size, so no bucket has to
+    number is a strip: a longer list is read in several strips of that size, so no bucket has to
     be as large as every request's whole context together.
     """
 
-    encoder_tokens: int = 0
-    encoder_blocks: int = 0
-    decoder_rows: int = 0
-    decoder_blocks: int = 0
+    prefill_tokens: int = 0
+    prefill_blocks: int = 0
+    decode_rows: int = 0
+    decode_blocks: int = 0
 
     @property
     def tokens(self) -> int:
-        return self.encoder_tokens + self.decoder_rows
+        return self.prefill_tokens + self.decode_rows
 
 
 class Buckets(Protocol):
     """Which sizes may reach the device."""
 
     def fit(self, need: StepShape) -> StepShape:
-        """The bucket for `need`. Each window holds at least the longest request's blocks."""
+        """The bucket for `need`. Each strip holds at least the longest request's blocks."""
 
     def fit_outputs(self, rows: int) -> int:
         """The padded count for this many rows of logits, or of pooled states."""
 
     def warmup_shapes(self) -> Sequence[StepShape]:
-        """Buckets that together hold every encoder size, decoder size and pair of token counts."""
+        """Buckets that together hold every prefill size, decode size and pair of token counts."""
 
     def output_sizes(self) -> Sequence[int]:
         """Every value of `fit_outputs` that needs warming up."""

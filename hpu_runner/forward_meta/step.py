@@ -94,7 +94,7 @@ class Step:
     # The rows to sample, if any, come first; then prompt rows to score. Empty mid-prompt.
     outputs: list[OutputRows] = field(default_factory=list)
     pooled: PooledRows | None = None
-    # An encoder-decoder model's source texts: a pass of encoder rows alone, run before `meta`.
+    # An encoder-decoder model's source texts: a pass of prefill rows alone, run before `meta`.
     source: ForwardMeta | None = None
     # [C, 2] (from, to), C <= max_num_seqs; copied in every layer before anything else runs.
     # No block is both a source and a target, and no target appears twice.

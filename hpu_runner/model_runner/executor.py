@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from hpu_runner.models.base import Model
 
 _IDLE_SECONDS = 0.001
-_ALL_PADDING = StepShape(decoder_rows=1, decoder_blocks=1)
+_ALL_PADDING = StepShape(decode_rows=1, decode_blocks=1)
 
 
 class Executor:

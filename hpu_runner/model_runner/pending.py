@@ -53,7 +53,7 @@ class UnreadSteps:
         if not (last := self.last):
             return False
         # Penalties and bad words depend on the last token, and are worked out on the host.
-        needs_host = last.step.pooled or self._sampler.reads_output[plan.decoder.slots].any()
+        needs_host = last.step.pooled or self._sampler.reads_output[plan.decode.slots].any()
         return self.read_until(0 if needs_host else 1)
 
     def read_until(self, left: int) -> bool:

@@ -35,7 +35,7 @@ class Prepared:
     step: Step
     need: StepShape  # its sizes before padding
     req_ids: list[str]  # [n]
-    slots: Indices  # [n] encoder rows, then decoder rows
+    slots: Indices  # [n] prefill rows, then decode rows
     index: Indices  # [n] each row's place in `req_ids`
     tenancy: NDArray[np.int64]  # [n]
     yielding: Owners  # the rows that reach the end of their tokens, and so are sampled or pooled
@@ -63,7 +63,7 @@ class StepBuilder:
         self, plan: Schedule, shape: StepShape, source: StepShape | None, unread: Prepared | None
     ) -> Prepared:
         inputs = self.inputs
-        meta = build_forward_meta(inputs.tables, plan.encoder, plan.decoder, shape)
+        meta = build_forward_meta(inputs.tables, plan.prefill, plan.decode, shape)
         step = Step(meta, block_copies=plan.block_copies)
         if source:
             step.source = build_forward_meta(inputs.tables, plan.source, Rows(), source)
@@ -71,16 +71,16 @@ class StepBuilder:
             meta.feed_rows = self._feed_rows(meta, unread)
 
         if plan.order is None:
-            rows, index = plan.decoder, np.arange(len(plan.req_ids))
+            rows, index = plan.decode, np.arange(len(plan.req_ids))
         else:
-            rows, index = plan.encoder.followed_by(plan.decoder), plan.order
+            rows, index = plan.prefill.followed_by(plan.decode), plan.order
         slots, ends = rows.slots, (rows.starts + rows.counts).astype(np.intp)
         inputs.num_computed[slots] = ends
         last_rows = last_token_rows(
-            meta.encoder.token_starts,
-            meta.encoder.token_counts,
-            shape.encoder_tokens,
-            len(plan.decoder.slots),
+            meta.prefill.token_starts,
+            meta.prefill.token_counts,
+            shape.prefill_tokens,
+            len(plan.decode.slots),
         )
         yielding = Owners(slots, index, ends)
         through = ends == inputs.num_tokens[slots]
@@ -102,12 +102,12 @@ class StepBuilder:
         return prepared
 
     def _feed_rows(self, meta: ForwardMeta, unread: Prepared) -> Ints:
-        inputs, decoder, before = self.inputs, meta.decoder, unread.yielding
+        inputs, decode, before = self.inputs, meta.decode, unread.yielding
         row_of = np.full(inputs.limits.max_num_seqs, -1, np.int32)
         row_of[before.slots] = np.arange(len(before.slots))
         row_of[unread.slots[inputs.tenancy[unread.slots] != unread.tenancy]] = -1
-        feed = np.full(decoder.num_tokens, -1, np.int32)
-        feed[: len(decoder.batch_ids)] = row_of[decoder.batch_ids]
+        feed = np.full(decode.num_tokens, -1, np.int32)
+        feed[: len(decode.batch_ids)] = row_of[decode.batch_ids]
         return feed
 
     def _padded(self, values: Ints, fill: int = 0) -> Ints:
@@ -126,7 +126,7 @@ class StepBuilder:
         return output
 
     def _pool(self, meta: ForwardMeta, pooling: Pooling) -> PooledRows:
-        starts, lengths = meta.encoder.token_starts, meta.encoder.token_counts
+        starts, lengths = meta.prefill.token_starts, meta.prefill.token_counts
         if pooling.mode == "last":
             starts = starts + lengths - 1
         if pooling.mode != "mean":
@@ -136,10 +136,10 @@ class StepBuilder:
     def _score_prompts(self, prepared: Prepared) -> None:
         """Add outputs of a few rows each, so that a long prompt's logits never exist at once."""
         inputs, meta = self.inputs, prepared.step.meta
-        encoder = meta.encoder
-        if self.sampler.prompt_logprobs[encoder.batch_ids].max() < 0:
+        prefill = meta.prefill
+        if self.sampler.prompt_logprobs[prefill.batch_ids].max() < 0:
             return
-        row = np.repeat(np.arange(len(encoder.batch_ids)), encoder.token_counts)
+        row = np.repeat(np.arange(len(prefill.batch_ids)), prefill.token_counts)
         slots, following = prepared.slots[row], meta.positions[: len(row)].astype(np.intp) + 1
         wanted = (self.sampler.prompt_logprobs[slots] >= 0) & (following < inputs.num_prompt[slots])
         tokens = np.flatnonzero(wanted).astype(np.int32)

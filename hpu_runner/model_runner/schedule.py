@@ -41,11 +41,11 @@ class Schedule:
     block_copies: Ints = field(default_factory=lambda: NO_COPIES)
     req_ids: list[str] = field(default_factory=list)  # [n] in the engine's order
     source: Rows = _NO_ROWS  # an encoder-decoder model's source texts
-    encoder: Rows = _NO_ROWS
-    decoder: Rows = _NO_ROWS
-    order: Indices | None = None  # [n] the index in `req_ids` of each encoder, then decoder row
+    prefill: Rows = _NO_ROWS
+    decode: Rows = _NO_ROWS
+    order: Indices | None = None  # [n] the index in `req_ids` of each prefill, then decode row
     tokens: int = 0
-    need: StepShape = _NOTHING  # of the encoder and decoder rows
+    need: StepShape = _NOTHING  # of the prefill and decode rows
 
 
 def _check_fields(batch: ModelForwardBatch) -> None:
@@ -209,7 +209,7 @@ class BatchChecker:
                 f"{self._limits.max_num_batched_tokens}"
             )
         self._split(rows, prompt)
-        plan.need = needed_shape(plan.encoder, plan.decoder, self._limits.block_size)
+        plan.need = needed_shape(plan.prefill, plan.decode, self._limits.block_size)
 
     def _why_not(self, slot: int, start: int, count: int) -> str:
         size, end = self._limits.block_size, start + count
@@ -229,12 +229,12 @@ class BatchChecker:
         plan = self._plan
         decoding = (rows.counts == 1) & (rows.starts >= prompt)
         if np.count_nonzero(decoding) == len(decoding):
-            plan.decoder = rows
+            plan.decode = rows
             return
-        plan.encoder, plan.decoder = rows.where(~decoding), rows.where(decoding)
+        plan.prefill, plan.decode = rows.where(~decoding), rows.where(decoding)
         plan.order = np.argsort(decoding, kind="stable")
         if self._requests.info.decoder_start_token_id is not None:
-            slots, starts, counts = plan.encoder
+            slots, starts, counts = plan.prefill
             source = (prompt[~decoding] - 1) * (starts == 0)
             plan.source = Rows(slots, starts, source).where(source > 0)
-            plan.encoder = Rows(slots, starts + source, counts - source)
+            plan.prefill = Rows(slots, starts + source, counts - source)

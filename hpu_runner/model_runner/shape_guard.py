@@ -38,10 +38,10 @@ class ShapeGuard:
     def _notice(self, shape: StepShape) -> None:
         # Each part's attention compiles on its own; the other ops see the two token counts.
         keys = {
-            ("encoder", *shape[:2]),
-            ("decoder", *shape[2:]),
-            ("tokens", shape.encoder_tokens, shape.decoder_rows),
-        } - {("encoder", 0, 0), ("decoder", 0, 0)}
+            ("prefill", *shape[:2]),
+            ("decode", *shape[2:]),
+            ("tokens", shape.prefill_tokens, shape.decode_rows),
+        } - {("prefill", 0, 0), ("decode", 0, 0)}
         if keys <= self._seen:
             return
         if self._strict and not self.warming_up:

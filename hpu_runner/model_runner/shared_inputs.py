@@ -100,10 +100,10 @@ class ShareInputsView(Mapping[str, Ints]):
 
     _FIELDS: Mapping[str, str] = {
         "ids_remove_padding": "token_ids",
-        "block_list_encoder": "encoder.block_list",
-        "block_indices_encoder": "encoder.block_indices",
-        "block_list_decoder": "decoder.block_list",
-        "block_indices_decoder": "decoder.block_indices",
+        "block_list_encoder": "prefill.block_list",
+        "block_indices_encoder": "prefill.block_indices",
+        "block_list_decoder": "decode.block_list",
+        "block_indices_decoder": "decode.block_indices",
     }
 
     def __init__(self, meta: ForwardMeta) -> None:

@@ -19,7 +19,7 @@ _KINDS: dict[tuple[bool, bool], Literal["prefill", "decode", "mixed", "idle"]] =
 
 
 def _kind(need: StepShape) -> Literal["prefill", "decode", "mixed", "idle"]:
-    return _KINDS[need.encoder_tokens > 0, need.decoder_rows > 0]
+    return _KINDS[need.prefill_tokens > 0, need.decode_rows > 0]
 
 
 class Stats:
@@ -56,7 +56,7 @@ class Stats:
 
 def step_facts(prepared: Prepared, inputs: SharedInputs) -> StepFacts:
     step = prepared.step
-    encoder, decoder = step.meta.encoder, step.meta.decoder
+    prefill, decode = step.meta.prefill, step.meta.decode
     rows, padded_rows = len(prepared.yielding.slots), len(step.pooled.starts) if step.pooled else 0
     for owners in prepared.scored:
         rows += len(owners.slots)
@@ -69,10 +69,10 @@ def step_facts(prepared: Prepared, inputs: SharedInputs) -> StepFacts:
         output_rows=rows,
         padded_output_rows=padded_rows,
         block_list_lengths=(
-            len(encoder.block_list),
-            len(encoder.block_indices),
-            len(decoder.block_list),
-            len(decoder.block_indices),
+            len(prefill.block_list),
+            len(prefill.block_indices),
+            len(decode.block_list),
+            len(decode.block_indices),
         ),
         running=len(inputs.slot_of),
         kv_blocks_held=inputs.blocks_held,

@@ -65,7 +65,7 @@ class _Planner:
     def steps(self) -> list[WarmupStep]:
         shapes = self.buckets.warmup_shapes()
         if self.requests.info.pooling:  # such a model never decodes
-            shapes = [*dict.fromkeys(StepShape(*s[:2]) for s in shapes if s.encoder_tokens)]
+            shapes = [*dict.fromkeys(StepShape(*s[:2]) for s in shapes if s.prefill_tokens)]
         if not shapes:
             return []
         outputs = self.buckets.output_sizes()
@@ -73,7 +73,7 @@ class _Planner:
         shapes = sorted(shapes, key=lambda shape: (shape.tokens, shape), reverse=True)
         steps = [self._step(Pinned(shape, min(outputs)), self._plain(shape)) for shape in shapes]
 
-        smallest = [shape for shape in shapes if shape.encoder_tokens][-1]
+        smallest = [shape for shape in shapes if shape.prefill_tokens][-1]
         for size in outputs:
             for params in _sampler_variants():
                 steps.append(self._step(Pinned(smallest, size), self._prefill(params)))
@@ -83,8 +83,8 @@ class _Planner:
         return ready if self.requests.info.pooling else ready + self._extras(shapes, min(outputs))
 
     def _extras(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep]:
-        """A block copy, then a token fed on the device to each size of decoder part."""
-        prefill = Pinned([shape for shape in shapes if shape.encoder_tokens][-1], outputs)
+        """A block copy, then a token fed on the device to each size of decode part."""
+        prefill = Pinned([shape for shape in shapes if shape.prefill_tokens][-1], outputs)
         first = self._step(prefill, self._prefill(SamplingParams(ignore_eos=True)))
         if not first or not self._step(prefill, self._decode()):
             return []
@@ -92,7 +92,7 @@ class _Planner:
             replace(first, batch=replace(first.batch, block_copies=[(0, self.requests.num_blocks)]))
         ]
         decode = ModelForwardBatch(num_scheduled_tokens={_REQUEST_ID: 1})
-        for shape in {s.decoder_rows: s for s in shapes if s.decoder_rows}.values():
+        for shape in {s.decode_rows: s for s in shapes if s.decode_rows}.values():
             steps += [replace(first, overlap=True), WarmupStep(Pinned(shape, outputs), decode)]
         return steps
 
@@ -109,7 +109,7 @@ class _Planner:
         return replace(request, output_token_ids=[0], num_computed_tokens=known)
 
     def _plain(self, shape: StepShape) -> Request:
-        return self._prefill(SamplingParams()) if shape.encoder_tokens else self._decode()
+        return self._prefill(SamplingParams()) if shape.prefill_tokens else self._decode()
 
     def _step(self, buckets: Pinned, request: Request) -> WarmupStep | None:
         try:

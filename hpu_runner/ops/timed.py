@@ -211,7 +211,7 @@ def _unknown(*_: Any) -> Cost:
 def _attended(meta: ForwardMeta, span: specs.Span) -> tuple[int, int]:
     """The cached positions that the real rows read, and their (query, key) pairs."""
     keys = pairs = 0
-    for part in (meta.encoder, meta.decoder):
+    for part in (meta.prefill, meta.decode):
         if not len(part.token_counts):
             continue
         queries = part.token_counts.astype(np.int64)

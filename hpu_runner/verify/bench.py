@@ -48,7 +48,7 @@ def ints(values: Sequence[int] | Sequence[Sequence[int]]) -> Ints:
 
 
 class Bench:
-    """With `padded`, each part and list gets padding, and block lists are read in windows."""
+    """With `padded`, each part and list gets padding, and block lists are read in strips."""
 
     def __init__(self, backend: Backend, *, padded: bool) -> None:
         self.backend, self.padded = backend, padded
@@ -91,9 +91,9 @@ class Bench:
         values = np.array(self.backend.to_host(x))
         if meta is None:
             return values
-        encoder = np.arange(meta.encoder.token_counts.sum())
-        decoder = meta.encoder.num_tokens + np.arange(len(meta.decoder.batch_ids))
-        real: Floats = values[np.concatenate([encoder, decoder])]
+        prefill = np.arange(meta.prefill.token_counts.sum())
+        decode = meta.prefill.num_tokens + np.arange(len(meta.decode.batch_ids))
+        real: Floats = values[np.concatenate([prefill, decode])]
         return real
 
     # Steps.
@@ -104,20 +104,20 @@ class Bench:
         self.backend.fill_blocks(range(self._blocks + 1), _LEFTOVER)
 
     def meta(
-        self, encoder: Sequence[Run] = (), decoder: Sequence[Run] = (), *, source: bool = False
+        self, prefill: Sequence[Run] = (), decode: Sequence[Run] = (), *, source: bool = False
     ) -> ForwardMeta:
         size = self.limits.block_size
-        parts = [Rows(*ints(runs).reshape(-1, 3).T.copy()) for runs in (encoder, decoder)]
+        parts = [Rows(*ints(runs).reshape(-1, 3).T.copy()) for runs in (prefill, decode)]
         shape = needed_shape(parts[0], parts[1], size)
         if self.padded:
-            # A window takes the longest request and little more. An absent part is all padding.
-            windows = [int(part.block_counts(size).max(initial=0)) + 1 for part in parts]
-            decoding = (0, 0) if source else (shape.decoder_rows + 2, windows[1])
-            shape = StepShape(shape.encoder_tokens + 3, windows[0], *decoding)
+            # A strip takes the longest request and little more. An absent part is all padding.
+            strips = [int(part.block_counts(size).max(initial=0)) + 1 for part in parts]
+            decoding = (0, 0) if source else (shape.decode_rows + 2, strips[1])
+            shape = StepShape(shape.prefill_tokens + 3, strips[0], *decoding)
         return build_forward_meta(self.tables, parts[0], parts[1], shape)
 
-    def upload(self, encoder: Sequence[Run] = (), decoder: Sequence[Run] = ()) -> ForwardMeta:
-        meta = self.meta(encoder, decoder)
+    def upload(self, prefill: Sequence[Run] = (), decode: Sequence[Run] = ()) -> ForwardMeta:
+        meta = self.meta(prefill, decode)
         self.backend.upload(Step(meta))
         return meta
 

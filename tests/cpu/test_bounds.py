@@ -65,7 +65,7 @@ def step(make, rng):
 )
 def test_the_first_value_out_of_range_is_refused(step, field, value, message):
     def change(meta):
-        getattr(meta if hasattr(meta, field) else meta.encoder, field)[-1] = value
+        getattr(meta if hasattr(meta, field) else meta.prefill, field)[-1] = value
 
     with pytest.raises(ValueError, match=message):
         step(change)
@@ -75,7 +75,7 @@ def test_garbled_steps_run_or_are_refused(step, rng):
     """It takes `make sanitize` to see an overrun that does not crash."""
 
     def garble(meta):
-        owner = rng.choice([meta, meta.encoder, meta.decoder])
+        owner = rng.choice([meta, meta.prefill, meta.decode])
         arrays = [
             f.name for f in fields(owner) if isinstance(getattr(owner, f.name, 0), np.ndarray)
         ]

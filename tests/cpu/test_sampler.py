@@ -55,10 +55,10 @@ def test_every_option_at_once(make, rng, vocab, ties):
         logits = np.where(logits < -3, -np.inf, logits.round())
     ours, expected = sample(make(), logits, meta), reference.sample(logits, meta)
     np.testing.assert_array_equal(ours.tokens, expected.tokens)
-    sound = expected.tokens != FAILED
+    finite = expected.tokens != FAILED
     for field in ("ranks", "top_tokens", "logprobs", "top_logprobs"):
         np.testing.assert_allclose(
-            getattr(ours, field)[sound], getattr(expected, field)[sound], 0, 5e-6
+            getattr(ours, field)[finite], getattr(expected, field)[finite], 0, 5e-6
         )
 
 

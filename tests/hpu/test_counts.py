@@ -40,8 +40,8 @@ def launches_by_kind(folder, layers):
 def test_launches_of_each_kind_of_step(tmp_path):
     one, three = launches_by_kind(tmp_path / "1", 1), launches_by_kind(tmp_path / "3", 3)
     shared = 2 + 2 + 1  # two norms, the NaN guard, the MLP
-    encoder = 4  # QKV, cache write, cache read, SDPA
-    per_layer = {"prefill": shared + encoder, "decode": shared + 1, "mixed": shared + encoder + 2}
+    prefill = 4  # QKV, cache write, cache read, SDPA
+    per_layer = {"prefill": shared + prefill, "decode": shared + 1, "mixed": shared + prefill + 2}
     assert {kind: (three[kind] - one[kind]) / 2 for kind in one} == per_layer
     # Embedding 2, last norm 1, gather 1, head 2, greedy sampler 6; rotary rows and masks 2 or 3.
     once = {"prefill": 12 + 2, "decode": 12 + 3, "mixed": 12 + 5}
@@ -93,7 +93,7 @@ def test_context_far_beyond_the_token_budget(checkpoint):
     assert_compiled_nothing(engine)
 
 
-def test_block_lists_longer_than_the_cache_and_than_any_window(checkpoint, tmp_path):
+def test_block_lists_longer_than_the_cache_and_than_any_strip(checkpoint, tmp_path):
     limits = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 64}
     plan = BucketPlan(Limits(**limits, block_size=8), {64: (32,)}, {16: (32,)}, (16,), (64,))
     plan.save(tmp_path / "plan.json")
@@ -104,7 +104,7 @@ def test_block_lists_longer_than_the_cache_and_than_any_window(checkpoint, tmp_p
         results = engine.generate(prompts, GREEDY)
         assert_greedy_as_reference(reference, prompts[::5], results[::5])
         assert_compiled_nothing(engine)
-    assert len(runner_of(engine).forward_meta.decoder.block_list) > 10 * 32
+    assert len(runner_of(engine).forward_meta.decode.block_list) > 10 * 32
 
 
 def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, caplog):
@@ -119,7 +119,7 @@ def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, c
         for name in "ab":
             finish(lenient, request(name, prompt_of(72), range(12), max_tokens=1))
     assert len(caplog.messages) == 1
-    assert "encoder_tokens=24, encoder_blocks=12" in caplog.messages[0]
+    assert "prefill_tokens=24, prefill_blocks=12" in caplog.messages[0]
     assert lenient.stats()["device"]["recipes_after_warmup"] > 0
 
     with pytest.raises(DeviceError, match="warmup missed"):

@@ -26,7 +26,7 @@ TEXTS = ["a", "The cat sat on the mat.", "Gaudi", "x" * 30, "Padding changes no 
     "name",
     ["llama", "llama3", "llama-biased", "qwen2", "qwen3", "ernie4_5", "gpt2", "gpt2-untied"],
 )
-def test_decoders(checkpoint, name):
+def test_decodes(checkpoint, name):
     engine = card_engine(checkpoint(name), max_num_seqs=4)
     results = engine.generate(PROMPTS, GREEDY)
     assert_greedy_as_reference(reference_engine(checkpoint(name)), PROMPTS, results)
@@ -45,10 +45,10 @@ def test_experts(checkpoint, name):
     assert_compiled_nothing(engine)
 
 
-@pytest.mark.parametrize(("name", "narrow_windows"), [("t5", False), ("t5-gated", True)])
-def test_encoder_decoders(checkpoint, tmp_path, name, narrow_windows):
+@pytest.mark.parametrize(("name", "narrow_strips"), [("t5", False), ("t5-gated", True)])
+def test_prefill_decodes(checkpoint, tmp_path, name, narrow_strips):
     limits = {"max_model_len": 64, "max_num_seqs": 3, "max_num_batched_tokens": 56}
-    path = tmp_path / "plan.json" if narrow_windows else None
+    path = tmp_path / "plan.json" if narrow_strips else None
     if path:  # so that the rows of one step are spread over several
         BucketPlan(Limits(**limits, block_size=8), {56: (8,)}, {3: (8,)}, (3,), (56,)).save(path)
     engine = card_engine(checkpoint(name), bucket_plan=path, **limits)

@@ -42,26 +42,26 @@ def random_step(rng, limits, longest=None, most_prefills=None):
     tokens = min(sum(ends[:prefills]), budget - (rows - prefills))
     tokens = prefills and max(prefills, up_to(rng, tokens))
     blocks = [-(-end // size) for end in ends]
-    encoder, decoder = blocks[:prefills], blocks[prefills:]
-    need = StepShape(tokens, sum(encoder), len(decoder), sum(decoder))
-    return need, max(encoder, default=0), max(decoder, default=0)
+    prefill, decode = blocks[:prefills], blocks[prefills:]
+    need = StepShape(tokens, sum(prefill), len(decode), sum(decode))
+    return need, max(prefill, default=0), max(decode, default=0)
 
 
 def compiled_by(shapes):
-    parts = ([("encoder", *s[:2]), ("decoder", *s[2:]), ("tokens", s[0], s[2])] for s in shapes)
-    return set(itertools.chain(*parts)) - {("encoder", 0, 0), ("decoder", 0, 0)}
+    parts = ([("prefill", *s[:2]), ("decode", *s[2:]), ("tokens", s[0], s[2])] for s in shapes)
+    return set(itertools.chain(*parts)) - {("prefill", 0, 0), ("decode", 0, 0)}
 
 
 def assert_covers(plan, rng, **bounds):
     warmed = compiled_by(plan.warmup_shapes())
     for _ in range(40):
-        need, longest_encoder, longest_decoder = random_step(rng, plan.limits, **bounds)
+        need, longest_prefill, longest_decode = random_step(rng, plan.limits, **bounds)
         bucket = plan.fit(need)
         assert compiled_by([bucket]) <= warmed
-        assert bucket.encoder_tokens >= need.encoder_tokens
-        assert bucket.decoder_rows >= need.decoder_rows
-        assert bucket.encoder_blocks >= longest_encoder
-        assert bucket.decoder_blocks >= longest_decoder
+        assert bucket.prefill_tokens >= need.prefill_tokens
+        assert bucket.decode_rows >= need.decode_rows
+        assert bucket.prefill_blocks >= longest_prefill
+        assert bucket.decode_blocks >= longest_decode
         assert [size > 0 for size in bucket] == [size > 0 for size in need]
         rows = up_to(rng, plan.limits.max_output_rows)
         assert rows <= plan.fit_outputs(rows) in plan.output_sizes()
@@ -100,10 +100,10 @@ def test_steps_give_fastdeploys_sizes():
         Limits(max_model_len=1024, max_num_seqs=18, max_num_batched_tokens=700, block_size=128),
         dict(zip(STEP_VARIABLES, ("256", "6", "4", "16"), strict=True)),
     )
-    assert list(plan.encoder) == [128, 384, 640, 700]
-    assert plan.encoder[128] == (6, 12, 18, 19)
-    assert list(plan.decoder) == [1, 2, 4, 8, 12, 16, 18]
-    assert plan.decoder[8] == (16, 32, 48, 64)
+    assert list(plan.prefill) == [128, 384, 640, 700]
+    assert plan.prefill[128] == (6, 12, 18, 19)
+    assert list(plan.decode) == [1, 2, 4, 8, 12, 16, 18]
+    assert plan.decode[8] == (16, 32, 48, 64)
 
 
 @pytest.mark.parametrize("value", ["0", "-4", "four", "1.5", "9" * 5000])
@@ -126,7 +126,7 @@ def test_a_plan_survives_saving_and_an_editor(tmp_path):
         ({"version": 2}, "version 2; this release reads 1"),
         ({"limits": {"max_model_len": 64}}, "made for max_model_len 64, not 256"),
         ({"encoder": {"64": [32]}}, "sizes end at 64, but a step may need 100"),
-        ({"encoder": {"100": [4, 31]}}, "windows end at 31, but a step may need 32"),
+        ({"encoder": {"100": [4, 31]}}, "strips end at 31, but a step may need 32"),
         ({"encoder": {"100": [999]}}, "memory is set aside for 32"),
         ({"encoder": {"100": [0, 32]}}, "positive"),
         ({"decoder": {}}, "one or more"),
@@ -180,10 +180,10 @@ def test_a_fitted_plan_matches_an_exhaustive_search_of_token_sizes():
     def padding(sizes):
         return sum(n * (sizes[np.searchsorted(sizes, t)] - t) for t, n in counts.items())
 
-    # Each encoder size takes two buckets, alone and mixed; the decoder takes one.
+    # Each prefill size takes two buckets, alone and mixed; the decode takes one.
     plan = fit_to_traffic(limits, {StepShape(t, 1): n for t, n in counts.items()}, budget=9)
     least = min(padding([*sizes, 100]) for sizes in itertools.combinations(counts, 3))
-    assert padding(list(plan.encoder)) == least
+    assert padding(list(plan.prefill)) == least
 
 
 def test_repeated_shapes_get_buckets_of_their_own():

@@ -52,17 +52,17 @@ def random_request(rng, stems):
 
 
 def watch_steps(runner):
-    """The card's counters as each step is uploaded, and the most windows that each part took."""
-    upload, counters, windows = runner.backend.upload, [], [0, 0]
+    """The card's counters as each step is uploaded, and the most strips that each part took."""
+    upload, counters, strips = runner.backend.upload, [], [0, 0]
 
     def watching(step, **options):
         counters.append(dict(runner.backend.counters()))
-        for at, part in enumerate((step.meta.encoder, step.meta.decoder)):
-            windows[at] = max(windows[at], len(part.block_list) // (part.window or 1))
+        for at, part in enumerate((step.meta.prefill, step.meta.decode)):
+            strips[at] = max(strips[at], len(part.block_list) // (part.strip or 1))
         upload(step, **options)
 
     runner.backend.upload = watching
-    return counters, windows
+    return counters, strips
 
 
 @pytest.mark.timeout(300 + STEPS)
@@ -71,7 +71,7 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overl
     rng, folder = random.Random(overlap), checkpoint("llama")
     engine = card_engine(folder, num_blocks=20, enable_overlap=overlap)
     reference = reference_engine(folder)
-    counters, windows = watch_steps(runner_of(engine))
+    counters, strips = watch_steps(runner_of(engine))
     stems = [tokens(rng, 60) for _ in range(3)]
 
     while engine.stats()["steps"] < STEPS:
@@ -85,7 +85,7 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overl
     stats = engine.stats()
     print(stats)
     assert stats["mixed_steps"] and stats["preemptions"] and stats["prefix_cache_hit_tokens"]
-    assert windows[0] > 1
+    assert strips[0] > 1
     assert stats["device"]["h2d_copies"] == stats["steps"]
     assert stats["device"]["host_syncs"] <= stats["steps"]
     # A step with no token to read leaves its wait to the next upload. Only one is saved up.

@@ -31,10 +31,10 @@ def test_a_padded_mixed_step():
     assert meta.token_ids.tolist() == [52, 53, 54, 0, 9, 0]
     assert meta.positions.tolist() == [3, 4, 5, 0, 8, 0]
     assert meta.cache_slots.tolist() == [51, 52, 53, 4 * PAD, 8, 4 * PAD]
-    assert meta.encoder.block_list.tolist() == [12, 13, PAD]
-    assert meta.encoder.block_indices.tolist() == [12, 13]
-    assert meta.decoder.block_list.tolist() == [0, 1, 2, PAD]
-    assert meta.decoder.block_indices.tolist() == [2, PAD]
+    assert meta.prefill.block_list.tolist() == [12, 13, PAD]
+    assert meta.prefill.block_indices.tolist() == [12, 13]
+    assert meta.decode.block_list.tolist() == [0, 1, 2, PAD]
+    assert meta.decode.block_indices.tolist() == [2, PAD]
     assert meta.seq_lens_encoder.tolist() == [0, 0, 3, 0, 0, 0]
     assert (meta.total_batch_encoder, meta.total_batch_decoder) == (1, 2)
 
@@ -44,19 +44,19 @@ chunks = st.lists(st.tuples(st.integers(0, 11), st.integers(1, 12)), max_size=SL
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(chunks, st.integers(1, 9), st.integers(0, 8))
-def test_every_row_finds_its_own_blocks_inside_one_window(chunks, block_size, slack):
+def test_every_row_finds_its_own_blocks_inside_one_strip(chunks, block_size, slack):
     source = tables(block_size)
-    encoder = rows([(slot, *chunk) for slot, chunk in enumerate(chunks)])
-    need = needed_shape(encoder, Rows(), block_size)
-    window = int(encoder.block_counts(block_size).max(initial=1)) + slack
-    part = build_forward_meta(source, encoder, Rows(), StepShape(need.tokens + 1, window)).encoder
+    prefill = rows([(slot, *chunk) for slot, chunk in enumerate(chunks)])
+    need = needed_shape(prefill, Rows(), block_size)
+    strip = int(prefill.block_counts(block_size).max(initial=1)) + slack
+    part = build_forward_meta(source, prefill, Rows(), StepShape(need.tokens + 1, strip)).prefill
 
-    assert len(part.block_list) % window == 0
-    assert np.count_nonzero(part.block_list != PAD) == need.encoder_blocks
+    assert len(part.block_list) % strip == 0
+    assert np.count_nonzero(part.block_list != PAD) == need.prefill_blocks
     for slot, (start, count) in enumerate(chunks):
         blocks, at = -(-(start + count) // block_size), part.block_starts[slot]
         assert (
             part.block_list[at : at + blocks].tolist()
             == source.block_tables[slot, :blocks].tolist()
         )
-        assert at // window == (at + blocks - 1) // window
+        assert at // strip == (at + blocks - 1) // strip

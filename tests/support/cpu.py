@@ -90,10 +90,10 @@ class Requests:
 
     def meta(self, chunks=(), decodes=(), padding=0):
         """`chunks` are (slot, start, count), and `decodes` are (slot, position)."""
-        encoder, decoder = _rows(chunks), _rows([(*row, 1) for row in decodes])
-        need = needed_shape(encoder, decoder, self.tables.block_size)
+        prefill, decode = _rows(chunks), _rows([(*row, 1) for row in decodes])
+        need = needed_shape(prefill, decode, self.tables.block_size)
         shape = StepShape(*(size + padding for size in need))
-        return build_forward_meta(self.tables, encoder, decoder, shape)
+        return build_forward_meta(self.tables, prefill, decode, shape)
 
     def upload(self, *args, **kwargs):
         meta = self.meta(*args, **kwargs)
@@ -106,7 +106,7 @@ class Requests:
         rows = [inputs[slot][start : start + count] for slot, start, count in chunks]
         rows += [inputs[slot][position : position + 1] for slot, position in decodes]
         prefill = np.arange(sum(count for _, _, count in chunks))
-        real = np.concatenate([prefill, meta.encoder.num_tokens + np.arange(len(decodes))])
+        real = np.concatenate([prefill, meta.prefill.num_tokens + np.arange(len(decodes))])
         x = np.full((len(meta.positions), rows[0].shape[1]), np.nan, np.float32)
         x[real] = np.concatenate(rows)
         return run(self.backend, op, x, meta)[real]

@@ -17,9 +17,9 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
     Sizes,
-    most_decoder_rows,
-    widest_decoder_window,
-    widest_encoder_window,
+    most_decode_rows,
+    widest_decode_strip,
+    widest_prefill_strip,
 )
 from hpu_runner.forward_meta.buckets.planner import plan_buckets
 from hpu_runner.forward_meta.shapes import Limits, StepShape
@@ -30,7 +30,7 @@ _KEYS_PER_TOKEN = 6 * 4096
 _POSITIONS_PER_TOKEN = 256
 _CANDIDATES = 96  # values that one axis chooses from; busier axes are thinned to quantiles
 _SIZE_COUNTS = (*range(1, 13), 14, 16, 20, 24, 32, 48, 64, 96)
-_FEWEST_BUCKETS = 3  # the largest encoder size, the largest decoder size, and the two mixed
+_FEWEST_BUCKETS = 3  # the largest prefill size, the largest decode size, and the two mixed
 
 Numbers = NDArray[np.int64]
 
@@ -41,10 +41,10 @@ class _Choice(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """One part's sizes. `windows[size][n]` is that size's best choice of n + 1 windows."""
+    """One part's sizes. `strips[size][n]` is that size's best choice of n + 1 strips."""
 
     cost: float  # of the padded tokens or rows
-    windows: dict[int, list[_Choice]]
+    strips: dict[int, list[_Choice]]
 
 
 def fit_to_traffic(limits: Limits, needs: Mapping[StepShape, int], budget: int) -> BucketPlan:
@@ -55,16 +55,16 @@ def fit_to_traffic(limits: Limits, needs: Mapping[StepShape, int], budget: int) 
     if budget < _FEWEST_BUCKETS:
         raise ConfigError(f"a plan takes at least {_FEWEST_BUCKETS} buckets, not {budget}")
     table = np.array([(*need, count) for need, count in needs.items()], np.int64).reshape(-1, 5)
-    tokens, encoder_blocks, rows, decoder_blocks, steps = table.T
-    most_tokens, most_rows = limits.max_num_batched_tokens, most_decoder_rows(limits)
+    tokens, prefill_blocks, rows, decode_blocks, steps = table.T
+    most_tokens, most_rows = limits.max_num_batched_tokens, most_decode_rows(limits)
     if tokens.max(initial=0) > most_tokens or rows.max(initial=0) > most_rows:
         raise ConfigError("the traffic has steps larger than these limits allow")
     prefill, decode, mixed = tokens > 0, (rows > 0) & (tokens == 0), (rows > 0) & (tokens > 0)
 
-    encoders = [
+    prefills = [
         _layout(
-            sizes, _rounded(sizes, tokens), tokens, encoder_blocks, steps * prefill,
-            lambda size: widest_encoder_window(limits, size),
+            sizes, _rounded(sizes, tokens), tokens, prefill_blocks, steps * prefill,
+            lambda size: widest_prefill_strip(limits, size),
             lambda size: size * limits.block_size / _KEYS_PER_TOKEN,
         )
         for sizes in _size_sets(tokens[prefill], steps[prefill], most_tokens, budget // 2)
@@ -72,26 +72,26 @@ def fit_to_traffic(limits: Limits, needs: Mapping[StepShape, int], budget: int) 
     default = plan_buckets(limits, {})
     plans = [default] if len(default.warmup_shapes()) <= budget else []
     for beside in _size_sets(rows[mixed], steps[mixed], most_rows, 2):
-        decoders = []
+        decodes = []
         for alone in _size_sets(rows[decode], steps[decode], most_rows, budget):
             sizes = tuple(sorted({*alone, *beside}))
             padded = np.where(mixed, _rounded(beside, rows), _rounded(sizes, rows))
-            decoders.append(
+            decodes.append(
                 _layout(
-                    sizes, padded, rows, decoder_blocks, steps * (rows > 0),
-                    lambda size: widest_decoder_window(limits, size),
+                    sizes, padded, rows, decode_blocks, steps * (rows > 0),
+                    lambda size: widest_decode_strip(limits, size),
                     lambda _: limits.block_size / _POSITIONS_PER_TOKEN,
                 )
             )  # fmt: skip
         options = [
-            _spend(encoder, decoder, spare)
-            for encoder in encoders
-            for decoder in decoders
-            if (spare := budget - _least_buckets(encoder, decoder, beside)) >= 0
+            _spend(prefill, decode, spare)
+            for prefill in prefills
+            for decode in decodes
+            if (spare := budget - _least_buckets(prefill, decode, beside)) >= 0
         ]
         if options:
-            _, encoder_part, decoder_part = min(options, key=lambda option: option[0])
-            plans.append(BucketPlan(limits, encoder_part, decoder_part, beside, default.outputs))
+            _, prefill_part, decode_part = min(options, key=lambda option: option[0])
+            plans.append(BucketPlan(limits, prefill_part, decode_part, beside, default.outputs))
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: padding_cost(plan, needs))
 
 
@@ -99,33 +99,33 @@ def padding_cost(plan: BucketPlan, needs: Mapping[StepShape, int]) -> float:
     """The work that `plan` adds to these steps, in tokens' worth."""
 
     def work(shape: StepShape) -> float:
-        keys = shape.encoder_tokens * shape.encoder_blocks / _KEYS_PER_TOKEN
-        positions = shape.decoder_blocks / _POSITIONS_PER_TOKEN
+        keys = shape.prefill_tokens * shape.prefill_blocks / _KEYS_PER_TOKEN
+        positions = shape.decode_blocks / _POSITIONS_PER_TOKEN
         return shape.tokens + (keys + positions) * plan.limits.block_size
 
     return sum(count * (work(as_run(plan, need)) - work(need)) for need, count in needs.items())
 
 
 def as_run(plan: BucketPlan, need: StepShape) -> StepShape:
-    """The bucket for `need`, with the blocks of all its windows, if rows fill them evenly."""
-    tokens, encoder_window, rows, decoder_window = plan.fit(need)
+    """The bucket for `need`, with the blocks of all its strips, if rows fill them evenly."""
+    tokens, prefill_strip, rows, decode_strip = plan.fit(need)
     return StepShape(
         tokens,
-        encoder_window and need.encoder_blocks + -need.encoder_blocks % encoder_window,
+        prefill_strip and need.prefill_blocks + -need.prefill_blocks % prefill_strip,
         rows,
-        decoder_window and need.decoder_blocks + -need.decoder_blocks % decoder_window,
+        decode_strip and need.decode_blocks + -need.decode_blocks % decode_strip,
     )
 
 
-def _least_buckets(encoder: _Layout, decoder: _Layout, mixed_rows: Sizes) -> int:
-    return len(encoder.windows) * (1 + len(mixed_rows)) + len(decoder.windows)
+def _least_buckets(prefill: _Layout, decode: _Layout, mixed_rows: Sizes) -> int:
+    return len(prefill.strips) * (1 + len(mixed_rows)) + len(decode.strips)
 
 
 def _spend(
-    encoder: _Layout, decoder: _Layout, spare: int
+    prefill: _Layout, decode: _Layout, spare: int
 ) -> tuple[float, dict[int, Sizes], dict[int, Sizes]]:
-    """Give `spare` more windows to the sizes that gain most. Each one's gains only shrink."""
-    curves = [*encoder.windows.values(), *decoder.windows.values()]
+    """Give `spare` more strips to the sizes that gain most. Each one's gains only shrink."""
+    curves = [*prefill.strips.values(), *decode.strips.values()]
     gains = [
         (curve[n + 1].cost - curve[n].cost, at)
         for at, curve in enumerate(curves)
@@ -135,11 +135,11 @@ def _spend(
     for _, at in sorted(gains)[:spare]:
         extra[at] += 1
     chosen = [curve[n] for curve, n in zip(curves, extra, strict=True)]
-    windows = iter(choice.sizes for choice in chosen)
+    strips = iter(choice.sizes for choice in chosen)
     return (
-        encoder.cost + decoder.cost + sum(choice.cost for choice in chosen),
-        {size: next(windows) for size in encoder.windows},
-        {size: next(windows) for size in decoder.windows},
+        prefill.cost + decode.cost + sum(choice.cost for choice in chosen),
+        {size: next(strips) for size in prefill.strips},
+        {size: next(strips) for size in decode.strips},
     )
 
 
@@ -152,18 +152,18 @@ def _layout(
     widest: Callable[[int], int],
     block_cost: Callable[[int], float],
 ) -> _Layout:
-    windows = {}
+    strips = {}
     for size in sizes:
         own, top = (padded == size) & (steps > 0), widest(size)
         single = own & (blocks <= top)
         several = own & ~single
         # Keys that are no padding count too: each padded token attends to them.
         fixed = (blocks * steps)[own].sum() + (-blocks[several] % top * steps[several]).sum()
-        windows[size] = [
+        strips[size] = [
             _Choice((cost + float(fixed)) * block_cost(size), choice)
             for cost, choice in _least_padding(blocks[single], steps[single], top)
         ]
-    return _Layout(float(((padded - real) * steps).sum()), windows)
+    return _Layout(float(((padded - real) * steps).sum()), strips)
 
 
 def _size_sets(values: Numbers, steps: Numbers, top: int, most: int) -> list[Sizes]:

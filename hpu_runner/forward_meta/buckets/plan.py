@@ -15,25 +15,25 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 
 FORMAT_VERSION = 1
-# One decoder window holds this much context for every row. Each window is gathered into device
+# One decode strip holds this much context for every row. Each strip is gathered into device
 # memory whole, so longer contexts take several.
-_DECODER_CONTEXT = 2048
+_DECODE_CONTEXT = 2048
 
 Sizes = tuple[int, ...]
 
 
-def most_decoder_rows(limits: Limits) -> int:
+def most_decode_rows(limits: Limits) -> int:
     return min(limits.max_num_seqs, limits.max_num_batched_tokens)
 
 
-def widest_encoder_window(limits: Limits, tokens: int) -> int:
+def widest_prefill_strip(limits: Limits, tokens: int) -> int:
     """Holds the longest request, or any mix of fresh prompts."""
     rows = min(tokens, limits.max_num_seqs)
     return _widest(limits, rows, tokens // limits.block_size + rows)
 
 
-def widest_decoder_window(limits: Limits, rows: int) -> int:
-    return _widest(limits, rows, rows * -(-_DECODER_CONTEXT // limits.block_size))
+def widest_decode_strip(limits: Limits, rows: int) -> int:
+    return _widest(limits, rows, rows * -(-_DECODE_CONTEXT // limits.block_size))
 
 
 def _widest(limits: Limits, rows: int, wanted: int) -> int:
@@ -46,23 +46,23 @@ class BucketPlan:
     """Covers every step that `limits` allow: a plan that does not cannot be made, or loaded."""
 
     limits: Limits
-    encoder: Mapping[int, Sizes]  # tokens -> windows
-    decoder: Mapping[int, Sizes]  # rows -> windows
-    mixed_rows: Sizes  # the decoder sizes that may stand beside an encoder part
+    prefill: Mapping[int, Sizes]  # tokens -> strips
+    decode: Mapping[int, Sizes]  # rows -> strips
+    mixed_rows: Sizes  # the decode sizes that may stand beside a prefill part
     outputs: Sizes
     # Warmup leaves out the buckets that only longer requests, or more prefill rows, can reach.
     warmup_model_len: int | None = None
     warmup_prefill_rows: int | None = None
 
     def __post_init__(self) -> None:
-        limits, rows = self.limits, most_decoder_rows(self.limits)
+        limits, rows = self.limits, most_decode_rows(self.limits)
         self._check_part(
-            "encoder", self.encoder, limits.max_num_batched_tokens, widest_encoder_window
+            "encoder", self.prefill, limits.max_num_batched_tokens, widest_prefill_strip
         )
-        self._check_part("decoder", self.decoder, rows, widest_decoder_window)
+        self._check_part("decoder", self.decode, rows, widest_decode_strip)
         _check_sizes("mixed_rows", self.mixed_rows, rows, rows)
         _check_sizes("outputs", self.outputs, limits.max_output_rows, limits.max_output_rows)
-        if not set(self.mixed_rows) <= set(self.decoder):
+        if not set(self.mixed_rows) <= set(self.decode):
             raise ConfigError("each of mixed_rows must be one of the decoder's sizes")
 
     def _check_part(
@@ -70,18 +70,18 @@ class BucketPlan:
     ) -> None:
         _check_sizes(f"the {name}'s sizes", tuple(part), most, most)
         longest = self.limits.max_blocks_per_seq
-        for size, windows in part.items():
-            _check_sizes(f"{name} {size}'s windows", windows, longest, widest(self.limits, size))
+        for size, strips in part.items():
+            _check_sizes(f"{name} {size}'s strips", strips, longest, widest(self.limits, size))
 
     def fit(self, need: StepShape) -> StepShape:
-        tokens = encoder_window = rows = decoder_window = 0
-        if need.encoder_tokens:
-            tokens = _round_up(tuple(self.encoder), need.encoder_tokens)
-            encoder_window = _window(self.encoder[tokens], need.encoder_blocks)
-        if need.decoder_rows:
-            rows = _round_up(self.mixed_rows if tokens else tuple(self.decoder), need.decoder_rows)
-            decoder_window = _window(self.decoder[rows], need.decoder_blocks)
-        return StepShape(tokens, encoder_window, rows, decoder_window)
+        tokens = prefill_strip = rows = decode_strip = 0
+        if need.prefill_tokens:
+            tokens = _round_up(tuple(self.prefill), need.prefill_tokens)
+            prefill_strip = _strip(self.prefill[tokens], need.prefill_blocks)
+        if need.decode_rows:
+            rows = _round_up(self.mixed_rows if tokens else tuple(self.decode), need.decode_rows)
+            decode_strip = _strip(self.decode[rows], need.decode_blocks)
+        return StepShape(tokens, prefill_strip, rows, decode_strip)
 
     def fit_outputs(self, rows: int) -> int:
         return _round_up(self.outputs, rows)
@@ -92,27 +92,27 @@ class BucketPlan:
     def warmup_shapes(self) -> Sequence[StepShape]:
         """Largest first, so that a lack of memory shows at once.
 
-        Each part's attention compiles on its own, so a mixed bucket stands for all the windows of
+        Each part's attention compiles on its own, so a mixed bucket stands for all the strips of
         its pair of sizes.
         """
         limits = self.limits
         length = min(self.warmup_model_len or limits.max_model_len, limits.max_model_len)
         blocks = -(-length // limits.block_size)
         rows = min(self.warmup_prefill_rows or limits.max_num_seqs, limits.max_num_seqs)
-        encoder = [
-            (tokens, window)
-            for tokens in _reached(tuple(self.encoder), rows * length)
-            for window in _reached(self.encoder[tokens], min(tokens, rows) * blocks)
+        prefill = [
+            (tokens, strip)
+            for tokens in _reached(tuple(self.prefill), rows * length)
+            for strip in _reached(self.prefill[tokens], min(tokens, rows) * blocks)
         ]
-        shapes = [StepShape(*part) for part in encoder]
+        shapes = [StepShape(*part) for part in prefill]
         shapes += [
-            StepShape(0, 0, size, window)
-            for size, windows in self.decoder.items()
-            for window in _reached(windows, size * blocks)
+            StepShape(0, 0, size, strip)
+            for size, strips in self.decode.items()
+            for strip in _reached(strips, size * blocks)
         ]
         shapes += [
-            StepShape(tokens, self.encoder[tokens][0], size, self.decoder[size][0])
-            for tokens in dict(encoder)
+            StepShape(tokens, self.prefill[tokens][0], size, self.decode[size][0])
+            for tokens in dict(prefill)
             for size in self.mixed_rows
         ]
         return sorted(shapes, reverse=True)
@@ -132,9 +132,9 @@ class BucketPlan:
             f"{sum(counts.values())} buckets to warm up: {kinds}",
             ", ".join(f"{key} {value}" for key, value in limits.items()),
         ]
-        for title, part in (("encoder tokens", self.encoder), ("decoder rows", self.decoder)):
-            lines += ["", f"{title:>14}  windows, in blocks"]
-            lines += [f"{size:>14}  {_spaced(windows)}" for size, windows in part.items()]
+        for title, part in (("encoder tokens", self.prefill), ("decoder rows", self.decode)):
+            lines += ["", f"{title:>14}  strips, in blocks"]
+            lines += [f"{size:>14}  {_spaced(strips)}" for size, strips in part.items()]
         lines += [
             "",
             f"decoder rows in a mixed step: {_spaced(self.mixed_rows)}",
@@ -147,8 +147,8 @@ class BucketPlan:
         return {
             "version": FORMAT_VERSION,
             "limits": dataclasses.asdict(self.limits),
-            "encoder": {str(size): list(windows) for size, windows in self.encoder.items()},
-            "decoder": {str(size): list(windows) for size, windows in self.decoder.items()},
+            "encoder": {str(size): list(strips) for size, strips in self.prefill.items()},
+            "decoder": {str(size): list(strips) for size, strips in self.decode.items()},
             "mixed_rows": list(self.mixed_rows),
             "outputs": list(self.outputs),
         }
@@ -194,9 +194,9 @@ def _round_up(sizes: Sizes, need: int) -> int:
     return sizes[bisect_left(sizes, need)]
 
 
-def _window(windows: Sizes, blocks: int) -> int:
+def _strip(strips: Sizes, blocks: int) -> int:
     """The least that takes the whole list. Failing that the widest, which takes any one request."""
-    return _round_up(windows, min(blocks, windows[-1]))
+    return _round_up(strips, min(blocks, strips[-1]))
 
 
 def _reached(sizes: Sizes, most: int) -> Sizes:

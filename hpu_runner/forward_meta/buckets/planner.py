@@ -9,9 +9,9 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
     Sizes,
-    most_decoder_rows,
-    widest_decoder_window,
-    widest_encoder_window,
+    most_decode_rows,
+    widest_decode_strip,
+    widest_prefill_strip,
 )
 from hpu_runner.forward_meta.shapes import Limits
 
@@ -19,40 +19,40 @@ from hpu_runner.forward_meta.shapes import Limits
 _SHORT_CHUNKS = (32, 64, 96, 128, 160, 192, 224, 256, 320, 384)
 _LONG_CHUNK = 512  # from here on there are two sizes for each doubling
 _FEWEST_ROWS = 4  # a smaller step takes as long: reading the weights is all of its time
-_FEWEST_ENCODER_BLOCKS = 8
+_FEWEST_PREFILL_BLOCKS = 8
 _MOST_BUCKETS = 100_000
 
 
 def plan_buckets(limits: Limits, environ: Mapping[str, str]) -> BucketPlan:
-    """BATCH_STEP_PREFILL changes nothing: encoder rows are packed, so they have no batch axis."""
+    """BATCH_STEP_PREFILL changes nothing: prefill rows are packed, so they have no batch axis."""
     token_step = _setting(environ, "SEQUENCE_STEP_PREFILL")
     context_step = _setting(environ, "CONTEXT_BLOCK_STEP_PREFILL")
     row_step = _setting(environ, "BATCH_STEP_DECODE")
     block_step = _setting(environ, "BLOCK_STEP_DECODE")
-    tokens, rows = _token_sizes(limits, token_step), _row_sizes(most_decoder_rows(limits), row_step)
-    widest_encoder = {size: widest_encoder_window(limits, size) for size in tokens}
-    widest_decoder = {size: widest_decoder_window(limits, size) for size in rows}
-    stepped = ((widest_encoder, context_step), (widest_decoder, block_step))
+    tokens, rows = _token_sizes(limits, token_step), _row_sizes(most_decode_rows(limits), row_step)
+    widest_prefill = {size: widest_prefill_strip(limits, size) for size in tokens}
+    widest_decode = {size: widest_decode_strip(limits, size) for size in rows}
+    stepped = ((widest_prefill, context_step), (widest_decode, block_step))
     if sum(sum(widest.values()) // step for widest, step in stepped if step) > _MOST_BUCKETS:
         raise ConfigError(
             f"these steps make over {_MOST_BUCKETS:,} buckets; "
             "raise or unset CONTEXT_BLOCK_STEP_PREFILL and BLOCK_STEP_DECODE"
         )
 
-    encoder = {
-        size: _multiples(context_step, top) if context_step else _encoder_windows(limits, size, top)
-        for size, top in widest_encoder.items()
+    prefill = {
+        size: _multiples(context_step, top) if context_step else _prefill_strips(limits, size, top)
+        for size, top in widest_prefill.items()
     }
-    decoder = {
-        size: _multiples(block_step, top) if block_step else _decoder_windows(size, top)
-        for size, top in widest_decoder.items()
+    decode = {
+        size: _multiples(block_step, top) if block_step else _decode_strips(size, top)
+        for size, top in widest_decode.items()
     }
-    # Beside a prefill a few idle rows cost little, and each size here multiplies the encoder's.
+    # Beside a prefill a few idle rows cost little, and each size here multiplies the prefill's.
     quarter = next(size for size in rows if 4 * size >= rows[-1])
     return BucketPlan(
         limits,
-        encoder,
-        decoder,
+        prefill,
+        decode,
         mixed_rows=_up_to([quarter] if rows[-1] > 16 else [], rows[-1]),
         outputs=_row_sizes(limits.max_output_rows, None),
         warmup_model_len=_setting(environ, "HPU_WARMUP_MODEL_LEN"),
@@ -77,13 +77,13 @@ def _token_sizes(limits: Limits, step: int | None) -> Sizes:
     return _up_to([*_SHORT_CHUNKS, *long, *(size * 3 // 2 for size in long)], top)
 
 
-def _encoder_windows(limits: Limits, tokens: int, top: int) -> Sizes:
+def _prefill_strips(limits: Limits, tokens: int, top: int) -> Sizes:
     """Few, since padded keys cost little beside padded tokens. The first takes a fresh chunk."""
-    first = max(_FEWEST_ENCODER_BLOCKS, -(-tokens // limits.block_size) + 1)
+    first = max(_FEWEST_PREFILL_BLOCKS, -(-tokens // limits.block_size) + 1)
     return _spread(first, top, 3 if tokens < _LONG_CHUNK else 4, least_ratio=2)
 
 
-def _decoder_windows(rows: int, top: int) -> Sizes:
+def _decode_strips(rows: int, top: int) -> Sizes:
     """Many, since reading the cache is much of a decode step."""
     return _spread(2 * rows, top, 7, least_ratio=1.4)
 

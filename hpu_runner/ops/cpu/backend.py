@@ -125,7 +125,7 @@ class CpuBackend(Backend):
         ids[:] = meta.token_ids
         if meta.feed_rows is not None:
             fed = np.flatnonzero(meta.feed_rows >= 0)
-            ids[meta.encoder.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
+            ids[meta.prefill.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
 
     def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
         states = view(hidden)

@@ -1,6 +1,6 @@
 """Attention on the vendor's fused ops.
 
-n: tokens in a part. K: keys in a window. Nq, Nk: query and KV heads. D: head size.
+n: tokens in a part. K: keys in a strip. Nq, Nk: query and KV heads. D: head size.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.hpu.biased import biased_attention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Field
-from hpu_runner.ops.hpu.inputs import BlockWindow, PartInputs, PassInputs
+from hpu_runner.ops.hpu.inputs import BlockStrip, PartInputs, PassInputs
 from hpu_runner.ops.hpu.layers import Linear
 from hpu_runner.ops.hpu.plain_qkv import KeysValues, PlainQkv
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
@@ -55,9 +55,9 @@ class Attention:
     def request(self, inputs: PassInputs) -> list[object]:
         """Ask for the inputs that this layer will read, so that they join the step's upload."""
         wanted: list[object] = []
-        for part in filter(None, (inputs.encoder, inputs.decoder)):
-            if part is inputs.decoder and self._fused_decode:
-                wanted += [part.write_at, part.block_windows]
+        for part in filter(None, (inputs.prefill, inputs.decode)):
+            if part is inputs.decode and self._fused_decode:
+                wanted += [part.write_at, part.block_strips]
                 continue
             wanted += [part.write_index, part.read_indices, part.opening(self._span)]
             if self._position_bias is not None:
@@ -65,16 +65,16 @@ class Attention:
         return wanted
 
     def __call__(self, x: Tensor, meta: ForwardMeta, /) -> Tensor:
-        encoder, decoder = meta.device.encoder, meta.device.decoder
+        prefill, decode = meta.device.prefill, meta.device.decode
         x = without_nan(self._device, x)
-        if not decoder:
-            result = self._attend(self._write(x, encoder), encoder)
-        elif not encoder:
-            result = self._decode(x, decoder)
+        if not decode:
+            result = self._attend(self._write(x, prefill), prefill)
+        elif not prefill:
+            result = self._decode(x, decode)
         else:  # either part may read blocks that the other fills in this step
-            queries = self._write(x[encoder.tokens], encoder)
-            decoded = self._decode(x[decoder.tokens], decoder)
-            result = paddle.concat([self._attend(queries, encoder), decoded])
+            queries = self._write(x[prefill.tokens], prefill)
+            decoded = self._decode(x[decode.tokens], decode)
+            result = paddle.concat([self._attend(queries, prefill), decoded])
         return self._output.add_bias(result)
 
     def _rotation(self, part: PartInputs, shape: tuple[int, ...]) -> Tensor:
@@ -118,7 +118,7 @@ class Attention:
             )
             return result
 
-        return part.over_windows(part.read_indices, attend)
+        return part.over_strips(part.read_indices, attend)
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
         qkv = self._qkv
@@ -128,13 +128,13 @@ class Attention:
         rotation = self._rotation(part, (2, part.size, 1, self._head_dim))
         blocks, offsets = part.write_at
 
-        def attend(window: BlockWindow) -> Tensor:
+        def attend(strip: BlockStrip) -> Tensor:
             mapping, bias = part.once(
-                window, lambda: (part.mapping(window), part.bias(window.opening))
+                strip, lambda: (part.mapping(strip), part.bias(strip.opening))
             )
             result: Tensor = self._device.vendor.fused_block_attention(
                 x, rotation, layer.keys, layer.values,
-                window.groups.tensor, window.blocks.tensor, mapping, bias,
+                strip.groups.tensor, strip.blocks.tensor, mapping, bias,
                 blocks.tensor, offsets.tensor,
                 qkv.weight, qkv.bias, self._output.weight, qkv.query_norm, qkv.key_norm,
                 *_NO_FP8_SCALES,
@@ -142,7 +142,7 @@ class Attention:
             )  # fmt: skip
             return result
 
-        return part.over_windows(part.block_windows, attend)
+        return part.over_strips(part.block_strips, attend)
 
 
 class CacheWriter:

@@ -3,7 +3,7 @@
 The host sends one small number for each (query, block): how many of the block's slots are open.
 The card expands those into masks by looking them up in a staircase of 0 and -inf.
 
-n: tokens in a part. W: blocks in a window. Z: block size. K = W * Z.
+n: tokens in a part. W: blocks in a strip. Z: block size. K = W * Z.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ class Opening(NamedTuple):
     end: Field
 
 
-class BlockWindow(NamedTuple):
-    """One window of the decode op's flat block list. All are [W]."""
+class BlockStrip(NamedTuple):
+    """One strip of the decode op's flat block list. All are [W]."""
 
     blocks: Field
     groups: Field  # the row of each entry; n, which is no row, for padding
@@ -45,9 +45,9 @@ class PassInputs:
     def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
         self.packet, self.cache = packet, cache
         self._meta = (meta.positions, meta.token_types, meta.cache_slots)
-        self.encoder, self.decoder = (
+        self.prefill, self.decode = (
             PartInputs(part, meta, at, packet, cache, has_source) if part.num_tokens else None
-            for part, at in ((meta.encoder, 0), (meta.decoder, meta.encoder.num_tokens))
+            for part, at in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens))
         )
 
     @functools.cached_property
@@ -75,15 +75,15 @@ class PartInputs:
         self._positions, self._slots = meta.positions[self.tokens], meta.cache_slots[self.tokens]
         self._memo: dict[Hashable, Any] = {}
 
-        count = len(part.block_list) // part.window
-        # Warmup's batches never fill a second window, so each size's first step runs one twice.
-        rehearse = packet.device.first_time(("windows", self.size)) and count == 1
-        self._windows = [slice(w * part.window, (w + 1) * part.window) for w in range(count)]
-        self._windows *= 1 + rehearse
+        count = len(part.block_list) // part.strip
+        # Warmup's batches never fill a second strip, so each size's first step runs one twice.
+        rehearse = packet.device.first_time(("strips", self.size)) and count == 1
+        self._strips = [slice(w * part.strip, (w + 1) * part.strip) for w in range(count)]
+        self._strips *= 1 + rehearse
         self.positions = packet.ints(self._positions)
-        self._picks: list[Field] = []  # [n] rows of [the result so far, the next window's]
-        if len(self._windows) > 1:
-            later = np.arange(1, len(self._windows))[:, None] == self._first_blocks // part.window
+        self._picks: list[Field] = []  # [n] rows of [the result so far, the next strip's]
+        if len(self._strips) > 1:
+            later = np.arange(1, len(self._strips))[:, None] == self._first_blocks // part.strip
             picks = (np.arange(self.size) + self.size * later).astype(np.int32)
             self._picks = [packet.ints(pick) for pick in picks]
 
@@ -93,11 +93,11 @@ class PartInputs:
             self._memo[key] = make()
         return cast("_T", self._memo[key])
 
-    def over_windows(self, windows: Sequence[_T], attend: Callable[[_T], Tensor]) -> Tensor:
-        """Run every query against each window, and keep its result from the one with its keys."""
-        result = attend(windows[0])
-        for window, pick in zip(windows[1:], self._picks, strict=True):
-            result = paddle.index_select(paddle.concat([result, attend(window)]), pick.tensor)
+    def over_strips(self, strips: Sequence[_T], attend: Callable[[_T], Tensor]) -> Tensor:
+        """Run every query against each strip, and keep its result from the one with its keys."""
+        result = attend(strips[0])
+        for strip, pick in zip(strips[1:], self._picks, strict=True):
+            result = paddle.index_select(paddle.concat([result, attend(strip)]), pick.tensor)
         return result
 
     def bias(self, opening: Opening) -> Tensor:
@@ -110,7 +110,7 @@ class PartInputs:
         above = device.constant("open from", lambda: _staircase(size, np.greater_equal))
         return paddle.add(bias, paddle.index_select(above, opening.first.tensor))
 
-    # For attention under a mask: the queries of all rows, packed, against a window of keys.
+    # For attention under a mask: the queries of all rows, packed, against a strip of keys.
 
     @functools.cached_property
     def write_index(self) -> Field:
@@ -119,16 +119,16 @@ class PartInputs:
     @functools.cached_property
     def read_indices(self) -> list[Field]:
         blocks = self._part.block_list
-        return [self._packet.ints(self._cache.block_index(blocks[w])) for w in self._windows]
+        return [self._packet.ints(self._cache.block_index(blocks[w])) for w in self._strips]
 
     @functools.cached_property
     def own_keys(self) -> Field:
-        """[n, 1] where each query's own position lies among its window's K keys."""
-        first = self._first_blocks % self._part.window * self._cache.block_size
+        """[n, 1] where each query's own position lies among its strip's K keys."""
+        first = self._first_blocks % self._part.strip * self._cache.block_size
         return self._packet.ints((first + self._positions)[:, None])
 
     def opening(self, span: Span) -> Opening:
-        """[n * W] each query's view of its own window, so one mask serves all the windows.
+        """[n * W] each query's view of its own strip, so one mask serves all the strips.
 
         A padding query sees the first key, since a row with nothing open has no defined result.
         """
@@ -139,7 +139,7 @@ class PartInputs:
         source_lens = self._per_token(part.source_lens)
         ends = self._positions + 1 if span is Span.CAUSAL else np.maximum(source_lens, 1)
         # [n, W] the position, in the query's own request, at which each block would start.
-        starts = np.arange(part.window, dtype=np.int32) - self._first_blocks[:, None] % part.window
+        starts = np.arange(part.strip, dtype=np.int32) - self._first_blocks[:, None] % part.strip
         starts *= size
         end = np.clip(ends[:, None] - starts, 0, size)
         end[starts < 0] = 0
@@ -167,7 +167,7 @@ class PartInputs:
         return self._packet.ints(blocks), self._packet.ints(offsets)
 
     @functools.cached_property
-    def block_windows(self) -> list[BlockWindow]:
+    def block_strips(self) -> list[BlockStrip]:
         part, size, ints = self._part, self._cache.block_size, self._packet.ints
         starts = part.block_starts.astype(np.intp)
         stops = starts + part.block_counts
@@ -189,20 +189,20 @@ class PartInputs:
         groups, end = runs.repeat(lengths, axis=1)
         end[stops - 1] = part.context_lens % size + 1
         return [
-            BlockWindow(
+            BlockStrip(
                 ints(part.block_list[w]),
                 ints(groups[w]),
                 Opening(None if first is None else ints(first[w]), ints(end[w])),
             )
-            for w in self._windows
+            for w in self._strips
         ]
 
-    def mapping(self, window: BlockWindow) -> Tensor:
+    def mapping(self, strip: BlockStrip) -> Tensor:
         """-> [W, n] bfloat16: `groups` as one-hot rows, all zero for padding."""
         rows = self._packet.device.constant(
             ("one-hot", self.size), lambda: bfloat16(np.eye(self.size + 1, self.size))
         )
-        return paddle.index_select(rows, window.groups.tensor)
+        return paddle.index_select(rows, strip.groups.tensor)
 
 
 def _staircase(size: int, is_open: np.ufunc) -> Array:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hpu_runner.forward_meta.buckets.plan import (
-    most_decoder_rows,
-    widest_decoder_window,
-    widest_encoder_window,
+    most_decode_rows,
+    widest_decode_strip,
+    widest_prefill_strip,
 )
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.ops.specs import AttentionSpec, Span
@@ -34,7 +34,7 @@ class StepMemory:
 
     def note_width(self, width: int) -> None:
         """An op has this many values for each token: about four float32 copies are alive."""
-        tokens = self.limits.max_num_batched_tokens + most_decoder_rows(self.limits)
+        tokens = self.limits.max_num_batched_tokens + most_decode_rows(self.limits)
         self.activations = max(self.activations, tokens * width * 4 * 4)
 
     def note_vocabulary(self, size: int) -> None:
@@ -43,14 +43,14 @@ class StepMemory:
 
     def note_attention(self, spec: AttentionSpec) -> None:
         limits = self.limits
-        tokens, rows = limits.max_num_batched_tokens, most_decoder_rows(limits)
-        encoder_keys = widest_encoder_window(limits, tokens) * limits.block_size
-        decoder_keys = widest_decoder_window(limits, rows) * limits.block_size
-        # Keys and values of a window are gathered, then laid out by head.
-        gathered = max(encoder_keys, decoder_keys) * spec.num_kv_heads * spec.head_dim * 2 * 2 * 2
-        pairs = tokens * encoder_keys
+        tokens, rows = limits.max_num_batched_tokens, most_decode_rows(limits)
+        prefill_keys = widest_prefill_strip(limits, tokens) * limits.block_size
+        decode_keys = widest_decode_strip(limits, rows) * limits.block_size
+        # Keys and values of a strip are gathered, then laid out by head.
+        gathered = max(prefill_keys, decode_keys) * spec.num_kv_heads * spec.head_dim * 2 * 2 * 2
+        pairs = tokens * prefill_keys
         if spec.position_bias is not None or spec.span is Span.SOURCE:
-            pairs += rows * decoder_keys
+            pairs += rows * decode_keys
         # A mask, or in composed attention a float32 bias, scores and weights for each head.
         per_pair = 3 * 2 if spec.position_bias is None else 5 * 4 * spec.num_heads
         self.attention = max(self.attention, gathered + pairs * per_pair)

@@ -25,11 +25,11 @@ class Report(NamedTuple):
 
     def read(self, device: Device) -> Samples:
         columns = device.fetch(self.columns)
-        sound = (columns[:, 1] < np.inf) & (columns[:, 2] > -np.inf)
-        samples = Samples(np.where(sound, columns[:, 0], FAILED).astype(np.int32))
+        finite = (columns[:, 1] < np.inf) & (columns[:, 2] > -np.inf)
+        samples = Samples(np.where(finite, columns[:, 0], FAILED).astype(np.int32))
         if self.num_logprobs is None:
             return samples
-        columns = np.where(sound[:, None], columns, np.float32(1))
+        columns = np.where(finite[:, None], columns, np.float32(1))
         chosen, larger, denominator = columns[:, 3:6].T
         logits, tokens = np.split(columns[:, 6:], 2, axis=1)
         order = np.lexsort((tokens, -logits))[:, : self.num_logprobs]  # topk leaves ties unordered
@@ -100,7 +100,7 @@ class TokenFeed:
 
     def plan(self, packet: Packet, meta: ForwardMeta) -> Field | None:
         """[T] where in the buffer each token is. Each T's first step compiles this, fed or not."""
-        if not meta.decoder.num_tokens:
+        if not meta.decode.num_tokens:
             return None
         rehearse = self._device.first_time(("feed", len(meta.token_ids)))
         if meta.feed_rows is None and not rehearse:
@@ -108,7 +108,7 @@ class TokenFeed:
         index = np.full_like(meta.token_ids, self._rows)
         if meta.feed_rows is not None:
             fed = np.flatnonzero(meta.feed_rows >= 0)
-            index[meta.encoder.num_tokens + fed] = meta.feed_rows[fed]
+            index[meta.prefill.num_tokens + fed] = meta.feed_rows[fed]
         return packet.ints(index)
 
     def fill_in(self, ids: Tensor, index: Field) -> Tensor:

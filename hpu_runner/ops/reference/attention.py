@@ -92,7 +92,7 @@ class Attention:
         rotated = _rotate(queries, self.rotary, meta.positions).numpy()
 
         attended = np.zeros_like(rotated)  # padding stays zero
-        for part, first in ((meta.encoder, 0), (meta.decoder, meta.encoder.num_tokens)):
+        for part, first in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens)):
             for row in range(len(part.batch_ids)):
                 start = first + part.token_starts[row]
                 tokens = slice(start, start + part.token_counts[row])

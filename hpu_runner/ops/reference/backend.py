@@ -94,7 +94,7 @@ class ReferenceBackend(Backend):
             ids = meta.token_ids.copy()
             if meta.feed_rows is not None:
                 fed = np.flatnonzero(meta.feed_rows >= 0)
-                ids[meta.encoder.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
+                ids[meta.prefill.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
             meta.ids_remove_padding = ints(ids)
         self._first_output = step.outputs[0] if step.outputs else None
 

@@ -14,13 +14,13 @@ Row = NDArray[np.float64]  # [V]
 def sample(logits: Floats, meta: SamplingMeta) -> Samples:
     """logits: [R, V]"""
     raw = logits.astype(np.float64)
-    sound = np.isfinite(raw.max(axis=1))
-    raw[~sound] = 0.0
+    finite = np.isfinite(raw.max(axis=1))
+    raw[~finite] = 0.0
     if meta.forced is None:
         picks = [_draw(_edit(row, meta, r), meta, r) for r, row in enumerate(raw)]
     else:
         picks = meta.forced.tolist()
-    samples = Samples(np.where(sound, picks, FAILED).astype(np.int32))
+    samples = Samples(np.where(finite, picks, FAILED).astype(np.int32))
 
     if meta.num_logprobs is not None:
         logprobs = raw - np.logaddexp.reduce(raw, axis=1, keepdims=True)

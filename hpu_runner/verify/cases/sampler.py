@@ -128,7 +128,7 @@ def _fed_tokens(bench: Bench) -> Results:
 
     meta = bench.meta([(4, 0, 5)], [(slot, 9, 1) for slot in range(3)])
     meta.feed_rows = bench.pad([7, -1, 0], -1)
-    meta.token_ids[meta.encoder.num_tokens :][meta.feed_rows >= 0] = 0
+    meta.token_ids[meta.prefill.num_tokens :][meta.feed_rows >= 0] = 0
     backend.upload(Step(meta), overlapped=True)
     embedded = embed(meta.ids_remove_padding, meta)
     yield "tokens", backend.read_samples(handle).tokens[:_ROWS]
