@@ -75,7 +75,7 @@ def record_needs(runner, needs):
         sizes = [
             int(counts.sum())
             for part in (step.meta.prefill, step.meta.decode)
-            for counts in (part.token_counts, part.block_counts)
+            for counts in (part.token_counts, part.blocks[0].block_counts)
         ]
         needs[StepShape(*sizes)] += 1
         upload(step, **options)

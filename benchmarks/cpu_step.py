@@ -99,10 +99,9 @@ def sampling(model, width):
 def python(model, width):
     runner = load(model, width)
     batch, steps = join(runner, "W1"), WORKLOADS["W1"].new_tokens
-    stats = runner._ready().stats
-    native, launched = native_seconds, stats.device_seconds
+    native, launched = native_seconds, runner.device_seconds
     total = sum(seconds(runner, batch) for _ in range(steps))
-    native, launched = native_seconds - native, stats.device_seconds - launched
+    native, launched = native_seconds - native, runner.device_seconds - launched
     yield (
         f"Python: {(launched - native) / total:.1%} of a W1 step of {total / steps * 1e3:.1f} ms "
         f"between kernels, and {1 - launched / total:.1%} before and after them"

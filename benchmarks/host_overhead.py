@@ -4,6 +4,7 @@ the results. The model is left out, as it is from the host's cores when a card r
 python -m benchmarks.host_overhead
 """
 
+import itertools
 import logging
 import statistics
 import tempfile
@@ -17,7 +18,7 @@ from hpu_runner import ModelForwardBatch, ModelRunner, Request, RunnerConfig, Sa
 from hpu_runner.ops import install_simulator
 from tests.support.checkpoints import write_checkpoint
 
-CONTEXT, STEPS, BLOCKS, HIDDEN = 4096, 100, 512, 72
+CONTEXT, STEPS, HIDDEN = 4096, 100, 72
 PATHS = [("cpu", 16), ("cpu", 128), ("sim", 128)]  # back end, block size
 # (sequences, max_num_seqs, max_model_len)
 CASES = [(n, n, 8192) for n in (1, 16, 64, 256, 1024)] + [(256, 4096, 8192), (256, 256, 131072)]
@@ -36,13 +37,14 @@ def runner_without_a_model(config):
 def host_ms(runner, sequences):
     """The median over steps. Lengths differ, so some requests need a block in each step."""
     size, params = runner.config.block_size, SamplingParams(max_tokens=1000, ignore_eos=True)
+    blocks = itertools.count()
     lengths = {str(i): CONTEXT + i % size for i in range(sequences)}
     requests = [
         Request(
             name,
             [7] * (length - 1),
             params,
-            [block % BLOCKS for block in range(-(-length // size))],
+            list(itertools.islice(blocks, -(-length // size))),
             output_token_ids=[7],
             num_computed_tokens=length - 1,
         )
@@ -52,7 +54,9 @@ def host_ms(runner, sequences):
     times = []
     for step in range(STEPS):
         batch = ModelForwardBatch(
-            new_block_ids={name: [0] for name, n in lengths.items() if (n + step) % size == 0},
+            new_block_ids={
+                name: [next(blocks)] for name, n in lengths.items() if (n + step) % size == 0
+            },
             num_scheduled_tokens=dict.fromkeys(lengths, 1),
         )
         began = time.perf_counter() - runner.device_seconds
@@ -76,13 +80,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         model = long_checkpoint(Path(folder))
         for sequences, slots, length in CASES:
-            limits = {"max_num_seqs": slots, "max_model_len": length, "num_blocks": BLOCKS}
+            limits = {"max_num_seqs": slots, "max_model_len": length}
             cells = []
             for backend, size in PATHS:
                 config = RunnerConfig(
                     model=model,
                     backend=backend,
                     block_size=size,
+                    num_blocks=sequences * ((CONTEXT + STEPS) // size + 2),
                     max_num_batched_tokens=1024,
                     **limits,
                 )

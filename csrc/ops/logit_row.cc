@@ -27,13 +27,13 @@ LogitRow::LogitRow(const Kernels& kernels, const float* logits, Index size, floa
   copies_ = take(size), weights_ = take(size), partitions_[0] = take(size),
   partitions_[1] = take(size);
   std::fill_n(is_copied_, strips_, false);
-  sound_ = kernels.strip_maxima(logits, size, maxima_);
+  finite_ = kernels.strip_maxima(logits, size, maxima_);
   find_largest();
 }
 
 void LogitRow::find_largest() {
   largest_ = *std::max_element(maxima_, maxima_ + strips_);
-  sound_ &= largest_ > -INFINITY;
+  finite_ &= largest_ > -INFINITY;
 }
 
 Index LogitRow::strip_size(Index strip) const { return std::min(kStrip, size_ - strip * kStrip); }
@@ -58,7 +58,7 @@ void LogitRow::ban_all() {
 void LogitRow::settle_edits() {
   for (Index strip = 0; strip < strips_; ++strip) {
     if (is_copied_[strip]) {
-      sound_ &= kernels_.strip_maxima(strip_logits(strip), strip_size(strip), maxima_ + strip);
+      finite_ &= kernels_.strip_maxima(strip_logits(strip), strip_size(strip), maxima_ + strip);
     }
   }
   find_largest();

@@ -20,7 +20,7 @@ class LogitRow {
   LogitRow(const Kernels& kernels, const float* logits, Index size, float* scratch);
 
   // No NaN, no +inf, and not all -inf. The questions below need that.
-  bool finite() const { return sound_; }
+  bool finite() const { return finite_; }
   float largest() const { return largest_; }
 
   // Ask these before any edit.
@@ -49,7 +49,7 @@ class LogitRow {
   Byte* is_copied_;                            // by strip
   float *copies_, *weights_, *partitions_[2];  // each as long as the row
   float largest_;
-  bool sound_;
+  bool finite_;
 };
 
 }  // namespace hpu_runner

@@ -10,7 +10,7 @@ namespace hpu_runner {
 
 using IntSpan = std::span<const int32_t>;
 
-// The fields of `forward_meta.Part`.
+// The fields of a `forward_meta.meta.Part`, and of one of its block views.
 struct Part {
   IntSpan token_starts, token_counts, context_lens, source_lens;
   IntSpan block_starts, block_counts, block_list;

@@ -1,4 +1,4 @@
-// Picks a token from each row of logits. `forward_meta.step.SamplingMeta` says how.
+// Picks a token from each row of logits. `forward_meta.sampling.SamplingMeta` says how.
 #pragma once
 
 #include "ops/pass.h"

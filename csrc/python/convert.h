@@ -50,16 +50,18 @@ class Fields {
   Fields() { held_.reserve(32); }
 
   IntSpan ints(nb::handle object, const char* name) { return read<const int32_t>(object, name); }
+  IntSpan ints(const nb::object& array) { return hold<const int32_t>(array); }
   FloatSpan floats(nb::handle object, const char* name) { return read<const float>(object, name); }
 
-  Part part(nb::handle part) {
+  Part part(nb::handle part, Index group) {
     if (nb::len(nb::getattr(part, "token_starts")) == 0) {
       return {.num_tokens = nb::cast<Index>(part.attr("num_tokens"))};
     }
+    const nb::object view = part.attr("blocks")[group];
     return {ints(part, "token_starts"), ints(part, "token_counts"),
             ints(part, "context_lens"), ints(part, "source_lens"),
-            ints(part, "block_starts"), ints(part, "block_counts"),
-            ints(part, "block_list"),   nb::cast<Index>(part.attr("num_tokens"))};
+            ints(view, "block_starts"), ints(view, "block_counts"),
+            ints(view, "block_list"),   nb::cast<Index>(part.attr("num_tokens"))};
   }
 
   TokenTable table(nb::handle table) {
@@ -93,7 +95,11 @@ class Fields {
  private:
   template <class T>
   std::span<T> read(nb::handle object, const char* name) {
-    const nb::object field = object.attr(name);
+    return hold<T>(object.attr(name));
+  }
+
+  template <class T>
+  std::span<T> hold(const nb::object& field) {
     if (field.is_none()) return {};
     const auto array = nb::cast<Out<T>>(field, /*convert=*/std::is_const_v<T>);
     held_.emplace_back(array);

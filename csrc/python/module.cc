@@ -149,12 +149,14 @@ void bind_attention(nb::module_& m) {
 }
 
 void bind_step(nb::module_& m) {
-  nb::class_<Pass>(m, "Pass").def("__init__", [](Pass* self, nb::handle meta, Index block_size) {
-    Fields fields;
-    new (self) Pass(fields.part(meta.attr("prefill")), fields.part(meta.attr("decode")),
-                    fields.ints(meta, "positions"), fields.ints(meta, "cache_slots"),
-                    fields.ints(meta, "token_types"), block_size);
-  });
+  nb::class_<Pass>(m, "Pass").def(
+      "__init__", [](Pass* self, nb::handle meta, Index group, Index block_size) {
+        Fields fields;
+        new (self) Pass(fields.part(meta.attr("prefill"), group),
+                        fields.part(meta.attr("decode"), group), fields.ints(meta, "positions"),
+                        fields.ints(meta.attr("cache_slots")[nb::int_(group)]),
+                        fields.ints(meta, "token_types"), block_size);
+      });
 
   using Recorded = std::tuple<Shared<Op>, std::vector<size_t>, std::vector<size_t>>;
   nb::class_<Program>(m, "Program")

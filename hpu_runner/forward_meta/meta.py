@@ -1,7 +1,7 @@
 """ForwardMeta: where each token of a pass sits, and which KV blocks it reads and writes.
 
-A pass has one flat token axis, `[prefill part | decode part]`. Prefill rows are prefill chunks,
-packed end to end; decode rows are single tokens. Each part's padding follows its real tokens.
+A pass is one run of the model over a flat token axis, `[prefill part | decode part]`. Prefill rows
+are chunks of prompts, packed end to end. Each part's padding follows its real tokens.
 """
 
 from __future__ import annotations
@@ -20,44 +20,57 @@ if TYPE_CHECKING:
 Ints = NDArray[np.int32]
 Indices = NDArray[np.intp]  # for host tables: NumPy indexes several times faster with these
 Floats = NDArray[np.float32]
+Bools = NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class BlockView:
+    """The blocks that a part's rows use in one cache group. b: real rows.
+
+    Position p of row r lives in block `block_list[block_starts[r] + p // block_size]`. The list is
+    whole strips of the bucket's length, and no row's blocks cross from one strip to the next.
+    """
+
+    block_starts: Ints  # [b]
+    block_counts: Ints  # [b] blocks up to the row's last position in this pass
+    block_list: Ints  # [strips * strip] blocks to read; padding names the pad block
+    block_indices: Ints  # blocks written, row by row; a padded decode row names the pad block
 
 
 @dataclass(slots=True)
 class Part:
     """The prefill or the decode rows of a pass. b: real rows. All arrays are contiguous.
 
-    Row r runs positions `context_lens[r]` up to `context_lens[r] + token_counts[r]`. Its position
-    p lives in block `block_list[block_starts[r] + p // block_size]`. No row's blocks cross a
-    multiple of `strip`.
+    Row r runs positions `context_lens[r]` up to `context_lens[r] + token_counts[r]`.
     """
 
-    batch_ids: Ints  # [b] each row's slot in the shared inputs
+    slots: Ints  # [b] each row's request
     token_starts: Ints  # [b] each row's first token, counted from the start of this part
     token_counts: Ints  # [b] all ones in the decode part
     context_lens: Ints  # [b] positions already in the cache
     source_lens: Ints  # [b] leading positions that are a source text (see `Span`), else 0
-    block_starts: Ints  # [b]
-    block_counts: Ints  # [b] blocks up to the row's last position in this pass
-    block_list: Ints  # [strips * strip] blocks to read; padding names the pad block
-    block_indices: Ints  # blocks written, row by row; a padded decode row names the pad block
-    strip: int  # the bucket's size of block list
+    blocks: tuple[BlockView, ...]  # by cache group
+    strip: int  # the bucket's length of block list
     num_tokens: int  # padding included; 0 if the part is absent
     total_batch: int  # rows, padding included (packed prefill rows are padded in tokens alone)
 
 
 @dataclass(slots=True)
 class ForwardMeta:
-    """T: tokens of both parts, padding included. A part may be nothing but padding."""
+    """The inputs of one pass. A part may be nothing but padding.
+
+    T: tokens of both parts, padding included. G: cache groups.
+    """
 
     prefill: Part
     decode: Part
     token_ids: Ints  # [T] padding holds 0, and so does a token that `feed_rows` supplies
     positions: Ints  # [T] padding holds 0
-    cache_slots: Ints  # [T] block * block_size + offset; padding points into the pad block
+    cache_slots: Ints  # [G, T] block * block_size + offset; padding points into the pad block
     seq_lens_encoder: Ints  # [max_num_seqs] this pass's chunk length by slot, else 0
     token_types: Ints | None = None  # [T] segment ids; None is all zeros
-    # [decode.num_tokens] the row of the previous step's first `OutputRows` whose sampled token,
-    # still on the device, is this row's input; -1 where `token_ids` has it. None is all -1.
+    # [T] the row of the last output that `feeds` whose token, still on the device, belongs here;
+    # -1 where `token_ids` has it. None is all -1.
     feed_rows: Ints | None = None
 
     # `Backend.upload` fills these two.
@@ -69,6 +82,8 @@ class ForwardMeta:
         prefill, decode = self.prefill, self.decode
         return StepShape(prefill.num_tokens, prefill.strip, decode.num_tokens, decode.strip)
 
+    # FastDeploy's names, in which prefill is "encoder" and decode is "decoder".
+
     @property
     def total_batch_encoder(self) -> int:
         return self.prefill.total_batch
@@ -79,8 +94,8 @@ class ForwardMeta:
 
     @property
     def batch_ids_encoder(self) -> Ints:
-        return self.prefill.batch_ids
+        return self.prefill.slots
 
     @property
     def batch_ids_decoder(self) -> Ints:
-        return self.decode.batch_ids
+        return self.decode.slots

@@ -1,25 +1,29 @@
-"""One step, from the engine's batch to its tokens. `submit` and `_post_process` are all of it."""
+"""One step, from the engine's batch to its tokens: `forward`, `sample` and `_finish`."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hpu_runner.forward_meta.build import Rows, build_forward_meta, needed_shape
+from hpu_runner.forward_meta.build import Rows, build_forward_meta
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
+from hpu_runner.model_runner.batch_check import BatchChecker
+from hpu_runner.model_runner.batch_forms import AnyBatch, check_any_form
+from hpu_runner.model_runner.feature import Feature, Features
 from hpu_runner.model_runner.lockstep import Lockstep
 from hpu_runner.model_runner.pending import PendingStep, UnreadSteps
-from hpu_runner.model_runner.post_process import PostProcessor
-from hpu_runner.model_runner.prepare import Prepared, StepBuilder
-from hpu_runner.model_runner.request_checks import RequestChecker
-from hpu_runner.model_runner.sampler import Sampler
-from hpu_runner.model_runner.schedule import AnyBatch, BatchChecker, Schedule
+from hpu_runner.model_runner.prepare import StepBuilder
+from hpu_runner.model_runner.prepared import PreparedStep
+from hpu_runner.model_runner.request_check import RequestChecker
+from hpu_runner.model_runner.requests import RequestTable
+from hpu_runner.model_runner.results import Results
 from hpu_runner.model_runner.shape_guard import ShapeGuard
-from hpu_runner.model_runner.shared_inputs import SharedInputs
 from hpu_runner.model_runner.stats import Stats, step_facts
-from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.contract import Backend, PassOp
 from hpu_runner.profiling import facts as stages
 from hpu_runner.profiling.step_profiler import StepProfiler, StepTimer
 
@@ -29,113 +33,140 @@ if TYPE_CHECKING:
     from hpu_runner.models.base import Model
 
 _IDLE_SECONDS = 0.001
-_ALL_PADDING = StepShape(decode_rows=1, decode_blocks=1)
+
+
+@dataclass(slots=True)
+class Launched:
+    """A step that is on the device."""
+
+    prepared: PreparedStep
+    features: Sequence[Feature]  # those in use when it was prepared
+    timer: StepTimer
+    late_sampling: bool
+    states: dict[str, Tensor] = field(default_factory=dict)  # each pass's result, until `sample`
+    handles: list[Any] = field(default_factory=list)  # what to read, for each output
 
 
 class Executor:
+    """Runs batches through the six stages. What a step computes is up to the features."""
+
     def __init__(
         self,
         *,
         model: Model,
         backend: Backend,
+        table: RequestTable,
         requests: RequestChecker,
         shapes: ShapeGuard,
         lockstep: Lockstep,
         profiler: StepProfiler,
-        apply_stop_rules: bool,
     ) -> None:
-        info = requests.info
-        self.backend, self.requests, self.shapes = backend, requests, shapes
-        self.inputs = SharedInputs(requests.limits, requests.num_blocks, info.num_token_types > 0)
-        self.forward_meta = build_forward_meta(self.inputs.tables, Rows(), Rows(), StepShape())
+        self.backend, self.table, self.requests, self.shapes = backend, table, requests, shapes
+        self.forward_meta = build_forward_meta(table.tables, Rows(), Rows(), StepShape())
         self.stats = Stats(backend)
         self._model, self._lockstep, self._profiler = model, lockstep, profiler
-        self._forward, self._encode = backend.capture(model), backend.capture(model.encode)
-        sampler = Sampler(self.inputs, info, lockstep.shared_seed())
-        self._builder = StepBuilder(self.inputs, sampler, shapes, info, apply_stop_rules)
-        self._post = PostProcessor(self.inputs, sampler, info, apply_stop_rules)
-        self._unread = UnreadSteps(self.inputs, sampler)
+        self._checker = BatchChecker(table, requests, last_block=requests.num_blocks - 1)
+        self._features = Features(requests.features, table)
+        self._builder = StepBuilder(table, lockstep)
+        self._unread = UnreadSteps(table)
+        self._captured: dict[str, PassOp] = {}
 
-    def submit(self, batch: AnyBatch) -> PendingStep | None:
-        backend, timer = self.backend, self._profiler.begin_step(self.shapes.warming_up)
+    def submit(self, batch: AnyBatch, warmup: ShapeGuard | None = None) -> PendingStep | None:
+        launched = self.forward(batch, warmup)
+        return self.sample(launched) if launched else None
+
+    def forward(
+        self, batch: AnyBatch, warmup: ShapeGuard | None = None, *, late_sampling: bool = False
+    ) -> Launched | None:
+        """Launch the model. `sample` must follow before the next batch.
+
+        With `late_sampling` the features give their settings only in `sample`, so they can be
+        worked out while the model runs. On a card that costs a second upload.
+        """
+        timer = self._profiler.begin_step(warmup is not None)
         with timer.stage(stages.PREPARE):
-            prepared = self._prepare_inputs(batch)
-        if prepared is None:
+            launched = self._prepare_inputs(batch, warmup, timer, late_sampling)
+        if launched is None:
             if self._lockstep.expert_parallel:
                 time.sleep(_IDLE_SECONDS)  # engines call in a tight loop then, work or none
             return None
-        step, samples, pooled, began = prepared.step, [], None, time.perf_counter()
+        with self.stats.on_device, timer.stage(stages.MODEL):
+            for name, meta in launched.prepared.step.passes.items():
+                launched.states[name] = self._pass_op(name)(meta.ids_remove_padding, meta)
+        return launched
 
-        with timer.stage(stages.MODEL):
-            if step.source:
-                self._encode(step.source.ids_remove_padding, step.source)
-            hidden = self._forward(step.meta.ids_remove_padding, step.meta)
-
-        for output in step.outputs:
-            with timer.stage(stages.REBUILD_PADDING):
-                rows = backend.gather_rows(hidden, output)
-            with timer.stage(stages.COMPUTE_LOGITS):
-                logits = self._model.compute_logits(rows)
+    def sample(self, launched: Launched) -> PendingStep:
+        backend, timer = self.backend, launched.timer
+        if launched.late_sampling:
             with timer.stage(stages.SAMPLER):
-                samples.append(backend.sample(logits, output))
+                _add_sampling(launched)
+        with self.stats.on_device:
+            for output in launched.prepared.step.outputs:
+                with timer.stage(stages.REBUILD_PADDING):
+                    rows = backend.gather_rows(launched.states[output.of_pass], output)
+                with timer.stage(stages.COMPUTE_LOGITS):
+                    result = getattr(self._model, output.head)(rows)
+                if output.kind == "tokens":
+                    with timer.stage(stages.SAMPLER):
+                        result = backend.sample(result, output)
+                launched.handles.append(result)
+        launched.states.clear()
+        return self._unread.add(launched.prepared, partial(self._finish, launched))
 
-        if step.pooled:
-            with timer.stage(stages.REBUILD_PADDING):
-                rows = backend.pool_rows(hidden, step.pooled)
-            with timer.stage(stages.COMPUTE_LOGITS):
-                pooled = self._model.finish_pooled(rows)
-
-        self.stats.device_seconds += time.perf_counter() - began
-        return self._unread.add(
-            prepared, partial(self._post_process, timer, prepared, samples, pooled)
-        )
-
-    def _post_process(
-        self, timer: StepTimer, prepared: Prepared, samples: list[Any], pooled: Tensor | None
-    ) -> ModelRunnerOutput:
+    def _finish(self, launched: Launched, number: int) -> ModelRunnerOutput:
         """The step's only wait for the device."""
-        with timer.stage(stages.POST_PROCESS):
-            began = time.perf_counter()
-            tokens = [self.backend.read_samples(handle) for handle in samples]
-            vectors = None if pooled is None else self.backend.to_host(pooled)
-            self.stats.device_seconds += time.perf_counter() - began
-            output = self._post.file(prepared, tokens, vectors)
-        timer.end(partial(step_facts, prepared, self.inputs))
-        return output
+        backend, prepared = self.backend, launched.prepared
+        with launched.timer.stage(stages.POST_PROCESS):
+            with self.stats.on_device:
+                for output, handle in zip(prepared.step.outputs, launched.handles, strict=True):
+                    read = backend.read_samples if output.kind == "tokens" else backend.to_host
+                    output.result = read(handle)
+            results = Results(self.table, prepared, number)
+            for feature in launched.features:
+                feature.record(results)
+            finished = results.finish()
+        launched.timer.end(partial(step_facts, prepared, self.table))
+        return finished
 
-    def _prepare_inputs(self, batch: AnyBatch) -> Prepared | None:
-        plan = self._check(batch)
-        if self._unread.read_what_blocks(plan):
-            plan = self._check(batch)  # some of its requests may have just ended
-        need, size = plan.need, self.inputs.limits.block_size
-        if len(plan.block_copies) and not need.tokens:
-            need = _ALL_PADDING  # copies travel with a step
-        need = self._lockstep.largest(need)
-        shape = self.shapes.fit(need) if need.tokens else None
-        source = None
-        if len(plan.source.slots):
-            source = self.shapes.fit_source(needed_shape(plan.source, Rows(), size))
+    def _prepare_inputs(
+        self, batch: AnyBatch, warmup: ShapeGuard | None, timer: StepTimer, late_sampling: bool
+    ) -> Launched | None:
+        unread, checker = self._unread.make_room(), self._checker
+        if warmup:  # its requests live in the pad block
+            checker = replace(checker, last_block=self.table.tables.pad_block)
+        checked = check_any_form(checker, batch)
 
         # Nothing above changed any request, and nothing below refuses one.
-        self._builder.apply_changes(plan)
-        if shape is None:
+        self.table.apply(checked.changes)
+        features = self._features.in_use_after(checked.changes)
+        prepared = self._builder.build(checked, features, warmup or self.shapes, unread)
+        if prepared is None:
             return None
-        unread = self._unread.last
-        prepared = self._builder.build(plan, shape, source, unread)
+        self.table.reserve(prepared.running.slots, prepared.running.positions)
+        for feature in features:
+            feature.add_outputs(prepared)
+        launched = Launched(prepared, features, timer, late_sampling)
+        if not late_sampling:
+            _add_sampling(launched)
         self.backend.upload(prepared.step, overlapped=unread is not None)
         self.forward_meta = prepared.step.meta
-        self.stats.count(prepared, plan.tokens)
-        return prepared
+        self.stats.count(prepared, sum(checked.counts.tolist()))
+        return launched
 
-    def _check(self, batch: AnyBatch) -> Schedule:
-        pad_block = self.requests.num_blocks
-        last_block = pad_block if self.shapes.warming_up else pad_block - 1
-        return BatchChecker(self.inputs, self.requests, last_block).check(batch)
+    def _pass_op(self, name: str) -> PassOp:
+        if name not in self._captured:
+            self._captured[name] = self.backend.capture(getattr(self._model, name))
+        return self._captured[name]
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Read what is left, and keep joining the collectives while other ranks have requests."""
         self._unread.read_until(0)
         self._lockstep.closing = True
         while self._lockstep.others_open:
             if step := self.submit(ModelForwardBatch()):
                 step.result()
+
+
+def _add_sampling(launched: Launched) -> None:
+    for feature in launched.features:
+        feature.add_sampling(launched.prepared)

@@ -42,6 +42,8 @@ def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: str | None
 
 
 class Lockstep:
+    """One rank's side of the agreements between ranks."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.expert_parallel = ranks.expert_parallel
@@ -61,7 +63,9 @@ class Lockstep:
         self._ranks.world.wait_for_all()
         return -int(self._ranks.world.host_max(np.array([-count], np.int32))[0])
 
-    def shared_seed(self) -> int:
+    def shared_seed(self) -> int | None:
         """Ranks that share requests each sample them, and must pick the same tokens."""
+        if self._ranks.tensor.size == 1:
+            return None
         drawn = np.array([secrets.randbits(31), secrets.randbits(31)], np.int32)
         return int.from_bytes(self._ranks.tensor.host_max(drawn).tobytes(), "little")

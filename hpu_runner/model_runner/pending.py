@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from hpu_runner.model_runner.batch import ModelRunnerOutput
-from hpu_runner.model_runner.prepare import Prepared
-from hpu_runner.model_runner.sampler import Sampler
-from hpu_runner.model_runner.schedule import Schedule
-from hpu_runner.model_runner.shared_inputs import SharedInputs
+from hpu_runner.model_runner.prepared import PreparedStep
+from hpu_runner.model_runner.requests import RequestTable
 
 
 class PendingStep:
@@ -27,45 +25,40 @@ class PendingStep:
 
 @dataclass(slots=True)
 class _Submitted:
-    prepared: Prepared
-    read: Callable[[], ModelRunnerOutput]
+    number: int
+    prepared: PreparedStep
+    read: Callable[[int], ModelRunnerOutput]  # takes the number
     output: ModelRunnerOutput | None = None
 
 
 class UnreadSteps:
-    """At most two: the device keeps the tokens of one step for the next, and no more."""
+    """The queue of unread steps. It holds two: the device keeps one step's tokens, and no more."""
 
-    def __init__(self, inputs: SharedInputs, sampler: Sampler) -> None:
-        self._inputs, self._sampler = inputs, sampler
+    def __init__(self, table: RequestTable) -> None:
+        self._table = table
         self._steps: deque[_Submitted] = deque()
+        self._count = 0
 
-    def add(self, prepared: Prepared, read: Callable[[], ModelRunnerOutput]) -> PendingStep:
-        step = _Submitted(prepared, read)
+    def add(self, prepared: PreparedStep, read: Callable[[int], ModelRunnerOutput]) -> PendingStep:
+        self._count += 1
+        step = _Submitted(self._count, prepared, read)
         self._steps.append(step)
         return PendingStep(partial(self._deliver, step))
 
-    @property
-    def last(self) -> Prepared | None:
+    def make_room(self) -> PreparedStep | None:
+        """Read the steps that a new one cannot overlap with. Returns the one that is left."""
+        if self._steps:
+            self.read_until(0 if self._steps[-1].prepared.read_before_next else 1)
         return self._steps[-1].prepared if self._steps else None
 
-    def read_what_blocks(self, plan: Schedule) -> bool:
-        """Read the steps that `plan` cannot overlap with. Returns whether there were any."""
-        if not (last := self.last):
-            return False
-        # Penalties and bad words depend on the last token, and are worked out on the host.
-        needs_host = last.step.pooled or self._sampler.reads_output[plan.decode.slots].any()
-        return self.read_until(0 if needs_host else 1)
-
-    def read_until(self, left: int) -> bool:
-        any_read = len(self._steps) > left
+    def read_until(self, left: int) -> None:
         while len(self._steps) > left:
             step = self._steps[0]
-            step.output = step.read()
+            step.output = step.read(step.number)
             self._steps.popleft()
-        return any_read
 
     def _deliver(self, step: _Submitted) -> ModelRunnerOutput:
         while step.output is None:
             self.read_until(len(self._steps) - 1)
-        self._inputs.release_retired(step.output)
+        self._table.release(step.number)
         return step.output

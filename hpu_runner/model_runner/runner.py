@@ -12,15 +12,18 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError, RunnerError
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
+from hpu_runner.forward_meta.share_inputs import share_inputs
 from hpu_runner.model_runner import sizing
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
+from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.executor import Executor
+from hpu_runner.model_runner.feature import Setting
+from hpu_runner.model_runner.features import FEATURES
 from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
 from hpu_runner.model_runner.pending import PendingStep
-from hpu_runner.model_runner.request_checks import RequestChecker
-from hpu_runner.model_runner.schedule import AnyBatch
+from hpu_runner.model_runner.request_check import RequestChecker
+from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.shape_guard import ShapeGuard
-from hpu_runner.model_runner.shared_inputs import ShareInputsView
 from hpu_runner.model_runner.warmup import warm_up
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
@@ -145,10 +148,14 @@ class ModelRunner:
         self._ops.allocate_cache(self._cache_shape, count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
+        table, info = RequestTable(self._limits, pad_block=count), self.model_info
+        setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
+        features = [make(setting) for make in FEATURES]
         self._executor = Executor(
             model=self._model,
             backend=self._ops,
-            requests=RequestChecker(self.model_info, self._limits, count),
+            table=table,
+            requests=RequestChecker(info.vocab_size, self._limits, count, features),
             shapes=ShapeGuard(
                 self.buckets,
                 compiles=self.backend.compiles_shapes,
@@ -156,7 +163,6 @@ class ModelRunner:
             ),
             lockstep=self._lockstep,
             profiler=self._profiler,
-            apply_stop_rules=self._apply_stop_rules,
         )
 
     def warm_up(self) -> None:
@@ -164,7 +170,7 @@ class ModelRunner:
         if self.not_need_stop():
             raise RunnerError("warm up before any request joins")
         if os.environ.get("HPU_WARMUP_BUCKET", "1").strip() != "0":
-            warm_up(self._ready(), show_progress=self._ranks.world.rank == 0)
+            warm_up(self._ready(), self.model_info, show_progress=self._ranks.world.rank == 0)
 
     # Serving.
 
@@ -190,7 +196,7 @@ class ModelRunner:
 
     def not_need_stop(self) -> bool:
         """True while a request is running."""
-        return bool(self._executor and self._executor.inputs.slot_of)
+        return bool(self._executor and self._executor.table.slot_of)
 
     def close(self) -> None:
         """Write out the profile, and free the model and the cache.
@@ -199,7 +205,7 @@ class ModelRunner:
         """
         try:
             if self._executor:
-                self._executor.finish()
+                self._executor.close()
         finally:
             self._profiler.close()
             self._model = None
@@ -215,7 +221,7 @@ class ModelRunner:
     @property
     def share_inputs(self) -> Mapping[str, Ints]:
         """The last step's token ids and block lists, under FastDeploy's names."""
-        return ShareInputsView(self.forward_meta)
+        return share_inputs(self.forward_meta)
 
     def stats(self) -> dict[str, Any]:
         """Steps, tokens and padding since warmup, and the device's counters where it has any."""
@@ -224,7 +230,7 @@ class ModelRunner:
     @property
     def device_seconds(self) -> float:
         """Wall time since warmup spent launching ops or waiting for them."""
-        return self._ready().stats.device_seconds
+        return self._ready().stats.on_device.seconds
 
     def _ready(self) -> Executor:
         if self._executor is None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.step import MAX_LOGPROBS
+from hpu_runner.forward_meta.sampling import MAX_LOGPROBS
 from hpu_runner.validation import Float, Int, Settings
 
 MAX_BEAMS = 16

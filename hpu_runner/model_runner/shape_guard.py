@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import dataclass, field, replace
 
 from hpu_runner.errors import DeviceError
 from hpu_runner.forward_meta.shapes import Buckets, StepShape
@@ -10,22 +11,26 @@ from hpu_runner.forward_meta.shapes import Buckets, StepShape
 _log = logging.getLogger("hpu_runner")
 
 
+@dataclass
 class ShapeGuard:
-    def __init__(self, buckets: Buckets, *, compiles: bool, strict: bool) -> None:
-        self.buckets = buckets
-        self.warming_up = False
-        self._met_new = False
-        self._compiles, self._strict = compiles, strict
-        self._seen: set[tuple[object, ...]] = set()
+    """The buckets, and which of them the device has seen."""
+
+    buckets: Buckets
+    compiles: bool
+    strict: bool
+    warming_up: bool = False
+    _seen: set[tuple[object, ...]] = field(default_factory=set)
+    _met_new: bool = False
+
+    def for_warmup(self, buckets: Buckets) -> ShapeGuard:
+        """A guard that pads to `buckets`, and whose shapes count as seen here too."""
+        return replace(self, buckets=buckets, warming_up=True)
 
     def fit(self, need: StepShape) -> StepShape:
         shape = self.buckets.fit(need)
-        if self._compiles:
+        if self.compiles:
             self._notice(shape)
         return shape
-
-    def fit_source(self, need: StepShape) -> StepShape:
-        return StepShape(*self.fit(need)[:2])
 
     def fit_outputs(self, rows: int) -> int:
         return self.buckets.fit_outputs(rows)
@@ -44,9 +49,9 @@ class ShapeGuard:
         } - {("prefill", 0, 0), ("decode", 0, 0)}
         if keys <= self._seen:
             return
-        if self._strict and not self.warming_up:
-            raise DeviceError(f"warmup missed {shape}, and strict_shapes is on")
         if not self.warming_up:
+            if self.strict:
+                raise DeviceError(f"warmup missed {shape}, and strict_shapes is on")
             _log.warning("warmup missed %s: requests will stall while it compiles", shape)
         self._seen |= keys
         self._met_new = True

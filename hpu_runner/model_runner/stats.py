@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
+from itertools import chain
 from typing import Any, Literal
 
 from hpu_runner.forward_meta.shapes import StepShape
-from hpu_runner.model_runner.prepare import Prepared
-from hpu_runner.model_runner.shared_inputs import SharedInputs
+from hpu_runner.model_runner.prepared import PreparedStep
+from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.ops.contract import Backend
 from hpu_runner.profiling.facts import StepFacts
 
@@ -22,20 +24,40 @@ def _kind(need: StepShape) -> Literal["prefill", "decode", "mixed", "idle"]:
     return _KINDS[need.prefill_tokens > 0, need.decode_rows > 0]
 
 
+class Stopwatch:
+    """Adds up the wall time spent inside `with`."""
+
+    __slots__ = ("_began", "seconds")
+
+    def __init__(self) -> None:
+        self.seconds = self._began = 0.0
+
+    def __enter__(self) -> None:
+        self._began = time.perf_counter()
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds += time.perf_counter() - self._began
+
+
 class Stats:
+    """Totals since the last `restart`, which is the end of warmup."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._device_before = dict(backend.counters() or {})
-        self.device_seconds = 0.0  # launching ops and waiting for them; the rest is host work
+        self.restart()
+
+    def restart(self) -> None:
+        self._device_before = dict(self._backend.counters() or {})
+        self.on_device = Stopwatch()  # launching ops and waiting for them; the rest is host work
         self._steps = self._mixed = self._scheduled = self._padded = 0
 
-    def count(self, prepared: Prepared, scheduled: int) -> None:
-        step = prepared.step
-        sent = len(step.meta.positions) + (len(step.source.positions) if step.source else 0)
+    def count(self, prepared: PreparedStep, scheduled: int) -> None:
         self._steps += 1
         self._mixed += _kind(prepared.need) == "mixed"
         self._scheduled += scheduled
-        self._padded += sent - scheduled
+        self._padded -= scheduled
+        for meta in prepared.step.passes.values():
+            self._padded += len(meta.positions)
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {
@@ -54,28 +76,24 @@ class Stats:
         return report
 
 
-def step_facts(prepared: Prepared, inputs: SharedInputs) -> StepFacts:
-    step = prepared.step
-    prefill, decode = step.meta.prefill, step.meta.decode
-    rows, padded_rows = len(prepared.yielding.slots), len(step.pooled.starts) if step.pooled else 0
-    for owners in prepared.scored:
-        rows += len(owners.slots)
-    for output in step.outputs:
-        padded_rows += len(output.rows)
+def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
+    meta = prepared.step.meta
+    prefill, decode = meta.prefill.blocks[0], meta.decode.blocks[0]
+    outputs = list(chain(*prepared.outputs.values()))
     return StepFacts(
         kind=_kind(prepared.need),
         real=prepared.need,
-        padded=step.meta.shape,
-        output_rows=rows,
-        padded_output_rows=padded_rows,
+        padded=meta.shape,
+        output_rows=sum(len(owners.slots) for _, owners in outputs),
+        padded_output_rows=sum(len(output.rows) for output, _ in outputs),
         block_list_lengths=(
             len(prefill.block_list),
             len(prefill.block_indices),
             len(decode.block_list),
             len(decode.block_indices),
         ),
-        running=len(inputs.slot_of),
-        kv_blocks_held=inputs.blocks_held,
-        kv_blocks_total=inputs.tables.pad_block,
+        running=len(table.slot_of),
+        kv_blocks_held=table.blocks_held,
+        kv_blocks_total=table.tables.pad_block,
         new_shape=prepared.new_shape,
     )

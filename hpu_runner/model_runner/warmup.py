@@ -5,16 +5,17 @@ Their requests live in the pad block, so they touch nothing that an engine owns.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.shapes import Buckets, ExactSizes, StepShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, Request
+from hpu_runner.model_runner.checked import Changes, CheckedRequest
 from hpu_runner.model_runner.executor import Executor
-from hpu_runner.model_runner.request_checks import RequestChecker
+from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.sampling_params import SamplingParams
-from hpu_runner.model_runner.stats import Stats
+from hpu_runner.models.info import ModelInfo
 
 _REQUEST_ID = "warmup"
 
@@ -35,36 +36,24 @@ class Pinned(ExactSizes):
 
 @dataclass(frozen=True)
 class WarmupStep:
+    """A batch, and the size to pad it to."""
+
     buckets: Pinned
     batch: ModelForwardBatch
     overlap: bool = False  # leave it unread while the next step is submitted
 
 
-def _sampler_variants() -> Iterator[SamplingParams]:
-    yield SamplingParams()
-    yield SamplingParams(
-        temperature=0.5,
-        top_k=1,
-        top_p=0.5,
-        min_p=0.5,
-        seed=0,
-        repetition_penalty=2,
-        presence_penalty=1,
-        frequency_penalty=1,
-        logit_bias={0: 1},
-        allowed_token_ids=(0,),
-        logprobs=1,
-    )
-
-
 @dataclass(frozen=True)
-class _Planner:
+class _Rehearsal:
+    """Works out the warmup steps for one model and one set of buckets."""
+
     buckets: Buckets
     requests: RequestChecker
+    prompt_end: list[int]  # what this model's prompts must end with
 
     def steps(self) -> list[WarmupStep]:
-        shapes = self.buckets.warmup_shapes()
-        if self.requests.info.pooling:  # such a model never decodes
+        shapes, decodes = self.buckets.warmup_shapes(), self._accepted(self._decode())
+        if not decodes:
             shapes = [*dict.fromkeys(StepShape(*s[:2]) for s in shapes if s.prefill_tokens)]
         if not shapes:
             return []
@@ -74,19 +63,20 @@ class _Planner:
         steps = [self._step(Pinned(shape, min(outputs)), self._plain(shape)) for shape in shapes]
 
         smallest = [shape for shape in shapes if shape.prefill_tokens][-1]
-        for size in outputs:
-            for params in _sampler_variants():
-                steps.append(self._step(Pinned(smallest, size), self._prefill(params)))
-            scored = self._request([0, 0], SamplingParams(prompt_logprobs=1))
-            steps.append(self._step(Pinned(smallest, size), scored))
+        steps += [
+            self._step(Pinned(smallest, size), self._prefill(params, length))
+            for size in outputs
+            for feature in self.requests.features
+            for length, params in feature.warmup()
+        ]
         ready = [step for step in steps if step]
-        return ready if self.requests.info.pooling else ready + self._extras(shapes, min(outputs))
+        return ready + self._extras(shapes, min(outputs)) if decodes else ready
 
     def _extras(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep]:
         """A block copy, then a token fed on the device to each size of decode part."""
         prefill = Pinned([shape for shape in shapes if shape.prefill_tokens][-1], outputs)
         first = self._step(prefill, self._prefill(SamplingParams(ignore_eos=True)))
-        if not first or not self._step(prefill, self._decode()):
+        if not first:
             return []
         steps = [
             replace(first, batch=replace(first.batch, block_copies=[(0, self.requests.num_blocks)]))
@@ -96,12 +86,9 @@ class _Planner:
             steps += [replace(first, overlap=True), WarmupStep(Pinned(shape, outputs), decode)]
         return steps
 
-    def _request(self, prompt: list[int], params: SamplingParams) -> Request:
+    def _prefill(self, params: SamplingParams, length: int = 1) -> Request:
+        prompt = [0] * length + self.prompt_end
         return Request(_REQUEST_ID, prompt, params, [self.requests.num_blocks] * (len(prompt) + 1))
-
-    def _prefill(self, params: SamplingParams) -> Request:
-        start = self.requests.info.decoder_start_token_id
-        return self._request([0] if start is None else [0, start], params)
 
     def _decode(self) -> Request:
         request = self._prefill(SamplingParams())
@@ -111,40 +98,36 @@ class _Planner:
     def _plain(self, shape: StepShape) -> Request:
         return self._prefill(SamplingParams()) if shape.prefill_tokens else self._decode()
 
-    def _step(self, buckets: Pinned, request: Request) -> WarmupStep | None:
+    def _accepted(self, request: Request) -> CheckedRequest | None:
         try:
-            self.requests.check(request)
+            return self.requests.check(request)
         except RequestError:
             return None  # even the smallest such request is refused, so no step like it can come
-        whole_prompt = self.requests.info.has_source and not request.num_computed_tokens
+
+    def _step(self, buckets: Pinned, request: Request) -> WarmupStep | None:
+        if not (checked := self._accepted(request)):
+            return None
         batch = ModelForwardBatch(
             finished_request_ids=[_REQUEST_ID],
             new_requests=[request],
-            num_scheduled_tokens={
-                _REQUEST_ID: len(request.prompt_token_ids) if whole_prompt else 1
-            },
+            num_scheduled_tokens={_REQUEST_ID: max(checked.unsplit - checked.num_computed, 1)},
         )
         return WarmupStep(buckets, batch)
 
 
-def warm_up(executor: Executor, *, show_progress: bool) -> None:
-    shapes, buckets = executor.shapes, executor.shapes.buckets
-    if not (steps := _Planner(buckets, executor.requests).steps()):
+def warm_up(executor: Executor, info: ModelInfo, *, show_progress: bool) -> None:
+    shapes, start = executor.shapes, info.decoder_start_token_id
+    steps = _Rehearsal(shapes.buckets, executor.requests, [] if start is None else [start]).steps()
+    if not steps:
         return
     from tqdm import tqdm
 
-    shapes.warming_up = True
-    try:
-        for step in tqdm(
-            steps, "Warmup", leave=False, delay=1, disable=None if show_progress else True
-        ):
-            shapes.buckets = step.buckets
-            pending = executor.submit(step.batch)
-            if pending and not step.overlap:
-                pending.result()
-    finally:
-        shapes.warming_up, shapes.buckets = False, buckets
-    if _REQUEST_ID in executor.inputs.slot_of:
-        executor.inputs.leave(_REQUEST_ID)
+    for step in tqdm(
+        steps, "Warmup", leave=False, delay=1, disable=None if show_progress else True
+    ):
+        pending = executor.submit(step.batch, shapes.for_warmup(step.buckets))
+        if pending and not step.overlap:
+            pending.result()
+    executor.table.apply(Changes(leaving=set(executor.table.slot_of)))
     executor.backend.fill_blocks([executor.requests.num_blocks], 0.0)
-    executor.stats = Stats(executor.backend)
+    executor.stats.restart()

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias
 
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta
+from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.shapes import Limits
-from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.specs import (
     AttentionSpec,
@@ -156,17 +157,14 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
-        """[T, H] -> [R, H]"""
+    def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
+        """[T, H] -> [R, H]: the output's rows, or with `lengths`, the means of its runs."""
 
     @abstractmethod
-    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
-        """[T, H] -> [R, H]"""
-
-    @abstractmethod
-    def sample(self, logits: Tensor, output: OutputRows) -> Any:
+    def sample(self, logits: Tensor, output: Output) -> Any:
         """Apply `output.sampling` to [R, V] float32, which stays as it is.
 
+        Settings that were not there at `upload` are sent now.
         Returns a handle for `read_samples`, good until the step after the next is uploaded.
         Work for an option that no row uses may be skipped, provided that a plain greedy step, one
         with every option on, and one with `forced` tokens compile all there is for that R.

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from paddle import Tensor
 
 
-def last_token_rows(starts: Ints, lengths: Ints, first_decoder_row: int, decoders: int) -> Ints:
-    """The last token of each encoder row, then each real decoder row."""
-    decoder = np.arange(first_decoder_row, first_decoder_row + decoders, dtype=np.int32)
-    return np.concatenate([starts + lengths - 1, decoder]) if len(starts) else decoder
+def last_token_rows(starts: Ints, lengths: Ints, first_decode_row: int, decodes: int) -> Ints:
+    """The last token of each prefill row, then each real decode row."""
+    decode = np.arange(first_decode_row, first_decode_row + decodes, dtype=np.int32)
+    return np.concatenate([starts + lengths - 1, decode]) if len(starts) else decode
 
 
 def rebuild_padding_v3_1(

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta
-from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.forward_meta.sampling import Samples
+from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import AddNorm, Backend, Embedding, PassOp, RowOp
 from hpu_runner.ops.groups import Group
@@ -111,13 +112,10 @@ class TimedBackend(Backend):
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         self._timed("upload", lambda: self._inner.upload(step, overlapped=overlapped), _unknown)()
 
-    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
+    def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         return self._timed("gather_rows", self._inner.gather_rows, _unknown)(hidden, output)
 
-    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
-        return self._timed("pool_rows", self._inner.pool_rows, _unknown)(hidden, pooled)
-
-    def sample(self, logits: Tensor, output: OutputRows) -> Any:
+    def sample(self, logits: Tensor, output: Output) -> Any:
         cost = 4 * logits.shape[0] * logits.shape[1], 0
         return self._timed("sample", self._inner.sample, lambda *_: cost)(logits, output)
 

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.build import Rows, Tables, build_forward_meta, needed_shape
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
+from hpu_runner.forward_meta.sampling import SamplingMeta
 from hpu_runner.forward_meta.shapes import Limits, StepShape
-from hpu_runner.forward_meta.step import OutputRows, SamplingMeta, Step
+from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.specs import CacheShape, NormSpec, Projection
 
@@ -57,11 +58,13 @@ class Bench:
         self._blocks = SLOTS * limits.max_blocks_per_seq
         self.tables = Tables(
             token_ids=self.random.integers(0, VOCAB, (SLOTS, limits.max_model_len), np.int32),
-            block_tables=self.random.permutation(self._blocks).astype(np.int32).reshape(SLOTS, -1),
-            source_lens=np.zeros(SLOTS, np.int32),
+            block_tables=self.random.permutation(self._blocks)
+            .astype(np.int32)
+            .reshape(1, SLOTS, -1),
             block_size=limits.block_size,
             pad_block=self._blocks,
         )
+        self.source_lens = np.zeros(SLOTS, np.int32)
 
     # Weights and inputs.
 
@@ -92,7 +95,7 @@ class Bench:
         if meta is None:
             return values
         prefill = np.arange(meta.prefill.token_counts.sum())
-        decode = meta.prefill.num_tokens + np.arange(len(meta.decode.batch_ids))
+        decode = meta.prefill.num_tokens + np.arange(len(meta.decode.slots))
         real: Floats = values[np.concatenate([prefill, decode])]
         return real
 
@@ -114,31 +117,20 @@ class Bench:
             strips = [int(part.block_counts(size).max(initial=0)) + 1 for part in parts]
             decoding = (0, 0) if source else (shape.decode_rows + 2, strips[1])
             shape = StepShape(shape.prefill_tokens + 3, strips[0], *decoding)
-        return build_forward_meta(self.tables, parts[0], parts[1], shape)
+        meta = build_forward_meta(self.tables, parts[0], parts[1], shape)
+        for part in (meta.prefill, meta.decode):
+            part.source_lens = self.source_lens[part.slots]
+        return meta
 
     def upload(self, prefill: Sequence[Run] = (), decode: Sequence[Run] = ()) -> ForwardMeta:
         meta = self.meta(prefill, decode)
-        self.backend.upload(Step(meta))
+        self.backend.upload(Step({FORWARD: meta}))
         return meta
 
     def pad(self, values: Sequence[int], padding: int) -> Ints:
         return ints([*values, *[padding] * (2 * self.padded)])
 
-    def output(self, rows: Sequence[int]) -> OutputRows:
+    def output(self, rows: Sequence[int], *, feeds: bool = False) -> Output:
         """Plain greedy, until a case turns options on."""
         padded = self.pad(rows, 0)
-
-        def column(value: float) -> Floats:
-            return np.full(len(padded), value, np.float32)
-
-        sampling = SamplingMeta(
-            temperature=column(0),
-            top_k=np.zeros_like(padded),
-            top_p=column(1),
-            min_p=column(0),
-            repetition_penalty=column(1),
-            presence_penalty=column(0),
-            frequency_penalty=column(0),
-            noise=column(0),
-        )
-        return OutputRows(padded, sampling)
+        return Output(padded, SamplingMeta.greedy(len(padded)), feeds=feeds)

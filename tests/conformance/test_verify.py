@@ -142,8 +142,8 @@ def ignoring(option, value):
 
 def padding_into_block_0(upload, step):
     padding = step.meta.cache_slots == step.meta.cache_slots.max()
-    if step.meta.decode.total_batch > len(step.meta.decode.batch_ids):
-        step.meta.cache_slots[padding] = step.meta.cache_slots[0]
+    if step.meta.decode.total_batch > len(step.meta.decode.slots):
+        step.meta.cache_slots[padding] = step.meta.cache_slots[0, 0]
     upload(step)
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hpu_runner.forward_meta.step import Step
+from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.specs import AttentionSpec, CacheShape, KeyValueSpec, NormSpec, Rotary, Span
 from tests.support import cpu
 from tests.support.cpu import Requests, assert_same_bits, normal, projection
@@ -134,5 +134,5 @@ def test_a_copied_block_serves_another_request(make, rng):
     backend, x = make("bfloat16"), normal(rng, 1, 21, HIDDEN).repeat(2, 0)
     op, requests = set_up(backend, attention_spec(rng, 2, 1, 8), [21, 21])
     whole = requests.run(op, x, [(0, 0, 21)])
-    backend.upload(Step(requests.meta(), block_copies=requests.tables.block_tables.T))
+    backend.upload(Step({FORWARD: requests.meta()}, block_copies=requests.tables.block_tables[0].T))
     assert_same_bits(requests.run(op, x, decodes=[(1, 20)]), whole[20:])

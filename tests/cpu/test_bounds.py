@@ -8,7 +8,8 @@ import paddle
 import pytest
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.step import OutputRows, SamplingMeta, Step, TokenTable
+from hpu_runner.forward_meta.sampling import SamplingMeta, TokenTable
+from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops import specs
 from tests.support.cpu import Requests, normal, projection, run
 
@@ -33,12 +34,12 @@ def step(make, rng):
         specs.EmbeddingSpec(normal(rng, 50, 4), 0, normal(rng, 20, 4), normal(rng, 2, 4))
     )
     attend, requests = backend.attention(attention_spec(rng)), Requests(backend, SHAPE, [12] * 3)
-    requests.tables.token_types = requests.tables.token_ids % 2
 
     def changed_step(change):
         meta = requests.meta([(0, 0, 5), (1, 2, 3)], [(2, 9)])
+        meta.token_types = meta.token_ids % 2
         change(meta)
-        backend.upload(Step(meta))
+        backend.upload(Step({FORWARD: meta}))
         attend(embed(meta.ids_remove_padding, meta), meta)
 
     return changed_step
@@ -65,7 +66,8 @@ def step(make, rng):
 )
 def test_the_first_value_out_of_range_is_refused(step, field, value, message):
     def change(meta):
-        getattr(meta if hasattr(meta, field) else meta.prefill, field)[-1] = value
+        owner = next(o for o in (meta, meta.prefill, *meta.prefill.blocks) if hasattr(o, field))
+        getattr(owner, field)[..., -1] = value
 
     with pytest.raises(ValueError, match=message):
         step(change)
@@ -75,14 +77,19 @@ def test_garbled_steps_run_or_are_refused(step, rng):
     """It takes `make sanitize` to see an overrun that does not crash."""
 
     def garble(meta):
-        owner = rng.choice([meta, meta.prefill, meta.decode])
+        owner = rng.choice(
+            [meta, meta.prefill, meta.decode, *meta.prefill.blocks, *meta.decode.blocks]
+        )
         arrays = [
             f.name for f in fields(owner) if isinstance(getattr(owner, f.name, 0), np.ndarray)
         ]
         name = rng.choice(arrays)
         array = getattr(owner, name).copy()
-        array[rng.integers(len(array))] = rng.choice([-(2**31), -1, 0, 1, 3, 9, 11, 39, 2**31 - 1])
-        setattr(owner, name, np.resize(array, len(array) + rng.choice([-1, 0, 0, 0, 1])))
+        array[..., rng.integers(array.shape[-1])] = rng.choice(
+            [-(2**31), -1, 0, 1, 3, 9, 11, 39, 2**31 - 1]
+        )
+        shape = (*array.shape[:-1], array.shape[-1] + rng.choice([-1, 0, 0, 0, 1]))
+        setattr(owner, name, np.resize(array, shape))
 
     ran = 0
     for _ in range(1000):
@@ -132,7 +139,7 @@ def test_blocks_outside_the_cache_are_refused(make):
         with pytest.raises(ValueError, match="outside the cache"):
             backend.fill_blocks([block], 0.0)
         with pytest.raises(ValueError, match="outside the cache"):
-            backend.upload(Step(requests.meta(), block_copies=np.int32([[0, block]])))
+            backend.upload(Step({FORWARD: requests.meta()}, block_copies=np.int32([[0, block]])))
     with pytest.raises(ConfigError, match="no room"):
         backend.allocate_cache(SHAPE, 2**50)
 
@@ -154,4 +161,4 @@ def test_sampling_options_that_do_not_fit_are_refused(make, rng, changes):
     for name, value in changes.items():
         setattr(meta, name, value)
     with pytest.raises(ValueError):
-        backend.sample(backend.from_host(normal(rng, 1, 5)), OutputRows(np.int32([0]), meta))
+        backend.sample(backend.from_host(normal(rng, 1, 5)), Output(np.int32([0]), meta))

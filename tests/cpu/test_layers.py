@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hpu_runner.forward_meta.step import PooledRows
+from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec
 from tests.support import cpu
 from tests.support.cpu import Requests, assert_same_bits, normal, projection, run
@@ -31,8 +31,9 @@ def test_embedding_and_its_tied_head(make, rng, width, hidden):
     op = backend.embedding(EmbeddingSpec(tokens, 6, positions, types))
     requests = Requests(backend, CacheShape(1, 1, 2), [60])
     requests.tables.token_ids[0] = np.arange(60) - 1
-    requests.tables.token_types = requests.tables.token_ids % 2
-    meta = requests.upload([(0, 0, 60)])
+    meta = requests.meta([(0, 0, 60)])
+    meta.token_types = meta.token_ids % 2
+    backend.upload(Step({FORWARD: meta}))
 
     expected = positions + types[meta.token_types]
     expected[7:44] += tokens  # the ids before and after are another rank's
@@ -89,5 +90,7 @@ def test_experts_give_the_same_bits_in_any_company(make, rng, width):
 
 def test_pooling(make, rng):
     backend, x = make(), normal(rng, 30, 7)
-    pooled = run(backend, backend.pool_rows, x, PooledRows(np.int32([4, 0]), np.int32([26, 1])))
+    pooled = run(
+        backend, backend.gather_rows, x, Output(np.int32([4, 0]), lengths=np.int32([26, 1]))
+    )
     np.testing.assert_allclose(pooled, [np.float64(x[4:]).mean(0), x[0]], atol=1e-6)

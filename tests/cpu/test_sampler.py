@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hpu_runner.forward_meta.step import FAILED, OutputRows, SamplingMeta, TokenTable
+from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta, TokenTable
+from hpu_runner.forward_meta.step import Output
 from hpu_runner.ops.reference import sampler as reference
 from tests.support.cpu import normal
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("every_path")
 
 def sample(backend, logits, meta):
     tensor = backend.from_host(logits)
-    output = OutputRows(np.zeros(len(logits), np.int32), meta)
+    output = Output(np.zeros(len(logits), np.int32), meta)
     samples = backend.read_samples(backend.sample(tensor, output))
     np.testing.assert_array_equal(backend.to_host(tensor), logits)
     return samples

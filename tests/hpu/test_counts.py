@@ -104,7 +104,7 @@ def test_block_lists_longer_than_the_cache_and_than_any_strip(checkpoint, tmp_pa
         results = engine.generate(prompts, GREEDY)
         assert_greedy_as_reference(reference, prompts[::5], results[::5])
         assert_compiled_nothing(engine)
-    assert len(runner_of(engine).forward_meta.decode.block_list) > 10 * 32
+    assert len(runner_of(engine).forward_meta.decode.blocks[0].block_list) > 10 * 32
 
 
 def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, caplog):

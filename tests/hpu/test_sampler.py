@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from hpu_runner.forward_meta.build import Rows, Tables, build_forward_meta
+from hpu_runner.forward_meta.sampling import SamplingMeta, TokenTable
 from hpu_runner.forward_meta.shapes import Limits, StepShape
-from hpu_runner.forward_meta.step import OutputRows, SamplingMeta, Step, TokenTable
+from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.hpu.draw import CANDIDATES
 from hpu_runner.ops.reference import sampler as reference
@@ -23,9 +24,11 @@ def backend():
 
 def sample(backend, logits, meta):
     nothing = np.zeros((1, 1), np.int32)
-    tables = Tables(nothing, nothing, nothing[0], block_size=8, pad_block=0)
-    output = OutputRows(np.zeros(ROWS, np.int32), meta)
-    backend.upload(Step(build_forward_meta(tables, Rows(), Rows(), StepShape(8, 1)), [output]))
+    tables = Tables(nothing, nothing[None], block_size=8, pad_block=0)
+    output = Output(np.zeros(ROWS, np.int32), meta)
+    backend.upload(
+        Step({FORWARD: build_forward_meta(tables, Rows(), Rows(), StepShape(8, 1))}, [output])
+    )
     return backend.read_samples(backend.sample(backend._device.put(logits), output))
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from hpu_runner.model_runner.sampler import noise
+from hpu_runner.model_runner.features.sampling import noise
 from tests.support.driving import finish, make_runner, prompt_of, request
 
 PROMPT = prompt_of(12)

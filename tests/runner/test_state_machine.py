@@ -54,6 +54,8 @@ class Model:
         running |= {name: Known(saved.pop(name, ()), blocks=1) for name in join}
         if not (grow | run.keys()) <= running.keys() or sum(run.values()) > BUDGET:
             return None
+        if any(running[name].blocks > 1 for name in grow):  # it has these blocks already
+            return None
         running |= {name: replace(running[name], blocks=5) for name in grow}
         model = Model(running, saved)
         return model if all(1 <= n <= model.ready(name) for name, n in run.items()) else None

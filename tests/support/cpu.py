@@ -7,7 +7,7 @@ import numpy as np
 
 from hpu_runner.forward_meta.build import Rows, Tables, build_forward_meta, needed_shape
 from hpu_runner.forward_meta.shapes import StepShape
-from hpu_runner.forward_meta.step import Step
+from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.specs import Projection
 
 ACTIVATIONS = {
@@ -80,11 +80,11 @@ class Requests:
         rng = np.random.default_rng(0)
         self.tables = Tables(
             token_ids=rng.integers(0, 50, (len(lengths), max(lengths)), np.int32),
-            block_tables=np.int32(rng.permutation(self.blocks).reshape(-1, width)),
-            source_lens=np.int32(source_lens or [0] * len(lengths)),
+            block_tables=np.int32(rng.permutation(self.blocks).reshape(1, -1, width)),
             block_size=size,
             pad_block=self.blocks,
         )
+        self.source_lens = np.int32(source_lens or [0] * len(lengths))
         backend.allocate_cache(shape, self.blocks)
         backend.fill_blocks(range(self.blocks + 1), math.nan)
 
@@ -93,11 +93,14 @@ class Requests:
         prefill, decode = _rows(chunks), _rows([(*row, 1) for row in decodes])
         need = needed_shape(prefill, decode, self.tables.block_size)
         shape = StepShape(*(size + padding for size in need))
-        return build_forward_meta(self.tables, prefill, decode, shape)
+        meta = build_forward_meta(self.tables, prefill, decode, shape)
+        for part in (meta.prefill, meta.decode):
+            part.source_lens = self.source_lens[part.slots]
+        return meta
 
     def upload(self, *args, **kwargs):
         meta = self.meta(*args, **kwargs)
-        self.backend.upload(Step(meta))
+        self.backend.upload(Step({FORWARD: meta}))
         return meta
 
     def run(self, op, inputs, chunks=(), decodes=(), padding=0):

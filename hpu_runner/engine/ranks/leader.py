@@ -19,10 +19,10 @@ from hpu_runner.engine.ranks import follower
 from hpu_runner.engine.ranks.replicas import ReplicaBatches
 from hpu_runner.errors import DeviceError
 from hpu_runner.model_runner.batch import ModelRunnerOutput
+from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.lockstep import launched_rank
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
-from hpu_runner.model_runner.schedule import AnyBatch
 from hpu_runner.ops.groups import Ranks, free_port
 
 _EXIT_SECONDS = 10

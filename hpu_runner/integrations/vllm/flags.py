@@ -14,7 +14,7 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from hpu_runner import ConfigError
-from hpu_runner.forward_meta.step import MAX_LOGPROBS
+from hpu_runner.forward_meta.sampling import MAX_LOGPROBS
 
 _logger = init_logger("vllm.hpu_runner")
 

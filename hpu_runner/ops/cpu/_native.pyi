@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
-from hpu_runner.forward_meta.step import Samples, SamplingMeta
+from hpu_runner.forward_meta.sampling import Samples, SamplingMeta
 
 def supported_paths() -> list[str]:
     """The instruction-set paths that this CPU can run, fastest first."""
@@ -118,9 +118,9 @@ class Attention(Op):
     ) -> None: ...
 
 class Pass:
-    """A checked copy of `meta`."""
+    """A checked copy of `meta`, with the blocks of one cache group."""
 
-    def __init__(self, meta: ForwardMeta, block_size: int, /) -> None: ...
+    def __init__(self, meta: ForwardMeta, group: int, block_size: int, /) -> None: ...
 
 class Program:
     """Instructions are (op, inputs, outputs), with operands numbered as `run`'s buffers are."""

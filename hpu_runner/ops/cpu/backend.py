@@ -8,8 +8,9 @@ import numpy as np
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
-from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.sampling import Samples
+from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
 from hpu_runner.ops.cpu import _native, collectives, host, layers
@@ -18,6 +19,7 @@ from hpu_runner.ops.cpu.launcher import Launcher
 from hpu_runner.ops.cpu.packing import Packer
 from hpu_runner.ops.cpu.tensors import Results, view, wrap
 from hpu_runner.ops.groups import Group
+from hpu_runner.ops.host_feed import HostFeed
 
 # A step's buffers together hold less than this many matrices of its widest layer's size.
 _LIVE_MATRICES = 8
@@ -39,8 +41,7 @@ class CpuBackend(Backend):
         self._pack = Packer(self._machine, self._cache, options)
         self._add = _native.Add(self._machine)
         self._ids, self._rows = Results(np.int32), Results()
-        self._first_output: OutputRows | None = None
-        self._last_tokens: Ints = np.empty(0, np.int32)
+        self._feed = HostFeed()
         self._widest_layer = self._widest_head = 0
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
@@ -111,34 +112,24 @@ class CpuBackend(Backend):
 
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         self._launcher.step += 1
-        if step.source:
-            self._upload_pass(step.source)
-        self._upload_pass(step.meta)
+        for meta in step.passes.values():
+            meta.device = _native.Pass(meta, 0, self._block_size)
+            meta.ids_remove_padding = self._ids.take(meta.token_ids.shape, self._launcher.step)
+            view(meta.ids_remove_padding)[:] = self._feed.token_ids(meta)
         if len(step.block_copies):
             self._cache.copy(step.block_copies)
-        self._first_output = step.outputs[0] if step.outputs else None
 
-    def _upload_pass(self, meta: ForwardMeta) -> None:
-        meta.device = _native.Pass(meta, self._block_size)
-        meta.ids_remove_padding = self._ids.take(meta.token_ids.shape, self._launcher.step)
-        ids = view(meta.ids_remove_padding)
-        ids[:] = meta.token_ids
-        if meta.feed_rows is not None:
-            fed = np.flatnonzero(meta.feed_rows >= 0)
-            ids[meta.prefill.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
-
-    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
+    def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         states = view(hidden)
+        if output.lengths is not None:
+            runs = zip(output.rows, output.rows + output.lengths, strict=True)
+            return wrap(np.stack([states[np.arange(*run)].mean(axis=0) for run in runs]))
         rows = self._rows.take((len(output.rows), states.shape[1]), self._launcher.step)
         states.take(output.rows, 0, view(rows))
         return rows
 
-    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
-        states = view(hidden)
-        runs = zip(pooled.starts, pooled.starts + pooled.lengths, strict=True)
-        return wrap(np.stack([states[np.arange(*run)].mean(axis=0) for run in runs]))
-
-    def sample(self, logits: Tensor, output: OutputRows) -> Samples:
+    def sample(self, logits: Tensor, output: Output) -> Samples:
+        assert output.sampling
         rows, top = len(output.rows), output.sampling.num_logprobs
         samples = Samples(np.empty(rows, np.int32))
         if top is not None:
@@ -146,8 +137,7 @@ class CpuBackend(Backend):
             samples.top_tokens = np.zeros((rows, top), np.int32)
             samples.top_logprobs = np.zeros((rows, top), np.float32)
         _native.sample(self._machine, view(logits), output.sampling, samples)
-        if output is self._first_output:
-            self._last_tokens = samples.tokens.copy()
+        self._feed.keep(output, samples)
         return samples
 
     def read_samples(self, handle: Samples) -> Samples:

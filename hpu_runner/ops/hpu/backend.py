@@ -11,7 +11,8 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Floats
-from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.forward_meta.sampling import Samples
+from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
 from hpu_runner.ops.groups import Group
@@ -36,9 +37,11 @@ class _ReadsInputs(Protocol):
 _Op = TypeVar("_Op", bound=_ReadsInputs)
 
 
-class _Output(NamedTuple):
-    gather: Gather
-    sampling: Sampling
+class _OutputInputs(NamedTuple):
+    """An output's share of the step's upload."""
+
+    gather: Gather | Pool
+    sampling: Sampling | None
 
 
 class HpuBackend(Backend):
@@ -126,40 +129,39 @@ class HpuBackend(Backend):
 
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         packet, most_rows = Packet(self._device), self.options.limits.max_output_rows
-        passes = [step.source, step.meta] if step.source else [step.meta]
+        passes = list(step.passes.values())
         ids = [packet.ints(meta.token_ids) for meta in passes]
+        fed = [self._feed.request(packet, meta) for meta in passes]
         for meta in passes:
             meta.device = PassInputs(meta, packet, self._cache, self._has_source)
             for op in self._readers.values():
                 op.request(meta.device)
         for output in step.outputs:
-            feed = self._feed if output is step.outputs[0] else None
-            output.device = _Output(
-                Gather(packet, output.rows, most_rows), Sampling(packet, output.sampling, feed)
+            output.device = _OutputInputs(
+                Gather(packet, output.rows, most_rows)
+                if output.lengths is None
+                else Pool(packet, output.rows, output.lengths, most_rows),
+                self._sampling(packet, output),
             )
-        if step.pooled:
-            step.pooled.device = Pool(packet, step.pooled, most_rows)
         copies = self._cache.plan_copies(packet, step.block_copies)
-        fed = self._feed.plan(packet, step.meta)
 
         packet.send(blocking=not overlapped)
 
         self._cache.copy(copies)
-        for meta, field in zip(passes, ids, strict=True):
-            meta.ids_remove_padding = field.tensor
-        if fed:
-            step.meta.ids_remove_padding = self._feed.fill_in(step.meta.ids_remove_padding, fed)
+        for meta, field, index in zip(passes, ids, fed, strict=True):
+            meta.ids_remove_padding = self._feed.fill_in(field.tensor, index)
 
-    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
-        gather: Gather = output.device.gather
-        return gather(hidden)
+    def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
+        inputs: _OutputInputs = output.device
+        return inputs.gather(hidden)
 
-    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
-        pool: Pool = pooled.device
-        return pool(hidden)
-
-    def sample(self, logits: Tensor, output: OutputRows) -> Report:
-        sampling: Sampling = output.device.sampling
+    def sample(self, logits: Tensor, output: Output) -> Report:
+        sampling: Sampling | None = output.device.sampling
+        if sampling is None:
+            packet = Packet(self._device)
+            sampling = self._sampling(packet, output)
+            packet.send(blocking=False)
+        assert sampling
         return sampling.run(logits)
 
     def read_samples(self, handle: Report) -> Samples:
@@ -173,6 +175,10 @@ class HpuBackend(Backend):
 
     def synchronize(self) -> None:
         self._device.wait()
+
+    def _sampling(self, packet: Packet, output: Output) -> Sampling | None:
+        feed = self._feed if output.feeds else None
+        return Sampling(packet, output.sampling, feed) if output.sampling else None
 
     def _reading(self, op: _Op) -> _Op:
         self._readers[op.kind] = op

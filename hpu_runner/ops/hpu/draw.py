@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from hpu_runner.forward_meta.step import SamplingMeta
+from hpu_runner.forward_meta.sampling import SamplingMeta
 from hpu_runner.ops.hpu.device import Array, Device, Field, Packet
 
 CANDIDATES = 4096  # top-k and top-p keep at most this many of the likeliest tokens

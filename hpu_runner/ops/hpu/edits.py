@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Ints
-from hpu_runner.forward_meta.step import SamplingMeta, TokenTable
+from hpu_runner.forward_meta.sampling import SamplingMeta, TokenTable
 from hpu_runner.ops.hpu.device import Array, Field, Packet
 
 _ENTRIES_PER_ROW = 256

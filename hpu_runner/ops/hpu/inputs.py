@@ -44,7 +44,7 @@ class PassInputs:
 
     def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
         self.packet, self.cache = packet, cache
-        self._meta = (meta.positions, meta.token_types, meta.cache_slots)
+        self._meta = (meta.positions, meta.token_types, meta.cache_slots[0])
         self.prefill, self.decode = (
             PartInputs(part, meta, at, packet, cache, has_source) if part.num_tokens else None
             for part, at in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens))
@@ -72,10 +72,11 @@ class PartInputs:
         self.size = part.num_tokens
         self._part, self._packet, self._cache = part, packet, cache
         self._has_source = has_source or np.count_nonzero(part.source_lens) > 0
-        self._positions, self._slots = meta.positions[self.tokens], meta.cache_slots[self.tokens]
+        self._view, self._positions = part.blocks[0], meta.positions[self.tokens]
+        self._slots = meta.cache_slots[0, self.tokens]
         self._memo: dict[Hashable, Any] = {}
 
-        count = len(part.block_list) // part.strip
+        count = len(self._view.block_list) // part.strip
         # Warmup's batches never fill a second strip, so each size's first step runs one twice.
         rehearse = packet.device.first_time(("strips", self.size)) and count == 1
         self._strips = [slice(w * part.strip, (w + 1) * part.strip) for w in range(count)]
@@ -118,7 +119,7 @@ class PartInputs:
 
     @functools.cached_property
     def read_indices(self) -> list[Field]:
-        blocks = self._part.block_list
+        blocks = self._view.block_list
         return [self._packet.ints(self._cache.block_index(blocks[w])) for w in self._strips]
 
     @functools.cached_property
@@ -152,7 +153,7 @@ class PartInputs:
     @functools.cached_property
     def _first_blocks(self) -> Ints:
         """[n] where in the block list each token's request starts."""
-        return self._per_token(self._part.block_starts)
+        return self._per_token(self._view.block_starts)
 
     def _per_token(self, per_row: Ints) -> Ints:
         real = np.repeat(per_row, self._part.token_counts)
@@ -169,18 +170,23 @@ class PartInputs:
     @functools.cached_property
     def block_strips(self) -> list[BlockStrip]:
         part, size, ints = self._part, self._cache.block_size, self._packet.ints
-        starts = part.block_starts.astype(np.intp)
-        stops = starts + part.block_counts
+        starts = self._view.block_starts.astype(np.intp)
+        stops = starts + self._view.block_counts
         first = None
         if self._has_source:  # a block of nothing but source text counts as padding
             skipped, slots = np.divmod(np.minimum(part.source_lens, part.context_lens), size)
             starts += skipped
-            first = np.zeros_like(part.block_list)
+            first = np.zeros_like(self._view.block_list)
             first[starts] = slots
 
         # The list is runs of padding and of a row's blocks, in turn.
         edges = np.empty(2 * len(starts) + 2, np.intp)
-        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, stops, len(part.block_list)
+        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = (
+            0,
+            starts,
+            stops,
+            len(self._view.block_list),
+        )
         lengths = edges[1:] - edges[:-1]
         runs = np.empty((2, len(lengths)), np.int32)
         # Padding keeps its first slot open: a closed block gives NaN, which reaches every row.
@@ -190,7 +196,7 @@ class PartInputs:
         end[stops - 1] = part.context_lens % size + 1
         return [
             BlockStrip(
-                ints(part.block_list[w]),
+                ints(self._view.block_list[w]),
                 ints(groups[w]),
                 Opening(None if first is None else ints(first[w]), ints(end[w])),
             )

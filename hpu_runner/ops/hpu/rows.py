@@ -11,7 +11,6 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Ints
-from hpu_runner.forward_meta.step import PooledRows
 from hpu_runner.ops.hpu.device import Packet
 
 
@@ -20,6 +19,8 @@ def _widened(values: Ints, rows: int, fill: int) -> Ints:
 
 
 class Gather:
+    """Picks rows."""
+
     def __init__(self, packet: Packet, rows: Ints, most_rows: int) -> None:
         self._count, self._index = len(rows), packet.ints(_widened(rows, most_rows, 0))
 
@@ -28,10 +29,12 @@ class Gather:
 
 
 class Pool:
-    def __init__(self, packet: Packet, pooled: PooledRows, most_rows: int) -> None:
-        starts = _widened(pooled.starts, most_rows, 0)[:, None]
-        lengths = _widened(pooled.lengths, most_rows, 1)[:, None]
-        self._device, self._count = packet.device, len(pooled.starts)
+    """Averages runs of rows."""
+
+    def __init__(self, packet: Packet, starts: Ints, lengths: Ints, most_rows: int) -> None:
+        self._device, self._count = packet.device, len(starts)
+        starts = _widened(starts, most_rows, 0)[:, None]
+        lengths = _widened(lengths, most_rows, 1)[:, None]
         self._starts, self._ends = packet.ints(starts), packet.ints(starts + lengths)
         self._lengths = packet.floats(lengths)
 

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.forward_meta.step import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
+from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
 from hpu_runner.ops.hpu.device import Device, Field, Packet
 from hpu_runner.ops.hpu.draw import Draw, count, take
 from hpu_runner.ops.hpu.edits import Edits
@@ -98,18 +98,17 @@ class TokenFeed:
             index = self._device.arange(rows)
             self._device.vendor.index_copy_(self._tokens, index, tokens.reshape([rows]), 0)
 
-    def plan(self, packet: Packet, meta: ForwardMeta) -> Field | None:
+    def request(self, packet: Packet, meta: ForwardMeta) -> Field | None:
         """[T] where in the buffer each token is. Each T's first step compiles this, fed or not."""
         if not meta.decode.num_tokens:
             return None
         rehearse = self._device.first_time(("feed", len(meta.token_ids)))
         if meta.feed_rows is None and not rehearse:
             return None
-        index = np.full_like(meta.token_ids, self._rows)
-        if meta.feed_rows is not None:
-            fed = np.flatnonzero(meta.feed_rows >= 0)
-            index[meta.prefill.num_tokens + fed] = meta.feed_rows[fed]
-        return packet.ints(index)
+        rows = np.full_like(meta.token_ids, -1) if meta.feed_rows is None else meta.feed_rows
+        return packet.ints(np.where(rows < 0, self._rows, rows))
 
-    def fill_in(self, ids: Tensor, index: Field) -> Tensor:
+    def fill_in(self, ids: Tensor, index: Field | None) -> Tensor:
+        if index is None:
+            return ids
         return paddle.add(ids, paddle.index_select(self._tokens, index.tensor).cast("int32"))

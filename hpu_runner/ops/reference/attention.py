@@ -68,7 +68,7 @@ class CacheWriter:
         if self.norm:
             keys, _ = self.norm(keys)
         keys = _rotate(keys, self.rotary, meta.positions)
-        self.cache.write(self.layer, meta.cache_slots, keys, values)
+        self.cache.write(self.layer, meta.cache_slots[0], keys, values)
         return x
 
 
@@ -93,7 +93,7 @@ class Attention:
 
         attended = np.zeros_like(rotated)  # padding stays zero
         for part, first in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens)):
-            for row in range(len(part.batch_ids)):
+            for row in range(len(part.slots)):
                 start = first + part.token_starts[row]
                 tokens = slice(start, start + part.token_counts[row])
                 attended[tokens] = self._attend(rotated[tokens], meta.positions[tokens], part, row)
@@ -104,7 +104,8 @@ class Attention:
         source = part.source_lens[row]
         first, end = (source, positions[-1] + 1) if self.span is Span.CAUSAL else (0, source)
         key_positions = np.arange(first, end, dtype=np.int32)
-        table = part.block_list[part.block_starts[row] :][: part.block_counts[row]]
+        view = part.blocks[0]
+        table = view.block_list[view.block_starts[row] :][: view.block_counts[row]]
         keys, values = (
             floats(np.repeat(x, self.heads // x.shape[1], axis=1).swapaxes(0, 1))  # [Nq, K, D]
             for x in self.cache.read(self.layer, table, key_positions)

@@ -11,10 +11,12 @@ from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats
-from hpu_runner.forward_meta.step import OutputRows, PooledRows, Samples, Step
+from hpu_runner.forward_meta.sampling import Samples
+from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
 from hpu_runner.ops.groups import Group
+from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.reference import layers, sampler
 from hpu_runner.ops.reference.attention import Attention, Cache, CacheWriter
 from hpu_runner.ops.reference.layers import floats, ints, take
@@ -26,8 +28,7 @@ class ReferenceBackend(Backend):
             raise ConfigError("the reference back end does not quantize; use --backend cpu")
         super().__init__(options)
         self._cache = Cache(options.limits.block_size)
-        self._first_output: OutputRows | None = None
-        self._last_tokens = np.zeros(0, np.int32)
+        self._feed = HostFeed()
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         return layers.Embedding(spec, self.options.dtype)
@@ -90,25 +91,19 @@ class ReferenceBackend(Backend):
 
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         self._cache.copy(step.block_copies)
-        for meta in filter(None, (step.source, step.meta)):
-            ids = meta.token_ids.copy()
-            if meta.feed_rows is not None:
-                fed = np.flatnonzero(meta.feed_rows >= 0)
-                ids[meta.prefill.num_tokens + fed] = self._last_tokens[meta.feed_rows[fed]]
-            meta.ids_remove_padding = ints(ids)
-        self._first_output = step.outputs[0] if step.outputs else None
+        for meta in step.passes.values():
+            meta.ids_remove_padding = ints(self._feed.token_ids(meta).copy())
 
-    def gather_rows(self, hidden: Tensor, output: OutputRows) -> Tensor:
-        return take(hidden, output.rows)
-
-    def pool_rows(self, hidden: Tensor, pooled: PooledRows) -> Tensor:
-        runs = zip(pooled.starts, pooled.lengths, strict=True)
+    def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
+        if output.lengths is None:
+            return take(hidden, output.rows)
+        runs = zip(output.rows, output.lengths, strict=True)
         return paddle.stack([take(hidden, at + np.arange(n)).mean(axis=0) for at, n in runs])
 
-    def sample(self, logits: Tensor, output: OutputRows) -> Samples:
+    def sample(self, logits: Tensor, output: Output) -> Samples:
+        assert output.sampling
         samples = sampler.sample(logits.numpy(), output.sampling)
-        if output is self._first_output:
-            self._last_tokens = samples.tokens.copy()
+        self._feed.keep(output, samples)
         return samples
 
     def read_samples(self, handle: Samples) -> Samples:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import Floats, Ints
-from hpu_runner.forward_meta.step import FAILED, Samples, SamplingMeta, TokenTable
+from hpu_runner.forward_meta.sampling import FAILED, Samples, SamplingMeta, TokenTable
 
 Row = NDArray[np.float64]  # [V]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.forward_meta.step import Step
+from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.specs import (
     AttentionSpec,
     CacheShape,
@@ -78,20 +78,23 @@ class _Layer:
 
 def _serving(bench: Bench) -> Iterator[tuple[str, Step]]:
     """Six requests, through every kind of step that an engine schedules."""
-    z, blocks = bench.limits.block_size, bench.tables.block_tables
+    z, blocks = bench.limits.block_size, bench.tables.block_tables[0]
     blocks[[3, 4], 0] = blocks[2, 0]
-    yield "prefill", Step(bench.meta([(0, 0, z + 3), (1, 0, 1)]))
+    yield "prefill", Step({FORWARD: bench.meta([(0, 0, z + 3), (1, 0, 1)])})
     # Requests 3 and 4 read the block that request 2 fills in this very step.
     chunks = [(3, z, 5), (0, z + 3, z + 33), (2, 0, 2 * z)]
-    yield "mixed", Step(bench.meta(chunks, [(4, z, 1), (1, 1, 1)]))
+    yield "mixed", Step({FORWARD: bench.meta(chunks, [(4, z, 1), (1, 1, 1)])})
     ends = [2 * z + 36, 2, 2 * z, z + 5, z + 1]
-    yield "decode", Step(bench.meta([], [(slot, end, 1) for slot, end in enumerate(ends)]))
+    yield (
+        "decode",
+        Step({FORWARD: bench.meta([], [(slot, end, 1) for slot, end in enumerate(ends)])}),
+    )
     # Request 5 takes over from request 3, as a beam does.
     used = (z + 5) // z + 1
     blocks[5, : max(used - 2, 0)] = blocks[3, : max(used - 2, 0)]
     copies = ints(blocks[[3, 5], used - 2 : used].T.tolist())
     meta = bench.meta([], [(5, z + 6, 1), (3, z + 6, 1)])
-    yield "block copies", Step(meta, block_copies=copies)
+    yield "block copies", Step({FORWARD: meta}, block_copies=copies)
 
 
 def _causal(bench: Bench, layer: _Layer) -> Results:
@@ -125,7 +128,7 @@ def _captured(bench: Bench, layer: _Layer) -> Results:
 def _filled(bench: Bench, layer: _Layer) -> Results:
     attention = bench.backend.attention(layer.spec(bench, 1))
     bench.allocate_cache(layer.cache(2))
-    bench.backend.fill_blocks(bench.tables.block_tables[0].tolist(), 0.25)
+    bench.backend.fill_blocks(bench.tables.block_tables[0, 0].tolist(), 0.25)
     meta = bench.upload([], [(0, 3, 1)])
     x = bench.activations(meta.shape.tokens, layer.hidden)
     yield "decode", bench.read(attention(x, meta), meta)
@@ -134,7 +137,7 @@ def _filled(bench: Bench, layer: _Layer) -> Results:
 def _sources(bench: Bench) -> list[int]:
     z = bench.limits.block_size
     lengths = [z + 20, 1, 2 * z]
-    bench.tables.source_lens[: len(lengths)] = lengths
+    bench.source_lens[: len(lengths)] = lengths
     return lengths
 
 
@@ -142,7 +145,7 @@ def _bidirectional(bench: Bench, layer: _Layer) -> Results:
     ops = [bench.backend.attention(layer.spec(bench, 0, Span.SOURCE)) for _ in range(2)]
     bench.allocate_cache(layer.cache(1))
     meta = bench.meta([(slot, 0, n) for slot, n in enumerate(_sources(bench))], source=True)
-    bench.backend.upload(Step(meta))
+    bench.backend.upload(Step({FORWARD: meta}))
     for attention in ops:
         x = bench.activations(meta.shape.tokens, layer.hidden)
         yield "source", bench.read(attention(x, meta), meta)
@@ -157,22 +160,22 @@ def _after_a_source(bench: Bench, layer: _Layer) -> Results:
     cross = backend.attention(replace(cross_spec, key_value=None))
     bench.allocate_cache(layer.cache(1))
     a, b, c = _sources(bench)
-    steps = [
-        Step(
-            bench.meta([(0, a, 9), (1, b, 1)]),
-            source=bench.meta([(0, 0, a), (1, 0, b)], source=True),
-        ),
-        Step(
-            bench.meta([(2, c, 2)], [(0, a + 9, 1), (1, b + 1, 1)]),
-            source=bench.meta([(2, 0, c)], source=True),
-        ),
-        Step(bench.meta([], [(2, c + 2, 1), (0, a + 10, 1)])),
+    passes = [
+        {
+            "encode": bench.meta([(0, 0, a), (1, 0, b)], source=True),
+            FORWARD: bench.meta([(0, a, 9), (1, b, 1)]),
+        },
+        {
+            "encode": bench.meta([(2, 0, c)], source=True),
+            FORWARD: bench.meta([(2, c, 2)], [(0, a + 9, 1), (1, b + 1, 1)]),
+        },
+        {FORWARD: bench.meta([], [(2, c + 2, 1), (0, a + 10, 1)])},
     ]
-    for step in steps:
+    for step in map(Step, passes):
         backend.upload(step)
-        if step.source:
-            x = bench.activations(step.source.shape.tokens, layer.hidden)
-            yield "cache_writer", bench.read(write(x, step.source), step.source)
+        if source := step.passes.get("encode"):
+            x = bench.activations(source.shape.tokens, layer.hidden)
+            yield "cache_writer", bench.read(write(x, source), source)
         for name, attention in (("self-attention", own), ("cross-attention", cross)):
             x = bench.activations(step.meta.shape.tokens, layer.hidden)
             yield name, bench.read(attention(x, step.meta), step.meta)

@@ -7,7 +7,7 @@ from typing import get_args
 
 import numpy as np
 
-from hpu_runner.forward_meta.step import PooledRows, Step
+from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.specs import Activation, CacheShape, EmbeddingSpec, ExpertsSpec, MlpSpec
 from hpu_runner.verify.bench import VOCAB, Bench, Case, Results
@@ -30,9 +30,10 @@ def _embedding(bench: Bench, *, learned: bool = False, shard: bool = False) -> R
     )
     embed = bench.backend.embedding(spec)
     bench.allocate_cache(CacheShape(1, 1, 64))
-    for types in (None, bench.tables.token_ids % 2):
-        bench.tables.token_types = types
-        meta = bench.upload([(0, 0, 9), (1, 7, 12)], [(2, 30, 1)])
+    for typed in (False, True):
+        meta = bench.meta([(0, 0, 9), (1, 7, 12)], [(2, 30, 1)])
+        meta.token_types = meta.token_ids % 2 if typed else None
+        bench.backend.upload(Step({FORWARD: meta}))
         yield "tokens", bench.read(embed(meta.ids_remove_padding, meta), meta)
     yield "tied head", bench.read(embed.tied_head()(bench.activations(3, _HIDDEN)))
 
@@ -99,12 +100,14 @@ def _rows(bench: Bench) -> Results:
     bench.allocate_cache(CacheShape(1, 1, 64))
     meta = bench.meta([(0, 0, 9), (1, 0, 1), (2, 0, 30)])
     outputs = [bench.output([8, 9, 39]), bench.output([7, 3, 3, 0, 20])]
-    pooled = PooledRows(bench.pad([0, 9, 10, 10], 0), bench.pad([9, 1, 30, 1], 1))
-    bench.backend.upload(Step(meta, outputs, pooled))
+    pooled = Output(
+        bench.pad([0, 9, 10, 10], 0), kind="values", lengths=bench.pad([9, 1, 30, 1], 1)
+    )
+    bench.backend.upload(Step({FORWARD: meta}, [*outputs, pooled]))
     hidden = bench.activations(meta.shape.tokens, _HIDDEN)
     for output in outputs:
         yield "gathered", bench.read(bench.backend.gather_rows(hidden, output))
-    yield "pooled", bench.read(bench.backend.pool_rows(hidden, pooled))
+    yield "pooled", bench.read(bench.backend.gather_rows(hidden, pooled))
 
 
 def _collectives(bench: Bench) -> Results:

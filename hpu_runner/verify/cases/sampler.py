@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from hpu_runner.forward_meta.step import FAILED, MAX_LOGPROBS, SamplingMeta, Step, TokenTable
+from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, SamplingMeta, TokenTable
+from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, Projection
 from hpu_runner.verify.bench import VOCAB, Bench, Case, Results, ints
 
@@ -101,11 +102,15 @@ def _sample(
 ) -> Results:
     backend, logits = bench.backend, _Logits(bench, vocab)
     bench.allocate_cache(CacheShape(1, 1, 64))
-    for _ in range(_ROUNDS):
+    for turn in range(_ROUNDS):
+        late = turn == _ROUNDS - 1  # the settings come after the upload
         output = bench.output(range(_ROWS))
+        sampling, output.sampling = output.sampling, None if late else output.sampling
+        assert sampling
         for option in options:
-            option(logits, output.sampling)
-        backend.upload(Step(bench.meta([(0, 0, _ROWS)]), [output]))
+            option(logits, sampling)
+        backend.upload(Step({FORWARD: bench.meta([(0, 0, _ROWS)])}, [output]))
+        output.sampling = sampling
         given = logits.on_device(len(output.rows), nan_row)
         samples = backend.read_samples(backend.sample(given, output))
         yield "failed", samples.tokens[:_ROWS] == FAILED
@@ -122,14 +127,14 @@ def _fed_tokens(bench: Bench) -> Results:
     backend, logits = bench.backend, _Logits(bench, VOCAB)
     embed = backend.embedding(EmbeddingSpec(logits.values.T))
     bench.allocate_cache(CacheShape(1, 1, 64))
-    output = bench.output(range(_ROWS))
-    backend.upload(Step(bench.meta([(0, 0, _ROWS)]), [output]))
+    output = bench.output(range(_ROWS), feeds=True)
+    backend.upload(Step({FORWARD: bench.meta([(0, 0, _ROWS)])}, [output]))
     handle = backend.sample(logits.on_device(len(output.rows)), output)
 
     meta = bench.meta([(4, 0, 5)], [(slot, 9, 1) for slot in range(3)])
-    meta.feed_rows = bench.pad([7, -1, 0], -1)
-    meta.token_ids[meta.prefill.num_tokens :][meta.feed_rows >= 0] = 0
-    backend.upload(Step(meta), overlapped=True)
+    meta.feed_rows = bench.pad([*[-1] * meta.prefill.num_tokens, 7, -1, 0], -1)
+    meta.token_ids[meta.feed_rows >= 0] = 0
+    backend.upload(Step({FORWARD: meta}), overlapped=True)
     embedded = embed(meta.ids_remove_padding, meta)
     yield "tokens", backend.read_samples(handle).tokens[:_ROWS]
     yield "the next step's input", bench.read(embedded, meta)

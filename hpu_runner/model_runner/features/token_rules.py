@@ -1,4 +1,4 @@
-"""One request's rules about single tokens: what to ban, favour and penalize, and where to stop."""
+"""One request's rules about single tokens: what to ban, favour and penalize."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 from hpu_runner.forward_meta.meta import Floats, Ints
+from hpu_runner.forward_meta.sampling import TokenTable
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 Entries = tuple[Ints, Floats]  # tokens, and a value for each
@@ -37,6 +38,8 @@ class History:
 
 
 class TokenRules:
+    """The entries that one request adds to the sampler's tables, given its output so far."""
+
     def __init__(
         self, params: SamplingParams, prompt: Ints, eos_token_ids: tuple[int, ...], most_new: int
     ) -> None:
@@ -58,9 +61,6 @@ class TokenRules:
         self._word_lengths = {len(start) for start in self._banned_after}
         self._too_early = [*eos_token_ids, *params.stop_token_ids]
 
-        self._stops = {(token,) for token in params.stop_token_ids} | {*params.stop_token_sequences}
-        self._stop_lengths = {len(stop) for stop in self._stops}
-
     @property
     def reads_output(self) -> bool:
         """Whether the next token's rules depend on the value of the last one."""
@@ -70,10 +70,6 @@ class TokenRules:
     def always_edits(self) -> bool:
         return self.reads_output or self.allowed is not None or bool(self._bias)
 
-    @property
-    def has_stops(self) -> bool:
-        return bool(self._stops)
-
     def bias(self, output: Ints) -> Entries | None:
         banned = list(self._too_early) if len(output) < self.params.min_tokens else []
         for length in self._word_lengths:
@@ -81,7 +77,13 @@ class TokenRules:
                 banned += self._banned_after.get(tuple(output[-length:].tolist()), ())
         return _entries(self._bias | dict.fromkeys(banned, -np.inf)) if banned else self._plain_bias
 
-    def stops_after(self, output: Ints) -> bool:
-        return len(output) > self.params.min_tokens and any(
-            tuple(output[-length:].tolist()) in self._stops for length in self._stop_lengths
-        )
+
+def token_table(by_row: dict[int, Entries | None], size: int) -> TokenTable | None:
+    """The entries of some of `size` rows, or None if there are none."""
+    present = {row: entries for row, entries in by_row.items() if entries and len(entries[0])}
+    if not present:
+        return None
+    tokens, values = zip(*present.values(), strict=True)
+    counts = np.zeros(size + 1, np.int32)
+    counts[1:][list(present)] = [len(own) for own in tokens]
+    return TokenTable(counts.cumsum(dtype=np.int32), np.concatenate(tokens), np.concatenate(values))

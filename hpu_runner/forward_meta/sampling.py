@@ -1,0 +1,94 @@
+"""What the device's sampler is told of each row of logits, and what it reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import Floats, Ints
+
+MAX_LOGPROBS = 64  # most top log-probabilities of one token
+FAILED = -1  # the "token" of a row that has nothing to sample from
+
+
+class Column(NamedTuple):
+    """A sampling option with one value for each row, named as in `SamplingParams`."""
+
+    dtype: type[np.float32 | np.int32]
+    off: float  # changes nothing; padding rows hold it
+    warmup: float  # makes a back end run the option's kernels
+
+
+@dataclass(slots=True)
+class TokenTable:
+    """A few (token, value) entries per row. Within a row no token appears twice."""
+
+    starts: Ints  # [R + 1] row r owns entries starts[r] up to starts[r + 1]
+    tokens: Ints  # [entries]
+    values: Floats  # [entries]
+
+
+@dataclass(slots=True)
+class SamplingMeta:
+    """How to pick a token from each of R rows of logits. Padding rows are plain greedy.
+
+    In order, on a copy of the row:
+
+    1. A row with `allowed` entries loses every other token.
+    2. `bias` is added; -inf bans a token.
+    3. For each `history` entry, a positive logit is divided by the repetition penalty and a
+       negative one multiplied. If its value c (occurrences in the output) is above 0, then
+       c * frequency_penalty + presence_penalty is subtracted.
+    4. Temperature 0 takes the largest logit, the lowest id among equals, and stops here.
+    5. Weights are exp((logit - largest) / temperature). Those below `min_p` go, then those below
+       the `top_k`-th largest, then each for which the strictly larger ones already hold `top_p`
+       of what remained.
+    6. The token is the first, in id order, at which the running sum of weights exceeds `noise`
+       times their total.
+
+    A row whose raw logits hold a NaN or +inf, or that has no token left, gives `FAILED`.
+    """
+
+    # [R] each. The runner, warmup and `verify` all take their options from this list.
+    temperature: Annotated[Floats, Column(np.float32, off=0, warmup=0.5)]
+    top_k: Annotated[Ints, Column(np.int32, off=0, warmup=1)]
+    top_p: Annotated[Floats, Column(np.float32, off=1, warmup=0.5)]
+    min_p: Annotated[Floats, Column(np.float32, off=0, warmup=0.5)]
+    repetition_penalty: Annotated[Floats, Column(np.float32, off=1, warmup=2)]
+    presence_penalty: Annotated[Floats, Column(np.float32, off=0, warmup=1)]
+    frequency_penalty: Annotated[Floats, Column(np.float32, off=0, warmup=1)]
+
+    noise: Floats  # [R] in [0, 1)
+    allowed: TokenTable | None = None  # values unused
+    bias: TokenTable | None = None
+    history: TokenTable | None = None
+    forced: Ints | None = None  # [R] report these tokens (a prompt's own) instead of sampling
+    num_logprobs: int | None = None  # top log-probabilities per row, at most V; None: not even one
+
+    @classmethod
+    def greedy(cls, rows: int) -> SamplingMeta:
+        """Every option off."""
+        columns: dict[str, Any] = {
+            name: np.full(rows, column.off, column.dtype) for name, column in COLUMNS.items()
+        }
+        return cls(**columns, noise=np.zeros(rows, np.float32))
+
+
+COLUMNS: dict[str, Column] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(SamplingMeta, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
+}
+
+
+@dataclass(slots=True)
+class Samples:
+    """Host arrays, owned by the reader. Log-probabilities come from the raw logits."""
+
+    tokens: Ints  # [R]
+    logprobs: Floats | None = None  # [R] of `tokens`
+    ranks: Ints | None = None  # [R] 1 + the number of larger logits
+    top_tokens: Ints | None = None  # [R, num_logprobs] likeliest first, then lowest id
+    top_logprobs: Floats | None = None  # [R, num_logprobs]
