@@ -69,3 +69,10 @@ def test_an_old_result_does_not_drop_the_next_holder_of_its_id(runner):
     old.result()
     assert list(tokens_of(runner.execute_model(both))) == ["b"]
     assert new.result().finish_reasons == {"a": "length"}
+
+
+def test_a_result_that_is_never_asked_for_frees_its_slots_with_the_next(runner):
+    for name in "abcdef":  # more than there are slots
+        runner.submit([request(name, prompt_of(5), [0], max_tokens=1)])
+        runner.execute_model([request("other", prompt_of(5), [1], max_tokens=1)])
+        assert not runner.not_need_stop()

@@ -1,5 +1,7 @@
 """A bad batch names its cause and changes nothing. So does a configuration that cannot work."""
 
+import numpy as np
+import paddle
 import pytest
 
 from hpu_runner import (
@@ -18,6 +20,7 @@ def joining(*requests, **scheduled):
     return {"new_requests": requests, "num_scheduled_tokens": {"a": 1} | scheduled}
 
 
+FLOATS = paddle.to_tensor([1.5], place=paddle.CPUPlace())
 BAD_BATCHES = {
     "prompt is empty": joining(request("x", [])),
     "129 tokens is too long": joining(request("x", prompt_of(129))),
@@ -25,6 +28,22 @@ BAD_BATCHES = {
     "token 9999 in prompt_token_ids is outside": joining(request("x", [1, 9999])),
     "token -1 in prompt_token_ids is outside": joining(request("x", [-1])),
     "prompt_token_ids must be whole numbers": joining(request("x", [1.5])),
+    "output_token_ids must be whole": joining(Request("x", [1], output_token_ids=FLOATS)),
+    "token_type_ids must be whole": joining(Request("x", [1], token_type_ids=FLOATS)),
+    "'x': block ids must be whole": joining(Request("x", [1], block_tables=FLOATS)),
+    "block 30 is in its table twice": joining(request("x", [1], [30, 31, 30])),
+    "block 2 is in its table twice": {
+        "new_requests": [request("x", [1], [2])],
+        "new_block_ids": {"x": [2]},
+    },
+    "what request 'a' has in block 0": {
+        "new_requests": [request("x", [1, 2], [0])],
+        "num_scheduled_tokens": {"x": 2},
+    },
+    "has in block 30": joining(request("x", [1], [30]), request("y", [2], [30]), x=1, y=1),
+    "has in block 0": joining(request("x", prompt_of(9), [30, 0]), x=9),
+    "new_requests must be a list, not ndarray": {"new_requests": np.array(request("x", [1]))},
+    "expected a Request, got int64": {"new_requests": np.array([1, 2])},
     "must be whole numbers below": joining(request("x", [2**40])),
     "token 9999 in logit_bias": joining(request("x", [1], logit_bias={9999: 1})),
     "token 9999 in stop_token_ids": joining(request("x", [1], stop_token_ids=[9999])),
