@@ -1,10 +1,15 @@
 """Several cards, each held by a process, and Paddle's own process group between them."""
 
 import json
-import os
 import subprocess
 import sys
 
+import pytest
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.ops import sim
+from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.groups import free_port
 
 RANK = """
@@ -41,9 +46,9 @@ if rank == 0:
 """
 
 
-def start(code, *arguments, **variables):
+def start(code, *arguments):
     command = [sys.executable, "-W", "ignore", "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
 def test_only_collectives_on_the_compute_stream_let_the_host_go_on():
@@ -55,5 +60,19 @@ def test_only_collectives_on_the_compute_stream_let_the_host_go_on():
         for rank in ranks:
             rank.kill()
     for lines in printed:
-        assert json.loads(lines[0]) == [[3, 3], [1, 1, 2, 2], 6, 0]
+        assert json.loads(lines[0]) == [[3, 3], [1, 1, 2, 2], 3, 0]
     assert printed[0][1] == "DeviceError('a collective failed, because another rank has ended')"
+
+
+@pytest.mark.parametrize(
+    ("modules", "device_id", "message"),
+    [
+        ("3", 0, r"card 0 is needed, but the simulated cards are \[3\]"),
+        ("3", 3, "Paddle cannot name card 3 when it sees only 1"),
+        ("all", 0, "must list ids from 0 to 7"),
+    ],
+)
+def test_a_card_is_known_by_its_module_id(monkeypatch, modules, device_id, message):
+    monkeypatch.setenv("HPU_RUNNER_SIM_MODULES", modules)
+    with pytest.raises(ConfigError, match=message):
+        sim.create(BackendOptions(Limits(32, 2, 8, 4), "bfloat16", device_id=device_id))

@@ -46,6 +46,8 @@ def _take_module(device_id: int) -> int:
     module, present = device_id % plugin.CARDS, plugin.modules()
     if module not in present:
         raise ConfigError(f"card {module} is needed, but the simulated cards are {present}")
+    if module >= len(present):
+        raise ConfigError(f"Paddle cannot name card {module} when it sees only {len(present)}")
     if module:
         paddle.set_device(f"{plugin.DEVICE_TYPE}:{module}")  # a process holds one card
     return module

@@ -39,9 +39,12 @@ class Timeline:
 
     def launch(self, stream: int, seconds: float) -> None:
         """Queue `seconds` of the card's work. The host goes on."""
-        self.host += self._call
-        self._queue = max(self._queue, self.host) + self._hand_over
-        self._card = self._ends[stream] = max(self._queue, self._card, self._ends[stream]) + seconds
+        # A dry run spends its time here, and `max` would double it.
+        host = self.host = self.host + self._call
+        start = self._queue = (self._queue if self._queue > host else host) + self._hand_over
+        start = start if start > self._card else self._card
+        end = self._ends[stream]
+        self._card = self._ends[stream] = (start if start > end else end) + seconds
         self.busy += seconds
 
     def stall_queue(self, stream: int) -> None:
