@@ -149,6 +149,13 @@ def test_a_file_that_was_never_fetched_is_not_taken_for_absent(
     assert all(COMMIT in path for path in hub.requests)  # completed, and not updated
 
 
+def test_a_cached_model_opens_though_the_hub_now_refuses_it(hub, open_each, tmp_path):
+    open_each(hub.server_port, "tiny/llama3")
+    (snapshot(tmp_path, "llama3") / "tokenizer_config.json").unlink()
+    del hub.models["tiny/llama3"]
+    assert open_each(hub.server_port, "tiny/llama3") == ["LlamaForCausalLM"]
+
+
 def test_each_refusal_is_one_sentence_and_fetches_no_weights(hub, open_each):
     config = hub.models["tiny/llama3"]["config.json"]
     hub.models["tiny/pickled"] = {"config.json": config, "pytorch_model.bin": b"-"}

@@ -26,10 +26,6 @@ _OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES, INPUT_CONFIG, MODEL_CON
 _log = logging.getLogger("hpu_runner")
 
 
-class _UnreachableError(ModelError):
-    pass
-
-
 def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
     """The model's folder, as an absolute path, since the program may change its own.
 
@@ -44,7 +40,7 @@ def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
     try:
         # A cached model is completed, and never updated.
         return _download(model, cached.name if cached else None, check_config)
-    except _UnreachableError:
+    except ModelError:  # offline, or without the token that fetched it
         if cached is None or not _runs_without(cached, unknown):
             raise
         return cached
@@ -106,7 +102,7 @@ def _runs_without(folder: Path, unknown: list[str]) -> bool:
         return False  # transformers caches an embedding model without its pooling
     usual = [TOKENIZER_CONFIG] if is_encoder else [_GENERATION_CONFIG, TOKENIZER_CONFIG]
     if missed := " and ".join(file for file in usual if file in unknown):
-        _log.warning("the hub cannot be reached, so the cached model runs without %s", missed)
+        _log.warning("the cached model runs without %s, which the hub could not supply", missed)
     return True
 
 
@@ -169,7 +165,7 @@ def _explained(model: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
             reason = f"it answered {status}; check the name, HF_TOKEN and HF_ENDPOINT"
-        raise _UnreachableError(
+        raise ModelError(
             f"{model!r} is not a folder or in the cache, "
             f"and fetching it from the Hugging Face hub failed: {reason}"
         ) from None
