@@ -26,7 +26,7 @@ _ELSEWHERE = {
     "input_ids": "prompt_token_ids",
     "max_seq_len": "max_model_len",
 }
-_ALIKE = 0.75  # below this, keys share only a word such as "tokens"
+_ALIKE = 0.8  # below this, keys share only a word such as "tokens"
 
 
 def _refuse_bool(value: object) -> object:

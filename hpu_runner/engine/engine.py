@@ -119,7 +119,7 @@ class Engine:
         start `stride` tokens apart (default: half a window)."""
         self._require("perplexity")
         window, stride = checked_sizes(window, stride, self._intake.max_model_len)
-        if not isinstance(text, Sequence | np.ndarray):
+        if isinstance(text, bytes) or not isinstance(text, Sequence | np.ndarray):
             raise RequestError(f"expected text or token ids, got {type(text).__name__}")
         intake = self._intake
         tokens = intake.tokenizer_for("text").encode_long(text) if isinstance(text, str) else text

@@ -38,7 +38,8 @@ class Windows:
                 f"perplexity needs at least 2 tokens, and the text has {len(tokens)}"
             )
         self._tokens, self._size, self._stride = tokens, size, stride
-        self._lead = start_tokens if list(tokens[: len(start_tokens)]) == start_tokens else []
+        first = [token for token in tokens[: len(start_tokens)] if isinstance(token, Integral)]
+        self._lead = start_tokens if first == start_tokens else []
         self.count = 1 + len(range(size, len(tokens), stride))
         if self.count > 1 and len(self._lead) > size - stride:
             raise RequestError(

@@ -138,8 +138,10 @@ class Tokenizer:
 
         The tokens `before` decide whether the first keeps its leading space.
         """
-        stream = DecodeStream(self._context(before), skip_special_tokens=True)
-        return partial(stream.step, self._inner)
+        step = partial(DecodeStream(skip_special_tokens=True).step, self._inner)
+        for token in self._context(before):
+            step(token)
+        return step
 
     def has_text(self, token: int) -> bool:
         """Whether a token shows in text. A model's vocabulary is often padded past these."""

@@ -159,7 +159,7 @@ def test_a_live_pipe_is_answered_at_once_and_ends_cleanly(checkpoint, ending, st
         assert process.stderr.read() == (b"Error: interrupted\n" if status == 130 else b"")
 
 
-def test_a_line_takes_the_chat_options_and_a_hint_points_the_right_way(run):
+def test_a_line_takes_the_chat_options(run):
     begun = [{"role": "assistant", "content": "th"}]
     options = {"tools": [{"type": "function"}], "chat_template_kwargs": {"eos_token": "!"}}
     lines = [
@@ -167,11 +167,16 @@ def test_a_line_takes_the_chat_options_and_a_hint_points_the_right_way(run):
         {"prompt": "<|start|>assistant\nth"},
         {"messages": begun, **options},
         {"prompt": "<|start|>assistant\nth!\n<|start|>assistant\n"},
-        {"prompt": "a", "max_completion_tokens": 1},
-        {"prompt": "a", "max_prompt_tokens": 1},
     ]
     stdin = "\n".join(map(json.dumps, lines))
     rows = run("generate", "--input", "-", "--max-tokens", 2, "--logprobs", 0, stdin=stdin).rows
     assert rows[0]["logprobs"] == rows[1]["logprobs"] != rows[2]["logprobs"] == rows[3]["logprobs"]
-    assert "did you mean 'max_tokens'" in rows[4]["error"]
-    assert "min_tokens" not in rows[5]["error"]
+
+
+def test_a_hint_names_the_key_that_was_meant_or_none(run):
+    keys = ["max_completion_tokens", "stop_sequences", "max_prompt_tokens"]
+    stdin = "\n".join(json.dumps({"prompt": "a", key: 1}) for key in keys)
+    hints = [
+        row["error"].partition("(")[2] for row in run("generate", "--input", "-", stdin=stdin).rows
+    ]
+    assert hints == ["did you mean 'max_tokens'?)", "did you mean 'stop'?)", ""]

@@ -40,6 +40,7 @@ def test_perplexity_defaults_to_whole_windows_half_a_window_apart(engine_for):
         ("abc", {"window": 8.5}, "window"),
         ("abc", {"stride": "2"}, "stride"),
         (None, {}, "expected text or token ids"),
+        (b"abc", {}, "expected text or token ids"),
         ([5, 6, 10**6], {}, "outside the vocabulary"),
     ],
 )

@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+from tokenizers import pre_tokenizers
 
 from hpu_runner import ModelError, SamplingParams
 from hpu_runner.engine import tokenizer as tokenizer_module
@@ -9,7 +10,7 @@ from hpu_runner.engine.chat_template import ChatTemplate
 from hpu_runner.engine.tokenizer import Tokenizer
 from tests.oracle import expected
 from tests.support.chats import CHATS, write_chat_case
-from tests.support.tokenizer_layouts import CASES, TEXTS, write_case
+from tests.support.tokenizer_layouts import CASES, TEXTS, byte_level, write_case
 
 LAYOUTS = ["bpe, added", "sentencepiece", "sentencepiece, llama", "wordpiece", "unigram, t5"]
 
@@ -48,6 +49,15 @@ def test_a_setting_that_cannot_be_applied_is_named(config, cause, tmp_path):
     (write_case("unigram", tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=rf"tokenizer_config\.json: .*{cause}"):
         Tokenizer.find(tmp_path)
+
+
+def test_a_byte_level_tokenizer_keeps_its_own_splitting_rules(tmp_path):
+    saved = byte_level()
+    steps = [pre_tokenizers.Split("o", "isolated"), saved.pre_tokenizer]
+    saved.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    saved.save(str(write_case("bpe", tmp_path) / "tokenizer.json"))
+    tokens = Tokenizer.find(tmp_path).encode(" boat")
+    assert tokens == saved.encode(" boat").ids != byte_level().encode(" boat").ids
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
