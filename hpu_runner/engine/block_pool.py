@@ -11,12 +11,18 @@ from typing import Final
 # hold the tokens themselves, so unlike a hash they cannot collide.
 EMPTY_PREFIX: Final = 0
 _Key = tuple[int, tuple[int, ...]]  # (the prefix before the block, its tokens)
+_REMEMBERED_TOKENS = 2**17  # of evicted blocks; their keys take up to 8 MB
+# What idle blocks may take of host memory at first: the larger of these.
+_IDLE_BYTES = 64 * 2**20
+_IDLE_TOKENS = 4096
 
 
 class BlockPool:
-    """`max_idle`: with more unheld blocks cached than this, evict one rather than touch a new one.
+    """The KV blocks of one replica: held, empty, or idle (unheld, and cached for their prefix).
 
-    Host memory costs nothing until it is written, so that keeps the process small.
+    Host memory costs nothing until it is written. So with more than `max_idle` idle blocks, the
+    pool evicts one rather than touch a new one. That limit rises by one for each block that was
+    evicted to keep it, and then had to be computed again.
     """
 
     def __init__(self, num_blocks: int, block_size: int, max_idle: int | None = None) -> None:
@@ -28,7 +34,14 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, unheld; oldest first
         self._cached: dict[_Key, tuple[int, int]] = {}  # -> (block, the prefix that it ends)
         self._keys: dict[int, _Key] = {}
+        self._evicted: OrderedDict[_Key, int] = OrderedDict()  # for `max_idle`; -> its prefix
         self._prefixes = itertools.count(EMPTY_PREFIX + 1)
+
+    @classmethod
+    def in_host_memory(cls, num_blocks: int, block_size: int, block_bytes: int) -> BlockPool:
+        """A pool that keeps the process small until prefixes prove to be worth more memory."""
+        max_idle = max(_IDLE_BYTES // block_bytes, _IDLE_TOKENS // block_size)
+        return cls(num_blocks, block_size, max_idle)
 
     @property
     def num_free(self) -> int:
@@ -50,7 +63,12 @@ class BlockPool:
             block = self._empty.pop()
         elif len(self._idle) > self._max_idle or len(self._holders) == self.num_blocks:
             block, _ = self._idle.popitem(last=False)
-            del self._cached[self._keys.pop(block)]
+            key = self._keys.pop(block)
+            _, prefix = self._cached.pop(key)
+            if len(self._holders) < self.num_blocks:
+                self._evicted[key] = prefix
+                if len(self._evicted) > min(self.num_blocks, _REMEMBERED_TOKENS // self.block_size):
+                    self._evicted.popitem(last=False)
         else:
             block = len(self._holders)
             self._holders.append(0)
@@ -91,6 +109,9 @@ class BlockPool:
         if key not in self._cached:
             if block in self._keys:  # shared, and noted by a holder whose prefix was since evicted
                 del self._cached[self._keys[block]]
-            self._cached[key] = (block, next(self._prefixes))
+            # With its old number, the blocks that came after it are known again too.
+            known = self._evicted.pop(key, None)
+            self._max_idle += known is not None
+            self._cached[key] = (block, known or next(self._prefixes))
             self._keys[block] = key
         return self._cached[key][1]

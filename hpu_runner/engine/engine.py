@@ -17,6 +17,7 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.intake import Intake, Prompt
+from hpu_runner.engine.interrupt import catching_ctrl_c
 from hpu_runner.engine.loop import StepLoop
 from hpu_runner.engine.perplexity import Windows, checked_sizes
 from hpu_runner.engine.ranks.replicas import Replicas
@@ -26,13 +27,12 @@ from hpu_runner.errors import ConfigError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from hpu_runner.engine.ranks.leader import Leader
+    from hpu_runner.engine.ranks.solo import Solo
     from hpu_runner.model_runner.runner import ModelRunner
 
 T = TypeVar("T")
 Params = SamplingParams | Iterable[SamplingParams] | None
-
-# Host memory for prefixes that no request holds, unless the user chose the cache's size.
-_IDLE_CACHE_BYTES = 64 * 2**20
 
 
 class Engine:
@@ -44,7 +44,9 @@ class Engine:
                 f"expected a RunnerConfig, got {type(config).__name__}; "
                 "Engine.from_pretrained takes a model's name"
             )
-        runner = _start_runner(config)
+        with catching_ctrl_c():
+            ranks = _start_ranks(config)
+        runner = ranks.runner
         try:
             schedulers = [
                 _make_scheduler(runner, sized_by_user=config.num_blocks is not None)
@@ -52,9 +54,9 @@ class Engine:
             ]
             self._intake = Intake(runner, schedulers[0].pool)
         except BaseException:
-            runner.close()
+            ranks.close()
             raise
-        self._loop = StepLoop(runner, Replicas(schedulers) if schedulers[1:] else schedulers[0])
+        self._loop = StepLoop(ranks, Replicas(schedulers))
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **settings: Any) -> Engine:
@@ -140,7 +142,7 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         """Counts since the end of warmup."""
         scheduler = self._loop.scheduler
-        return self._loop.runner.stats() | {
+        return self._loop.ranks.stats() | {
             "preemptions": scheduler.preemptions,
             "prefix_cache_hit_tokens": scheduler.prefix_cache_hit_tokens,
         }
@@ -195,23 +197,25 @@ class Engine:
         return [done[index] for index in range(len(done))]
 
 
-def _start_runner(config: RunnerConfig) -> ModelRunner:
+def _start_ranks(config: RunnerConfig) -> Solo | Leader:
     if config.tensor_parallel_size * config.data_parallel_size > 1:
-        from hpu_runner.engine.ranks.leader import start_ranks
+        from hpu_runner.engine.ranks.leader import Leader
 
-        return start_ranks(config)
-    from hpu_runner.model_runner.runner import ModelRunner
+        return Leader(config)
+    from hpu_runner.engine.ranks.solo import Solo
 
-    return ModelRunner.from_config(config)
+    return Solo(config)
 
 
 def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:
     config = runner.config
     assert config.num_blocks is not None and config.block_size is not None
-    thrifty = config.backend == "cpu" and not sized_by_user
-    max_idle = _IDLE_CACHE_BYTES // runner.block_bytes if thrifty else None
+    if config.backend == "cpu" and not sized_by_user:
+        pool = BlockPool.in_host_memory(config.num_blocks, config.block_size, runner.block_bytes)
+    else:
+        pool = BlockPool(config.num_blocks, config.block_size)
     return Scheduler(
-        BlockPool(config.num_blocks, config.block_size, max_idle),
+        pool,
         max_num_seqs=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
         prefix_caching=config.enable_prefix_caching,

@@ -1,21 +1,22 @@
-"""Turns the crank: the scheduler's batches go to the runner, its outputs go back."""
+"""The engine's loop: the scheduler's batches go to the runner, and its outputs go back."""
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from hpu_runner.engine.interrupt import HeldInterrupt
+from hpu_runner.engine import interrupt
 from hpu_runner.engine.job import Job
 from hpu_runner.engine.ranks.replicas import Replicas
-from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.errors import RequestError, RunnerError
 
 if TYPE_CHECKING:
+    from hpu_runner.engine.ranks.leader import Leader
+    from hpu_runner.engine.ranks.solo import Solo
     from hpu_runner.model_runner.pending import PendingStep
-    from hpu_runner.model_runner.runner import ModelRunner
 
 J = TypeVar("J", bound=Job)
 
@@ -31,8 +32,11 @@ class _Call:
 
 
 class StepLoop:
-    def __init__(self, runner: ModelRunner, scheduler: Scheduler | Replicas) -> None:
-        self.runner = runner
+    """Runs steps for as long as some caller waits for a job."""
+
+    def __init__(self, ranks: Solo | Leader, scheduler: Replicas) -> None:
+        self.ranks = ranks
+        self.runner = runner = ranks.runner
         self.scheduler = scheduler
         self._overlap = runner.config.enable_overlap
         self._max_waiting = runner.config.max_num_seqs
@@ -50,16 +54,19 @@ class StepLoop:
         `jobs` is read only as far as the next step could use. None means that none is ready yet.
         """
         call, source, count, more = _Call(), iter(jobs), 0, True
+        pid = os.getpid()
 
         def has_room() -> bool:
             return more and self.scheduler.num_waiting < self._max_waiting
 
         try:
             while more or call.indices:
-                self._check_usable()
+                with interrupt.interruptible():  # the caller has had all that has finished
+                    self._check_usable()
                 while has_room():
                     try:
-                        job = next(source)
+                        with interrupt.interruptible():
+                            job = next(source)
                     except StopIteration:
                         more = False
                         break
@@ -79,18 +86,20 @@ class StepLoop:
                     yield index, cast(J, ready)
         finally:
             self._abandoned += call.indices
-            self._settle()
+            if os.getpid() == pid:  # a forked child that exits should run no step
+                self._settle()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self.runner.close()
+            self.ranks.close()
 
     def _step_until(self, enough: Callable[[], bool]) -> bool:
         """At least one step. Returns whether the last had anything to do."""
-        with HeldInterrupt() as interrupt:  # once for many steps: it takes tens of microseconds
+        # A step that was cut short would leave the cache half written.
+        with interrupt.held():  # once for many steps: it takes tens of microseconds
             while busy := self._step():
-                if interrupt.pressed or enough():
+                if interrupt.is_due() or enough():
                     break
         return busy
 
@@ -99,8 +108,8 @@ class StepLoop:
         self._check_usable()
         self._in_step = True
         self._drop_abandoned()
-        batch = self.scheduler.schedule()
-        to_read = None if batch is None else self.runner.submit(batch)
+        batches = self.scheduler.schedule()
+        to_read = self.ranks.submit(batches) if batches else None
         if self._overlap:
             to_read, self._unread = self._unread, to_read
         if to_read is not None:
@@ -109,7 +118,7 @@ class StepLoop:
                 call = self._calls[job] if job.runs else self._calls.pop(job)
                 call.news[job] = None
         self._in_step = False
-        return batch is not None or to_read is not None
+        return bool(batches) or to_read is not None
 
     def _drop_abandoned(self) -> None:
         while self._abandoned:
@@ -121,7 +130,7 @@ class StepLoop:
         """Leave nothing of a finished caller's behind, in the scheduler or in the runner."""
         if self._in_step or self._closed:  # the garbage collector can get here at any time
             return
-        with HeldInterrupt():
+        with interrupt.held():
             self._drop_abandoned()
             while not self.scheduler.num_jobs and self._step():
                 pass
@@ -129,6 +138,7 @@ class StepLoop:
     def _check_usable(self) -> None:
         if self._closed:
             raise RunnerError("this engine is closed")
+        self.ranks.check_process()
         if self._in_step:
             raise RunnerError(
                 "this engine is in the middle of a step, which failed, was interrupted twice "

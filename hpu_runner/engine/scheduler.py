@@ -18,7 +18,9 @@ _RUNNER_IDS = itertools.count()  # shared, so that data-parallel schedulers' ids
 
 
 @dataclass(slots=True)
-class _Plan:
+class _NextBatch:
+    """The batch that is being put together."""
+
     budget: int  # tokens left
     joining: list[Request] = field(default_factory=list)
     new_blocks: dict[str, list[int]] = field(default_factory=dict)
@@ -27,7 +29,9 @@ class _Plan:
 
 
 class Scheduler:
-    """`schedule` may be called once more before `update` has the last batch's output.
+    """The queue of one replica's jobs, and the maker of its batches.
+
+    `schedule` may be called once more before `update` has the last batch's output.
 
     `whole_prompts` is for models that read a prompt in both directions: it is never split.
     Their prefixes cannot be cached.
@@ -76,18 +80,18 @@ class Scheduler:
 
     def schedule(self) -> ModelForwardBatch | None:
         """The next step, or None if the runner has nothing to do or to learn."""
-        plan = _Plan(self._token_budget)
-        if self._serve_running(plan):
-            self._serve_waiting(plan)
-        if not plan.counts and not self._leaving:
+        batch = _NextBatch(self._token_budget)
+        if self._serve_running(batch):
+            self._serve_waiting(batch)
+        if not batch.counts and not self._leaving:
             return None
         leaving, self._leaving = self._leaving, []
         return ModelForwardBatch(
             finished_request_ids=leaving,
-            new_requests=plan.joining,
-            new_block_ids=plan.new_blocks,
-            block_copies=plan.copies,
-            num_scheduled_tokens=plan.counts,
+            new_requests=batch.joining,
+            new_block_ids=batch.new_blocks,
+            block_copies=batch.copies,
+            num_scheduled_tokens=batch.counts,
         )
 
     def update(self, output: ModelRunnerOutput) -> list[Job]:
@@ -112,35 +116,35 @@ class Scheduler:
                 news.append(job)
         return news
 
-    def _serve_running(self, plan: _Plan) -> bool:
+    def _serve_running(self, batch: _NextBatch) -> bool:
         """Returns whether every running job got all that it wanted."""
         preemptions = self.preemptions
         for job in list(self._running):
             if job not in self._running:
                 break  # preempted just now, like all after it
             for run in job.runs:
-                if not self._serve(run, plan):
+                if not self._serve(run, batch):
                     return False
         return self.preemptions == preemptions
 
-    def _serve_waiting(self, plan: _Plan) -> None:
+    def _serve_waiting(self, batch: _NextBatch) -> None:
         while self._waiting:
             job = next(iter(self._waiting))
             least = len(job.request.prompt_token_ids) if self._whole_prompts else 1
-            if plan.budget < least or job.width > self._free_slots or not self._admit(job):
+            if batch.budget < least or job.width > self._free_slots or not self._admit(job):
                 return
-            if not all(self._serve(run, plan) for run in job.runs):
+            if not all(self._serve(run, batch) for run in job.runs):
                 return
 
-    def _serve(self, run: TokenRun, plan: _Plan) -> bool:
-        """Put the run's next tokens in the plan. Returns whether it got all that it wanted."""
+    def _serve(self, run: TokenRun, batch: _NextBatch) -> bool:
+        """Put the run's next tokens in the batch. Returns whether it got all that it wanted."""
         start, known, size = run.computed, len(run.tokens), self.pool.block_size
         wanted = known - start
         if not wanted:  # its newest token is still on the device
             if known + 1 >= run.max_len:
                 return True
             wanted = 1
-        count = min(wanted, plan.budget)
+        count = min(wanted, batch.budget)
         if not count or (
             self._whole_prompts and start + count < len(run.job.request.prompt_token_ids)
         ):
@@ -150,22 +154,22 @@ class Scheduler:
                 return False
             run.blocks.append(self.pool.allocate())
             if run.runner_id is not None:
-                plan.new_blocks[run.runner_id] = run.blocks[-1:]
+                batch.new_blocks[run.runner_id] = run.blocks[-1:]
         if run.runner_id is None:
-            if not self._own_open_block(run, plan):
+            if not self._own_open_block(run, batch):
                 return False
-            run.runner_id = self._join(run, plan)
-        plan.counts[run.runner_id] = count
-        plan.budget -= count
+            run.runner_id = self._join(run, batch)
+        batch.counts[run.runner_id] = count
+        batch.budget -= count
         run.computed = start + count
         if self._prefix_caching and run.computed >= (run.cached_blocks + 1) * size:
             self._cache_full_blocks(run)
         return count == wanted
 
-    def _join(self, run: TokenRun, plan: _Plan) -> str:
+    def _join(self, run: TokenRun, batch: _NextBatch) -> str:
         runner_id, request = str(next(_RUNNER_IDS)), run.job.request
         self._joined[runner_id] = run
-        plan.joining.append(
+        batch.joining.append(
             Request(
                 runner_id,
                 request.prompt_token_ids,
@@ -178,7 +182,7 @@ class Scheduler:
         )
         return runner_id
 
-    def _own_open_block(self, run: TokenRun, plan: _Plan) -> bool:
+    def _own_open_block(self, run: TokenRun, batch: _NextBatch) -> bool:
         """Copy on write: beams share a half-filled block until one of them adds to it."""
         index, filled = divmod(run.computed, self.pool.block_size)
         shared = run.blocks[index]
@@ -186,7 +190,7 @@ class Scheduler:
             if not self._make_room(run.job):
                 return False
             run.blocks[index] = self.pool.allocate()
-            plan.copies.append((shared, run.blocks[index]))
+            batch.copies.append((shared, run.blocks[index]))
             self.pool.release([shared])
         return True
 
@@ -234,7 +238,7 @@ class Scheduler:
         run.computed = len(shared) * self.pool.block_size
 
     def _make_room(self, job: Job) -> bool:
-        """Preempt younger jobs until a block is free. None of them is in this step's plan yet."""
+        """Preempt younger jobs until a block is free. None of them is in the batch yet."""
         while not self.pool.num_free:
             youngest = next(reversed(self._running))
             if youngest is job:

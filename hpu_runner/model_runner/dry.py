@@ -11,10 +11,24 @@ from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 from hpu_runner.ops import sim
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.rendezvous import Rendezvous
 from hpu_runner.ops.sim.card import Card
 
 if TYPE_CHECKING:
     from hpu_runner.ops.sim.figures import Figures
+
+
+class _DryRendezvous(Rendezvous):
+    """A meeting with ranks that do not exist."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(None)
+        self._card = card
+
+    def connect(self, layout: Ranks, backend: str) -> Ranks:
+        from hpu_runner.ops.sim.dry import dry_ranks
+
+        return dry_ranks(layout, self._card)
 
 
 class DryRunner(ModelRunner):
@@ -34,7 +48,8 @@ class DryRunner(ModelRunner):
 
         self.card = Card(dry=True, figures=figures)
         config = config.replace(backend="sim")
-        super().__init__(config, apply_stop_rules=apply_stop_rules, rank=0, rendezvous="none")
+        nobody = _DryRendezvous(self.card)
+        super().__init__(config, apply_stop_rules=apply_stop_rules, rank=0, rendezvous=nobody)
 
     def close(self) -> None:
         import paddle
@@ -47,11 +62,6 @@ class DryRunner(ModelRunner):
         from hpu_runner.ops.sim.backend import SimBackend
 
         return SimBackend(options, self.card)
-
-    def _connect(self, layout: Ranks, address: str | None) -> Ranks:
-        from hpu_runner.ops.sim.dry import dry_ranks
-
-        return dry_ranks(layout, self.card)
 
 
 def dry_runner(

@@ -19,7 +19,7 @@ def launched_rank() -> int | None:
     return int(rank) if rank and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1 else None
 
 
-def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: str | None) -> Ranks:
+def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) -> Ranks:
     tensor, data = config.tensor_parallel_size, config.data_parallel_size
     size = tensor * data
     if size == 1:

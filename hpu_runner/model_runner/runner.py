@@ -30,6 +30,7 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import create_backend
+from hpu_runner.ops.rendezvous import Rendezvous
 from hpu_runner.ops.timed import TimedBackend
 from hpu_runner.profiling.step_profiler import StepProfiler
 
@@ -57,7 +58,7 @@ class ModelRunner:
         *,
         apply_stop_rules: bool = True,
         rank: int | None = None,
-        rendezvous: str | None = None,
+        rendezvous: str | Rendezvous | None = None,
     ) -> None:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
         if not isinstance(config, RunnerConfig):
@@ -92,7 +93,8 @@ class ModelRunner:
             counters=self.backend.counters,
         )
         if world.size > 1:  # only now: a back end may have to come before Paddle's import
-            self._ranks = self._connect(self._ranks, rendezvous)
+            meeting = rendezvous if isinstance(rendezvous, Rendezvous) else Rendezvous(rendezvous)
+            self._ranks = meeting.connect(self._ranks, config.backend)
         self._lockstep = Lockstep(self._ranks)
         self._ops = self.backend
         if self._profiler.times_ops:
@@ -108,7 +110,7 @@ class ModelRunner:
         *,
         apply_stop_rules: bool = True,
         rank: int | None = None,
-        rendezvous: str | None = None,
+        rendezvous: str | Rendezvous | None = None,
     ) -> _Runner:
         """A runner that is ready to serve."""
         runner = cls(config, apply_stop_rules=apply_stop_rules, rank=rank, rendezvous=rendezvous)
@@ -116,6 +118,11 @@ class ModelRunner:
         runner.allocate_cache()
         runner.warm_up()
         return runner
+
+    @property
+    def ranks(self) -> Ranks:
+        """This runner's place among the ranks, and its connections to the others."""
+        return self._ranks
 
     # Start-up, in order.
 
@@ -210,6 +217,7 @@ class ModelRunner:
             self._profiler.close()
             self._model = None
             self._drop_cache()
+            self._ranks.world.close()
 
     # What the steps did.
 
@@ -245,11 +253,6 @@ class ModelRunner:
 
     def _create_backend(self, options: BackendOptions) -> Backend:
         return create_backend(self.config.backend, options)
-
-    def _connect(self, layout: Ranks, address: str | None) -> Ranks:
-        from hpu_runner.ops.distributed import Rendezvous
-
-        return Rendezvous(layout, address).connect(self.config.backend)
 
     def _plan_buckets(self) -> Buckets:
         from hpu_runner.forward_meta.buckets.plan import BucketPlan

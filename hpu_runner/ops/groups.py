@@ -35,13 +35,20 @@ class Group:
         """The elementwise maximum of a small host array over the ranks. Leaves the device alone."""
         return values
 
+    def broadcast(self, text: str) -> str:
+        """The first rank's `text`."""
+        return text
+
     def wait_for_all(self) -> None:
-        """For start-up, when ranks may be minutes apart and a collective would time out."""
+        """Return once every rank has called this."""
+
+    def close(self) -> None:
+        """Cut this rank's connections, those of its other groups too."""
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """World rank = data rank * tensor size + tensor rank."""
+    """The groups that one rank is in. World rank = data rank * tensor size + tensor rank."""
 
     tensor: Group = field(default_factory=Group)  # share requests; split heads, MLP and vocabulary
     data: Group = field(default_factory=Group)  # same tensor rank, other requests

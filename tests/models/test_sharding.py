@@ -13,6 +13,7 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.groups import Group, Ranks
 from hpu_runner.ops.host_tensor import host_tensor
+from hpu_runner.ops.rendezvous import Rendezvous
 from tests.oracle import expected
 from tests.support.against_oracle import assert_same_output, config_for, generate
 
@@ -56,21 +57,20 @@ def on_threads(folder, backend, work, tensor, data=1, experts=False):
     by_tensor_rank = [Table(data) for _ in range(tensor)]
     everyone = Table(tensor * data)
 
-    class Runner(ModelRunner):
-        def _connect(self, layout, address):
-            self.ranks = replace(
+    class AtTables(Rendezvous):
+        def connect(self, layout, backend):
+            return replace(
                 layout,
                 tensor=ThreadGroup(layout.tensor, by_data_rank[layout.data.rank]),
                 data=ThreadGroup(layout.data, by_tensor_rank[layout.tensor.rank]),
                 world=ThreadGroup(layout.world, everyone),
             )
-            return self.ranks
 
     def run(rank):
         sizes = {"tensor_parallel_size": tensor, "data_parallel_size": data}
         config = config_for(folder, backend, **sizes, enable_expert_parallel=experts, threads=1)
         try:
-            runner = Runner.from_config(config, rank=rank, rendezvous="unused:0")
+            runner = ModelRunner.from_config(config, rank=rank, rendezvous=AtTables(None))
             return work(runner, runner.ranks)
         except Exception:
             for table in (*by_data_rank, *by_tensor_rank, everyone):

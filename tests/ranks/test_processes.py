@@ -1,4 +1,4 @@
-"""Real processes on gloo, against transformers' greedy tokens."""
+"""Real processes, against transformers' greedy tokens."""
 
 import json
 import os

@@ -1,117 +1,94 @@
-"""Rank 0's runner, which has the other ranks repeat its calls, and starts them if none has."""
+"""Rank 0 of an engine: it has the other ranks repeat each call that it makes on its own runner."""
 
 from __future__ import annotations
 
 import atexit
-import json
-import subprocess
-import sys
-import weakref
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cache, partial
-from multiprocessing.connection import Connection, Listener
 from typing import Any
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.engine.ranks import follower
-from hpu_runner.engine.ranks.replicas import ReplicaBatches
-from hpu_runner.errors import DeviceError
-from hpu_runner.model_runner.batch import ModelRunnerOutput
-from hpu_runner.model_runner.batch_forms import AnyBatch
+from hpu_runner.engine.ranks.channels import CLOSE, READ, STATS, Channel, channels_to_followers
+from hpu_runner.engine.ranks.follower import follow
+from hpu_runner.engine.ranks.launch import ChildRanks
+from hpu_runner.errors import DeviceError, RunnerError
+from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
 from hpu_runner.model_runner.lockstep import launched_rank
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
-from hpu_runner.ops.groups import Ranks, free_port
-
-_EXIT_SECONDS = 10
+from hpu_runner.models.checkpoint import Checkpoint
 
 
-def start_ranks(config: RunnerConfig) -> ModelRunner:
-    """Rank 0's runner. In a launched process of another rank, this serves and then exits."""
-    if launched_rank():
-        follower.Follower.from_config(config).serve()
-        raise SystemExit(0)
-    if launched_rank() == 0:
-        leader = Leader(config)
-        atexit.register(leader.close)  # or the others would take the exit for a crash
-    else:
-        leader = Leader(config, rank=0, rendezvous=f"127.0.0.1:{free_port()}")
-    with leader.all_or_none():
-        leader.load_model()
-        leader.allocate_cache()
-        leader.warm_up()
-    return leader
+class Leader:
+    """All the ranks of an engine, driven as one. `runner` is rank 0's own, ready to serve.
 
+    It starts the other ranks, unless a launcher has. In a launched process of another rank,
+    making a `Leader` serves rank 0 and then exits.
+    """
 
-def _kill(children: dict[int, subprocess.Popen[bytes]]) -> None:
-    for child in children.values():
-        child.kill()
-    for child in children.values():
-        child.communicate()
-    children.clear()
-
-
-class Leader(ModelRunner):
-    def _connect(self, layout: Ranks, address: str | None) -> Ranks:
-        from hpu_runner.ops.distributed import Rendezvous
-
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._end_children = weakref.finalize(self, _kill, self._children)
-        self._channels: dict[int, Connection] = {}
-        self._rendezvous = Rendezvous(layout, address)
-        others = range(1, layout.world.size)
-        # A socket in a folder that only this user can open, since what crosses it is pickled.
-        with Listener(family="AF_UNIX", backlog=len(others)) as listener, ExitStack() as on_failure:
-            on_failure.callback(self._end_children)
-            self._rendezvous.publish(follower.CHANNEL_KEY, str(listener.address))
-            if address:
-                self._children.update((rank, self._start(rank, address)) for rank in others)
-            pids = {rank: child.pid for rank, child in self._children.items()}
-            ranks = self._rendezvous.connect(self.config.backend, pids)
-            with self._rendezvous.guard():
-                accepted = [listener.accept() for _ in others]
-                self._channels = {channel.recv(): channel for channel in accepted}
-            on_failure.pop_all()
-        return ranks
-
-    def _start(self, rank: int, address: str) -> subprocess.Popen[bytes]:
-        child = subprocess.Popen(
-            [sys.executable, "-m", follower.__name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C goes to rank 0 alone, which ends the others
-            bufsize=0,
-        )
-        config = self.config.replace(model=self.model_folder).model_dump()
-        assert child.stdin
-        settings = {"config": config, "rank": rank, "rendezvous": address}
-        child.stdin.write(json.dumps(settings).encode() + b"\n")
-        return child
-
-    @contextmanager
-    def all_or_none(self) -> Iterator[None]:
-        """After any failure the ranks are out of step for good, so end them."""
+    def __init__(self, config: RunnerConfig) -> None:
+        if launched_rank():
+            follow(ModelRunner(config))
+            raise SystemExit(0)
+        self._pid = os.getpid()
+        self._channels: list[Channel] = []
+        self._ended = False
+        # The folder, so that the others find the same files without asking the hub again.
+        self._children = ChildRanks(config.replace(model=Checkpoint.open(config.model).folder))
         try:
-            yield
+            if launched_rank() is None:
+                self.runner = ModelRunner(config, rank=0, rendezvous=self._children)
+            else:
+                self.runner = ModelRunner(config)
+                atexit.register(self.close)  # or the others would take the exit for a crash
         except BaseException:
-            self._disband()
+            self._children.kill()
             raise
+        with self._all_or_none():
+            self._channels = channels_to_followers(self.runner.ranks.world)
+            self.runner.load_model()
+            self.runner.allocate_cache()
+            self.runner.warm_up()
 
-    def submit(self, model_forward_batch: AnyBatch = None) -> PendingStep | None:
-        batches: Sequence[AnyBatch] = [model_forward_batch]
-        if isinstance(model_forward_batch, ReplicaBatches):
-            batches = model_forward_batch.batches
-        with self.all_or_none():
+    def submit(self, batches: Sequence[ModelForwardBatch]) -> PendingStep | None:
+        """One step, with a batch for each replica."""
+        with self._all_or_none():
             self._tell(batches)
-            step = super().submit(batches[0])
-        return step and PendingStep(cache(partial(self._read, step)))
+            own = self.runner.submit(batches[0])
+        return own and PendingStep(cache(partial(self._read, own)))
+
+    def stats(self) -> dict[str, Any]:
+        """Tokens are summed over the replicas. Steps and the device's counters are rank 0's."""
+        stats = self.runner.stats()
+        with self._all_or_none():
+            for other in self._ask(STATS):
+                for name in ("scheduled_tokens", "padded_tokens"):
+                    stats[name] += other[name]
+        return stats
+
+    def close(self) -> None:
+        """In a forked child this frees the child's memory, and leaves the ranks to the parent."""
+        if not self._ended and os.getpid() == self._pid:
+            with suppress(DeviceError), self._all_or_none():
+                self._tell([CLOSE] * self.runner.ranks.data.size)
+                self.runner.close()
+                self._children.wait()
+        self._end()
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RunnerError(
+                f"this engine's ranks serve process {self._pid}, of which this one is a fork; "
+                "make an engine of several ranks after forking"
+            )
 
     def _read(self, own: PendingStep) -> ModelRunnerOutput:
         """All replicas' outputs as one. Steps must be read in order."""
-        with self.all_or_none():
-            others = self._ask(follower.READ)
+        with self._all_or_none():
+            others = self._ask(READ)
             output = own.result()
         for field in fields(output):
             merged = getattr(output, field.name)
@@ -120,39 +97,32 @@ class Leader(ModelRunner):
                 merge(getattr(other, field.name))
         return output
 
-    def stats(self) -> dict[str, Any]:
-        """Tokens are summed over the replicas. Steps and the device's counters are rank 0's."""
-        stats = super().stats()
-        for other in self._ask(follower.STATS):
-            for name in ("scheduled_tokens", "padded_tokens"):
-                stats[name] += other[name]
-        return stats
-
-    def close(self) -> None:
-        with suppress(DeviceError, subprocess.TimeoutExpired), self.all_or_none():
-            self._tell([follower.CLOSE] * self.config.data_parallel_size)
-            super().close()
-            for child in self._children.values():
-                child.wait(_EXIT_SECONDS)
-        self._disband()
-
     def _tell(self, by_replica: Sequence[object]) -> None:
-        with self._rendezvous.guard():
-            for rank, channel in self._channels.items():
-                channel.send(by_replica[rank // self.config.tensor_parallel_size])
+        for channel in self._channels:
+            channel.send(by_replica[channel.rank // self.runner.ranks.tensor.size])
 
     def _ask(self, question: str) -> list[Any]:
         """The answer of each replica but this one."""
-        stride = self.config.tensor_parallel_size
-        self._tell([question] * self.config.data_parallel_size)
-        with self._rendezvous.guard():
-            return [
-                channel.recv() for rank, channel in self._channels.items() if rank % stride == 0
-            ]
+        ranks = self.runner.ranks
+        self._tell([question] * ranks.data.size)
+        return [each.receive() for each in self._channels if each.rank % ranks.tensor.size == 0]
 
-    def _disband(self) -> None:
-        self._end_children()
+    @contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        """After any failure the ranks are out of step for good, so end them."""
+        self.check_process()
+        try:
+            yield
+        except BaseException:
+            self._end()
+            raise
+
+    def _end(self) -> None:
+        self._ended = True
+        atexit.unregister(self.close)
+        self._children.kill()
         while self._channels:
-            self._channels.popitem()[1].close()
-        self._executor = None
-        super().close()
+            self._channels.pop().close()
+        self.runner.ranks.world.close()  # first, or closing the runner would wait for the others
+        with suppress(DeviceError):
+            self.runner.close()

@@ -1,0 +1,31 @@
+"""The ranks of an engine that has just one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.model_runner.batch import ModelForwardBatch
+from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.runner import ModelRunner
+
+
+class Solo:
+    """A single runner, with the methods of a `Leader`."""
+
+    def __init__(self, config: RunnerConfig) -> None:
+        self.runner = ModelRunner.from_config(config)
+
+    def submit(self, batches: Sequence[ModelForwardBatch]) -> PendingStep | None:
+        [batch] = batches
+        return self.runner.submit(batch)
+
+    def stats(self) -> dict[str, Any]:
+        return self.runner.stats()
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def check_process(self) -> None:
+        """A forked child has a whole copy of the runner, and may use it."""
