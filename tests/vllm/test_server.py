@@ -137,6 +137,7 @@ def test_a_client_that_hangs_up_frees_its_request(server, alone):
         (QUESTION, {"logprobs": True, "logprob_token_ids": [5]}, "support logprob_token_ids"),
         (QUESTION, {"vllm_xargs": {"processor": 1}}, "support vllm_xargs"),
         (QUESTION, {"repetition_penalty": 1e30}, "repetition_penalty: should be less"),
+        (QUESTION, {"temperature": 1, "top_k": 2**70}, "cannot be sent to the engine"),
         ([{"type": "image_url", "image_url": {"url": PIXEL}}], {}, "not a multimodal model"),
     ],
 )

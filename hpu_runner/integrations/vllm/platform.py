@@ -94,6 +94,8 @@ class HpuRunnerPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: EngineInput, params: SamplingParams) -> None:
+        from vllm.v1.serial_utils import MsgpackEncoder
+
         from hpu_runner.integrations.vllm.settings import sampling_params
 
         if processed_inputs["type"] != "token":
@@ -102,3 +104,7 @@ class HpuRunnerPlatform(Platform):
             sampling_params(params)
         except RequestError as error:
             raise VLLMValidationError(str(error)) from None
+        try:  # vLLM would meet this on the way to the engine, and answer with an empty 500
+            MsgpackEncoder().encode(params)
+        except (OverflowError, UnicodeError) as error:
+            raise VLLMValidationError(f"an option cannot be sent to the engine: {error}") from None
