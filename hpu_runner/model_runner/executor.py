@@ -22,7 +22,7 @@ from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.results import Results
 from hpu_runner.model_runner.shape_guard import ShapeGuard
-from hpu_runner.model_runner.stats import Stats, step_facts
+from hpu_runner.model_runner.stats import Stats, count_joined, step_facts
 from hpu_runner.ops.contract import Backend, PassOp
 from hpu_runner.profiling import facts as stages
 from hpu_runner.profiling.step_profiler import StepProfiler, StepTimer
@@ -150,6 +150,8 @@ class Executor:
             _add_sampling(launched)
         self.backend.upload(prepared.step, overlapped=unread is not None)
         self.forward_meta = prepared.step.meta
+        if joining := checked.changes.joining:
+            prepared.joined = count_joined(joining.values())
         self.stats.count(prepared, sum(checked.counts.tolist()))
         return launched
 

@@ -13,6 +13,7 @@ from hpu_runner.forward_meta.meta import Bools, Indices, Ints
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.model_runner.shape_guard import ShapeGuard
+from hpu_runner.profiling.facts import NONE_JOINED, Joined
 
 
 class Owners(NamedTuple):
@@ -50,6 +51,7 @@ class PreparedStep:
     complete: Owners = field(init=False)  # the rows that reach the end of their request's tokens
     last_tokens: Ints = field(init=False)  # where on the token axis each of those ends
     new_shape: bool = False
+    joined: Joined = NONE_JOINED  # for the profiler
 
     outputs: dict[str, list[OwnedOutput]] = field(default_factory=dict)  # by their use
     read_before_next: bool = False  # the next step cannot be prepared without this one's results

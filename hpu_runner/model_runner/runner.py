@@ -91,6 +91,8 @@ class ModelRunner:
             wait=self.backend.synchronize,
             limits=asdict(self._limits),
             counters=self.backend.counters,
+            model=config.model,
+            backend=config.backend,
         )
         if world.size > 1:  # only now: a back end may have to come before Paddle's import
             meeting = rendezvous if isinstance(rendezvous, Rendezvous) else Rendezvous(rendezvous)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, Literal
 
 from hpu_runner.forward_meta.shapes import StepShape
+from hpu_runner.model_runner.checked import CheckedRequest
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.ops.contract import Backend
-from hpu_runner.profiling.facts import StepFacts
+from hpu_runner.profiling.facts import Joined, StepFacts
 
 _KINDS: dict[tuple[bool, bool], Literal["prefill", "decode", "mixed", "idle"]] = {
     (True, False): "prefill",
@@ -76,6 +78,17 @@ class Stats:
         return report
 
 
+def count_joined(requests: Iterable[CheckedRequest]) -> Joined:
+    prompt = cached = recomputed = 0
+    for request in requests:
+        if len(request.tokens) == request.num_prompt:
+            prompt += request.num_prompt
+            cached += request.num_computed
+        else:  # its last token has never run. A beam joins with all the others computed
+            recomputed += len(request.tokens) - 1 - request.num_computed
+    return Joined(prompt, cached, recomputed)
+
+
 def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
     meta = prepared.step.meta
     prefill, decode = meta.prefill.blocks[0], meta.decode.blocks[0]
@@ -96,4 +109,5 @@ def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
         kv_blocks_held=table.blocks_held,
         kv_blocks_total=table.tables.pad_block,
         new_shape=prepared.new_shape,
+        joined=prepared.joined,
     )

@@ -25,6 +25,9 @@ class Joined(NamedTuple):
     recomputed_tokens: int = 0  # what those that came back from a preemption have to run again
 
 
+NONE_JOINED: Final = Joined()
+
+
 @dataclass(slots=True)
 class StepFacts:
     kind: Literal["prefill", "decode", "mixed", "idle"]  # idle: all padding, for other ranks' sake
@@ -38,3 +41,4 @@ class StepFacts:
     kv_blocks_held: int  # entries in their block tables; a shared block counts for each holder
     kv_blocks_total: int
     new_shape: bool  # first time on a back end that compiles shapes
+    joined: Joined = NONE_JOINED

@@ -34,6 +34,8 @@ class Run:
     world_size: int
     sync: bool
     limits: Mapping[str, int]
+    model: str = ""
+    backend: str = ""
 
 
 @dataclass(slots=True)
@@ -68,6 +70,7 @@ def json_line(step: TimedStep, run: Run) -> bytes:
         "block_lists": facts.block_list_lengths[::2],
         "output_rows": (facts.output_rows, facts.padded_output_rows),
         "running": facts.running,
+        "joined": facts.joined,
         "kv_blocks": (facts.kv_blocks_held, facts.kv_blocks_total),
         "new_shape": facts.new_shape,
         "warmup": step.warmup,
@@ -78,6 +81,8 @@ def json_line(step: TimedStep, run: Run) -> bytes:
         "world_size": run.world_size,
         "limits": run.limits,
     }
+    if run.backend:
+        record |= {"model": run.model, "backend": run.backend}
     if step.device is not None:
         record["device"] = step.device
     if step.ops is not None:

@@ -67,11 +67,14 @@ class StepProfiler:
         wait: Callable[[], None] = lambda: None,
         limits: Mapping[str, int],
         counters: Counters | None = None,
+        model: str = "",
+        backend: str = "",
         environ: Mapping[str, str] | None = None,
     ) -> StepProfiler:
         """`wait` blocks until the device is idle; `counters` gives its running totals, if any."""
         flags = Flags.read(os.environ if environ is None else environ)
-        run = Run(os.getpid(), rank, world_size, flags.sync, dict(limits))
+        name = model.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+        run = Run(os.getpid(), rank, world_size, flags.sync, dict(limits), name, backend)
         return cls(flags, run, wait, counters)
 
     def begin_step(self, warmup: bool = False) -> StepTimer:

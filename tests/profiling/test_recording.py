@@ -107,6 +107,7 @@ def test_a_record_has_the_documented_keys(spend):
         "block_lists": [2, 16],
         "output_rows": [4, 4],
         "running": 4,
+        "joined": [0, 0, 0],
         "kv_blocks": [11, 64],
         "new_shape": True,
         "warmup": False,

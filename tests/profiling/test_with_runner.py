@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hpu_runner import profiling
+from hpu_runner import Engine, SamplingParams, profiling
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.timed import TimedBackend
 from hpu_runner.profiling.trace import for_perfetto
@@ -72,6 +72,41 @@ def test_a_fitted_plan_loads_and_pads_as_its_replay_said(runner, cli):
     assert "B's buckets are better for this traffic" in cli("compare", "a", "b").stdout
     assert json.loads(cli("compare", "b", "a", "--json").stdout)["regressions"] == ["padding"]
     assert "prefill tokens        45.3%    45.3%    0.0%" in cli("plan", "a").stdout
+
+
+def engine_report(checkpoint, monkeypatch, batches, params, **settings):
+    monkeypatch.setenv("HPU_PROFILE_LOG", "a")
+    common = {"backend": "cpu", "threads": 1, "block_size": 4, "max_model_len": 64}
+    with Engine.from_pretrained(checkpoint("llama"), **common, **settings) as engine:
+        for prompts in batches:
+            engine.generate(prompts, SamplingParams(ignore_eos=True, **params))
+    return profiling.report("a")
+
+
+def test_a_report_knows_the_run_its_prefix_hits_and_its_full_slots(checkpoint, monkeypatch):
+    first, *others = ([*range(10, 18), own, 5] for own in range(20, 27))
+    report = engine_report(
+        checkpoint, monkeypatch, [[first], others], {"max_tokens": 10}, max_num_seqs=2
+    )
+    assert (report["models"], report["backends"]) == ([str(checkpoint("llama"))], ["cpu"])
+    assert report["work"]["prefix_hit_rate"] == pytest.approx(6 * 8 / 70, abs=1e-6)
+    assert (report["work"]["decode_tokens"], report["work"]["recomputed_tokens"]) == (7 * 9, 0)
+    findings = " ".join(report["findings"])
+    assert "raise max_num_seqs from 2" in findings and "Gaudi" not in findings
+
+
+def test_preemptions_are_found(checkpoint, monkeypatch):
+    prompts, settings = [[5] * 4, [6] * 4], {"num_blocks": 8, "enable_prefix_caching": False}
+    report = engine_report(checkpoint, monkeypatch, [prompts], {"max_tokens": 24}, **settings)
+    assert report["work"]["recomputed_tokens"] == 16  # half of the cache, when both needed more
+    assert "raise num_blocks from 8" in " ".join(report["findings"])
+
+
+def test_beams_are_neither_prefix_hits_nor_preemptions(checkpoint, monkeypatch):
+    work = engine_report(checkpoint, monkeypatch, [[[5] * 9]], {"max_tokens": 6, "num_beams": 3})[
+        "work"
+    ]
+    assert (work["prefix_hit_rate"], work["recomputed_tokens"]) == (0, 0)
 
 
 def test_what_no_plan_can_be_made_from(cli):
