@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import SamplingParams
+from hpu_runner.forward_meta.buckets import plan
 from tests.support.on_card import (
     NEAR_TIE,
     assert_compiled_nothing,
@@ -67,7 +68,9 @@ def watch_steps(runner):
 
 @pytest.mark.timeout(300 + STEPS)
 @pytest.mark.parametrize("overlap", [False, True])
-def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overlap):
+def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, monkeypatch, overlap):
+    # As at full size, a decode strip is then too short for a batch of the longest requests.
+    monkeypatch.setattr(plan, "_DECODE_CONTEXT", 24)
     rng, folder = random.Random(overlap), checkpoint("llama")
     engine = card_engine(folder, num_blocks=20, enable_overlap=overlap)
     reference = reference_engine(folder)
@@ -85,7 +88,7 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, overl
     stats = engine.stats()
     print(stats)
     assert stats["mixed_steps"] and stats["preemptions"] and stats["prefix_cache_hit_tokens"]
-    assert strips[0] > 1
+    assert min(strips) > 1  # prefill and decode each had more blocks than one strip holds
     assert stats["device"]["h2d_copies"] == stats["steps"]
     assert stats["device"]["host_syncs"] <= stats["steps"]
     # A step with no token to read leaves its wait to the next upload. Only one is saved up.
