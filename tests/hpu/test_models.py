@@ -14,6 +14,7 @@ from tests.support.on_card import (
     card_engine,
     disagreements,
     reference_engine,
+    router_ties,
 )
 
 # Chunks that start mid-block, a last chunk of one token, and a prefix shared within one step.
@@ -40,7 +41,10 @@ def test_experts(checkpoint, name):
     results = engine.generate(PROMPTS, GREEDY)
     errors, gaps = disagreements(reference_engine(checkpoint(name)), PROMPTS, results)
     # A near tie in the router sends a token to another expert, which is no small change.
-    assert np.mean((errors > NEAR_TIE) | (gaps > NEAR_TIE)) < 0.1
+    clear = ~router_ties(engine, PROMPTS, results)
+    assert clear.mean() > 0.5
+    assert max(errors[clear].max(), gaps[clear].max()) < NEAR_TIE
+    assert errors[clear].mean() < NEAR_TIE / 8
     assert np.median(errors) < NEAR_TIE / 8
     assert_compiled_nothing(engine)
 

@@ -5,7 +5,7 @@ import pytest
 
 from hpu_runner import ModelRunner
 from tests.oracle import expected
-from tests.support.against_oracle import assert_same_output, config_for, generate, pool
+from tests.support.against_oracle import assert_same_output, config_for, follow, generate, pool
 from tests.support.checkpoints import MODELS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,11 +45,15 @@ def test_float32_gives_the_same_embeddings_and_scores(model, name, backend):
 
 NEAR_TIE = 2**-3  # one step of bfloat16 at these models' best logits, which reach 16 and more
 NEAR_ROUTING_TIE = 2**-4  # relative; choosing another expert changes the logits outright
+WORST_ERROR, MEAN_ERROR = 0.25, 2**-4  # of a log-probability; `sim` reaches 0.10 and 0.04
+
+
+def routing_ties(case):
+    return np.less(case.get("routing_margins", [1] * len(case["tokens"])), NEAR_ROUTING_TIE)
 
 
 def near_ties(case):
-    routing = np.less(case.get("routing_margins", 1), NEAR_ROUTING_TIE)
-    return np.less(case["margins"], NEAR_TIE) | routing
+    return np.less(case["margins"], NEAR_TIE) | routing_ties(case)
 
 
 @pytest.mark.parametrize(
@@ -59,10 +63,15 @@ def near_ties(case):
 def test_bfloat16_departs_only_at_a_near_tie(model, name, backend):
     cases = expected("greedy")[name]
     runner = ModelRunner.from_config(config_for(model(name), backend, "bfloat16"))
-    tokens = generate(runner, cases).tokens
-    for index, case in enumerate(cases):
-        departures = np.flatnonzero(np.not_equal(tokens[str(index)], case["tokens"]))
-        assert near_ties(case)[departures[:1]].all()
+    errors = []
+    for case, entries in zip(cases, follow(runner, cases), strict=True):
+        assert near_ties(case)[[entry.rank > 1 for entry in entries]].all()
+        own = abs(np.subtract([entry.logprob for entry in entries], case["logprobs"]))
+        # Later tokens attend to one that did get another expert, so they count in the mean alone.
+        rerouted = np.logical_or.accumulate(routing_ties(case) & (own > WORST_ERROR))
+        assert (own[~rerouted] <= WORST_ERROR).all()
+        errors += list(own[~routing_ties(case)])
+    assert np.mean(errors) < MEAN_ERROR
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sim"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpu_runner import Request, RunnerConfig, SamplingParams
+from hpu_runner import ModelForwardBatch, Request, RunnerConfig, SamplingParams
 from tests.support.driving import finish
 
 BLOCKS_EACH = 11
@@ -36,6 +36,28 @@ def generate(runner, cases):
         prompt = case["prompt"] if start is None else [*case["prompt"], start]
         requests.append(Request(str(index), prompt, params, blocks_of(index)))
     return finish(runner, *requests)
+
+
+def follow(runner, cases):
+    """For each case, the log-probabilities of its tokens, each fed to the next decode step."""
+    start = runner.model_info.decoder_start_token_id
+    entries = [[] for _ in cases]
+    for done in range(max(len(case["tokens"]) for case in cases)):
+        requests = []
+        for index, case in enumerate(cases):
+            if done < len(case["tokens"]):
+                prompt = case["prompt"] if start is None else [*case["prompt"], start]
+                only = (case["tokens"][done],)
+                params = SamplingParams(allowed_token_ids=only, ignore_eos=True, logprobs=0)
+                request = Request(str(index), prompt, params, blocks_of(index))
+                request.output_token_ids = case["tokens"][:done]
+                request.num_computed_tokens = done and len(prompt) + done - 1
+                requests.append(request)
+        leaving = [str(index) for index in range(len(cases))]
+        runner.execute_model(ModelForwardBatch(finished_request_ids=leaving))
+        for name, entry in runner.execute_model(requests).logprobs.items():
+            entries[int(name)].append(entry)
+    return entries
 
 
 def assert_same_output(transcript, cases):

@@ -3,6 +3,8 @@
 import numpy as np
 
 from hpu_runner import Engine, SamplingParams
+from hpu_runner.verify.predictions import Prediction, Transcript
+from hpu_runner.verify.reference import expect_predictions
 from tests.support.checkpoints import MODELS, Tensors, write_json, write_weights
 
 SMALL = {
@@ -61,6 +63,15 @@ def disagreements(reference, prompts, results):
         errors += list(abs(expected - result.logprobs))
         gaps += list([max(top.values()) for top in truth.prompt_top_logprobs[new]] - expected)
     return np.array(errors), np.array(gaps)
+
+
+def router_ties(engine, prompts, results):
+    """For each new token: whether a router of the reference is at a near tie where it is made."""
+    transcripts = [
+        Transcript(prompt, result.token_ids, [Prediction(x, {}) for x in result.logprobs])
+        for prompt, result in zip(prompts, results, strict=True)
+    ]
+    return expect_predictions(engine.config, transcripts)[1].router_ties
 
 
 def assert_greedy_as_reference(reference, prompts, results):
