@@ -41,8 +41,8 @@ print(json.dumps([x.cast("float32").tolist(), gathered.cast("float32").tolist(),
 if rank == 0:
     try:
         group.all_reduce_on_calc_stream(x, core.ReduceOp.SUM)
-    except Exception as error:
-        print(repr(error))
+    except RuntimeError as error:
+        print(error)
 """
 
 
@@ -61,7 +61,7 @@ def test_only_collectives_on_the_compute_stream_let_the_host_go_on():
             rank.kill()
     for lines in printed:
         assert json.loads(lines[0]) == [[3, 3], [1, 1, 2, 2], 3, 0]
-    assert printed[0][1] == "DeviceError('a collective failed, because another rank has ended')"
+    assert printed[0][1] == "a collective failed, because another rank has ended"
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import secrets
+import socket
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Client, Connection
 
 import numpy as np
 
@@ -30,15 +31,20 @@ class _Communicator:
 
     def __init__(self, identity: bytes, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        address, key = f"\0hpu-runner-{identity[:16].decode()}", identity[16:]
-        self._peers: list[Connection]
+        address, key = b"\0hpu-runner-" + identity[:16], identity[16:]
+        self._peers = [_connect(address)] if rank else []
         if rank:
-            self._peers = [_connect(address, key)]
-            self._peers[0].send_bytes(bytes([rank]))
+            self._peers[0].send_bytes(key + bytes([rank]))
             return
-        with Listener(address, "AF_UNIX", size, key) as listener:
-            peers = [listener.accept() for _ in range(1, size)]
-        self._peers = sorted(peers, key=lambda peer: peer.recv_bytes())
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(address)
+            server.listen(size)
+            server.settimeout(_JOIN_SECONDS)
+            peers = [Connection(server.accept()[0].detach()) for _ in range(1, size)]
+        by_greeting = {peer.recv_bytes(len(key) + 1): peer for peer in peers}
+        if by_greeting.keys() != {key + bytes([other]) for other in range(1, size)}:
+            refuse("a process that is no rank has joined")
+        self._peers = [by_greeting[greeting] for greeting in sorted(by_greeting)]
 
     def combine(self, mine: Array, join: Callable[[list[Array]], Array]) -> Array:
         """`join` of every rank's flat array, in rank order."""
@@ -58,11 +64,11 @@ class _Communicator:
             peer.close()
 
 
-def _connect(address: str, key: bytes) -> Connection:
+def _connect(address: bytes) -> Connection:
     deadline = time.monotonic() + _JOIN_SECONDS
     while True:
         try:
-            return Client(address, "AF_UNIX", key)
+            return Client(address.decode(), "AF_UNIX")
         except ConnectionRefusedError:  # rank 0 has yet to listen
             if time.monotonic() > deadline:
                 raise

@@ -68,6 +68,7 @@ struct Shared {
   void (*on_kernel)(int slot, Call* call);
   void (*on_collective)(int kind, Call* call);
   PyObject *error_type, *error;  // what a call that is not done has raised
+  const char* message;           // its text, for a caller that raises a RuntimeError instead
   PyObject* device_error;        // the class of a refusal
 };
 
@@ -83,11 +84,11 @@ static Function* PaddlesOwn(const char* library, const char* symbol) {
 }
 
 // A function of Paddle's C interface. Its arguments are all words, and the last is a null status.
-#define PD(Result, name, ...)                                                       \
-  [](auto... words) {                                                               \
-    using Function = Result(decltype(uint64_t(words))..., void*);                   \
+#define PD(Result, name, ...)                                                         \
+  [](auto... words) {                                                                 \
+    using Function = Result(decltype(uint64_t(words))..., void*);                     \
     static const auto function = PaddlesOwn<Function>("libphi_core.so", "PD_" #name); \
-    return function(uint64_t(words)..., nullptr);                                   \
+    return function(uint64_t(words)..., nullptr);                                     \
   }(__VA_ARGS__)
 
 namespace {
@@ -101,8 +102,9 @@ struct PythonError : std::runtime_error {
 void CallPython(void (*callback)(int, Call*), int which, Call& call) {
   sim_shared.error_type = PyExc_KeyboardInterrupt;  // all that can escape the callback's handler
   sim_shared.error = nullptr;
+  sim_shared.message = "interrupted";
   callback(which, &call);
-  if (!call.done) throw PythonError("a simulated op failed", sim_shared.error_type, sim_shared.error);
+  if (!call.done) throw PythonError(sim_shared.message, sim_shared.error_type, sim_shared.error);
 }
 
 // Streams and events. Work is done at once; the log lets Python say when a card would do it.
@@ -340,6 +342,15 @@ C_Status Collective(Arguments... arguments) {
 int module = 0;  // the card that this process holds
 
 }  // namespace
+
+// A tensor's dtype, address, rank and shape in one call, since each from Python is slow.
+EXPORT void sim_describe(uint64_t tensor, int64_t* words) {
+  const std::vector<int64_t> shape = Shape(tensor);
+  words[0] = PD(int, TensorGetPDDataType, tensor);
+  words[1] = HasData(tensor) ? PD(int64_t, TensorGetDataPointer, tensor) : 0;
+  words[2] = shape.size();
+  std::copy(shape.begin(), shape.end(), words + 3);
+}
 
 EXPORT void* sim_current_stream() { return Of(CurrentStream()); }
 

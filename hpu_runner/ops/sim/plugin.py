@@ -74,6 +74,7 @@ class Shared(ctypes.Structure):
         ("on_collective", OnKernel),
         ("error_type", ctypes.py_object),
         ("error", ctypes.py_object),
+        ("message", ctypes.c_char_p),
         ("device_error", ctypes.py_object),
     )
 
@@ -102,6 +103,7 @@ class Plugin:
     def fail(self, error: BaseException) -> None:
         """Have the plugin raise `error` again, on the far side of Paddle."""
         self.shared.error_type, self.shared.error = type(error), error
+        self.shared.message = (str(error) or repr(error)).encode(errors="replace")
 
 
 @functools.cache

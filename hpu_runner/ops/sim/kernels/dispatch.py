@@ -200,9 +200,9 @@ class _Inputs:
         return value
 
     def _tensor(self, argument: Arg, tensor: int) -> Array:
-        array = phi().array(tensor, strided=argument is Arg.VIEW)
+        array, address = phi().array(tensor, strided=argument is Arg.VIEW)
         if array.size:
-            self.addresses.append(phi().address(tensor))
+            self.addresses.append(address)
         self.bytes += array.nbytes
         self.shapes.append(array.shape or (1,))
         if argument is Arg.INDEX:

@@ -39,6 +39,7 @@ _OF_ATTRIBUTE = {numbers[1]: dtype for dtype, numbers in _NUMBERS.items()}
 # PD_KernelArgumentType
 TENSOR, OPTIONAL_TENSOR, TENSOR_LIST = 1, 24, 25
 
+_MOST_AXES = 9  # of a Paddle tensor
 _NO_ADJUSTMENTS = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(lambda key, kernel: None)
 
 
@@ -57,14 +58,12 @@ class Phi:
             guarded = signature(("sim_guarded", plugin.load().library))
             return functools.partial(guarded, library[f"PD_{name}"])
 
-        self._rank = getter("TensorGetNumDims", c_int64)
-        self._size = getter("TensorGetDim", c_int64, c_size_t)
+        describe = ctypes.PYFUNCTYPE(None, c_void_p, c_void_p)
+        self._describe = describe(("sim_describe", plugin.load().library))
+        self._description = (c_int64 * (3 + _MOST_AXES))()
         self._stride = getter("TensorGetStride", c_int64, c_size_t)
         self._offset = getter("TensorGetOffset", c_size_t)
         self._count = getter("TensorGetElementCount", c_int64)
-        self._dtype = getter("TensorGetPDDataType", c_int)
-        self._data = getter("TensorGetDataPointer", c_void_p)
-        self._has_data = getter("TensorIsInitialized", ctypes.c_bool)
         self._set_shape = getter("TensorSetDims", None, c_int64, c_void_p)
         self._allocate = getter("DeviceContextAllocateTensor", c_void_p, c_void_p, c_size_t, c_int)
         self._int_data = function("IntArrayGetDataPointer", _List, c_void_p)
@@ -88,18 +87,23 @@ class Phi:
 
     def address(self, tensor: int) -> int:
         """Of the first element; 0 if there is none yet."""
-        return (self._data(tensor, None) or 0) if self._has_data(tensor, None) else 0
+        self._describe(tensor, self._description)
+        return int(self._description[1])
 
-    def array(self, tensor: int, *, strided: bool = False) -> Array:
-        axes = range(self._rank(tensor, None))
-        dtype = _OF_TENSOR.get(self._dtype(tensor, None))
-        if dtype is None:
-            refuse("its dtype is not simulated")
-        shape = [self._size(tensor, axis, None) for axis in axes]
+    def array(self, tensor: int, *, strided: bool = False) -> tuple[Array, int]:
+        """The tensor's memory, and its address."""
+        dtype, address, shape = self._read(tensor)
         strides = None
         if strided:
-            strides = [self._stride(tensor, axis, None) * dtype.itemsize for axis in axes]
-        return view(self.address(tensor), shape, dtype, strides)
+            strides = [self._stride(tensor, i, None) * dtype.itemsize for i in range(len(shape))]
+        return view(address, shape, dtype, strides), address
+
+    def _read(self, tensor: int) -> tuple[Dtype, int, list[int]]:
+        self._describe(tensor, self._description)
+        number, address, rank, *sizes = self._description[:]
+        if number not in _OF_TENSOR:
+            refuse("its dtype is not simulated")
+        return _OF_TENSOR[number], address, sizes[:rank]
 
     def offset(self, tensor: int) -> int:
         return int(self._offset(tensor, None))
@@ -110,8 +114,8 @@ class Phi:
 
     def inferred(self, tensor: int) -> Array:
         """An output as Paddle expects it to be, with no values."""
-        shape = [self._size(tensor, axis, None) for axis in range(self._rank(tensor, None))]
-        return hollow(shape, _OF_TENSOR[self._dtype(tensor, None)])
+        dtype, _, shape = self._read(tensor)
+        return hollow(shape, dtype)
 
     def allocate(self, context: int, tensor: int, shape: Sequence[int], dtype: Dtype) -> Array:
         """Give an output its memory. Paddle has usually inferred its shape."""
