@@ -2,7 +2,7 @@
 //
 // Keys are taken in segments that begin at multiples of `kSegment`, each with a softmax of its own,
 // and merged in order. A score adds its terms in a lane of its own, and so does an output. Nothing
-// depends on a query's company or on the block size, and a value that it cannot see is never used.
+// depends on the other queries or on the block size, and a value that it cannot see is never used.
 #pragma once
 
 #include "kernels/cache.h"
@@ -11,16 +11,16 @@
 namespace hpu_runner {
 namespace {
 
-constexpr int kQueryRows = tile_rows(Format::kFloat32);
+constexpr int kQueryRows = kFloatTileRows;
 
 // A row has room for the spare bundle of an odd count, and keeps its neighbours off its cache sets.
 using Scores = float[kSegment + kPanelWidth];
 
 // Scores two bundles of keys, while it prefetches their values and the next two bundles.
-template <Format kFormat, int kRows>
+template <class F, int kRows>
 KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (&keys)[2],
                        const Byte* const (&next)[2], Scores* scores, Index column) {
-  constexpr int kPerWord = step_format(kFormat) == Format::kBfloat16 ? 2 : 1;  // of the query's
+  constexpr int kPerWord = F::kWordValues / F::kStepInputs;  // steps, and words of the query
   const Index bytes = cache.vector_bytes * kLanes, to_values = values_offset(cache);
   Floats sums[kRows][2] = {};
   for (Index at = 0, d = 0; at < bytes; at += kVectorBytes, d += kPerWord) {
@@ -28,13 +28,11 @@ KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* 
     UNROLL for (int b = 0; b < 2; ++b) prefetch(keys[b], to_values + at), prefetch(next[b], at);
     UNROLL for (int half = 0; half < kPerWord; ++half) {
       Floats key[2];
-      UNROLL for (int b = 0; b < 2; ++b) {
-        const Pair halves = load_pair<Format::kBfloat16>(keys[b] + at);
-        key[b] = kPerWord == 1 ? load(keys[b] + at) : half ? halves.second : halves.first;
-      }
+      UNROLL for (int b = 0; b < 2; ++b) key[b] = F::load_keys(keys[b] + at, half);
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int b = 0; b < 2; ++b) {
-          sums[r][b] = add_product<kFormat>(sums[r][b], key[b], query + r * kChunkBytes + 4 * half);
+          sums[r][b] =
+              add_product<F::kInDots>(sums[r][b], key[b], query + r * kChunkBytes + 4 * half);
         }
       }
     }
@@ -61,28 +59,28 @@ INLINE Pair side_by_side(const Byte* first, const Byte* second) {
 //
 // `kInDots`, an even position and the next share a step. If one of them is out of range, its weight
 // is 0, and the other's value stands in for it.
-template <Format kFormat, int kRows>
+template <class F, int kRows>
 KERNEL void weigh_values(const Scores* weights, const Byte* const* values, const Ahead& ahead,
                          Index begin, Index end, Index pairs, Pair* out) {
-  constexpr Index kEach = step_inputs(kFormat);
+  constexpr Index kEach = F::kStepInputs, kPairBytes = 2 * kVectorBytes / F::kWordValues;
   const auto [keys, to_keys] = ahead;
   for (Index pair = 0; pair < pairs; ++pair) {
     Pair sums[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) sums[r] = out[r * pairs + pair];
-    const Index at = pair * kPairBytes<kFormat>;
+    const Index at = pair * kPairBytes;
     for (Index step = begin / kEach; step * kEach < end; ++step) {
       Pair value;
-      if constexpr (kInDots<kFormat>) {
+      if constexpr (F::kInDots) {
         const Index even = max(2 * step, begin), odd = min(2 * step + 1, end - 1);
         prefetch(keys[even], to_keys + at), prefetch(keys[odd], to_keys + at);
         value = side_by_side(values[even] + at, values[odd] + at);
       } else {
-        prefetch_pair<kFormat>(keys[step], to_keys + at);
-        value = load_pair<kFormat>(values[step] + at);
+        prefetch_bytes<kPairBytes>(keys[step], to_keys + at);
+        value = F::load_values(values[step] + at);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r].first = add_product<kFormat>(sums[r].first, value.first, weights[r] + step);
-        sums[r].second = add_product<kFormat>(sums[r].second, value.second, weights[r] + step);
+        sums[r].first = add_product<F::kInDots>(sums[r].first, value.first, weights[r] + step);
+        sums[r].second = add_product<F::kInDots>(sums[r].second, value.second, weights[r] + step);
       }
     }
     UNROLL for (int r = 0; r < kRows; ++r) out[r * pairs + pair] = sums[r];
@@ -95,7 +93,7 @@ constexpr Index attention_scratch_bytes(Index head_dim) {
 }
 
 // Scores keys `begin` up to `end` of the segment whose values have been located.
-template <Format kFormat, int kRows>
+template <class F, int kRows>
 INLINE void score_segment(const HeadCache& cache, const Byte* queries, const Byte* const* values,
                           Index begin, Index end, Byte* spare, Scores* scores) {
   for (Index at = begin & -kLanes; at < end; at += kPanelWidth) {
@@ -105,7 +103,7 @@ INLINE void score_segment(const HeadCache& cache, const Byte* queries, const Byt
       keys[b] = key_bundle(cache, values + i, end - i, spare + b * kLanes * cache.vector_bytes);
       next[b] = values[i + kPanelWidth < end ? i + kPanelWidth : i] - values_offset(cache);
     }
-    score_keys<kFormat, kRows>(cache, queries, keys, next, scores, at);
+    score_keys<F, kRows>(cache, queries, keys, next, scores, at);
   }
 }
 
@@ -133,8 +131,8 @@ INLINE void add_position_bias(const Query& query, Index reach, Index base, Index
   }
 }
 
-template <Format kFormat, int kRows>
-void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summary& summary) {
+template <class F, int kRows>
+KERNEL void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summary& summary) {
   const HeadCache& cache = tile.cache;
   const Index pairs = ceil_div(cache.head_dim, kPanelWidth);
   const Index tile_bytes = kRows * head_bytes(cache.head_dim);
@@ -143,7 +141,7 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
 
   const float* vectors[kRows];
   for (int r = 0; r < kRows; ++r) vectors[r] = tile.queries[r].vector;
-  pack_tile(kFormat, vectors, kRows, cache.head_dim, queries);
+  F::pack_tile(vectors, kRows, cache.head_dim, queries);
   for (Index i = 0; i < kRows * pairs; ++i) sums[i] = Pair{};
   summary = {};
 
@@ -154,7 +152,7 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
     const Byte* values[kSegment];
     locate_values(cache, tile.blocks, base, end, values);
     alignas(64) Scores scores[kRows];
-    score_segment<kFormat, kRows>(cache, queries, values, begin, end, spare, scores);
+    score_segment<F, kRows>(cache, queries, values, begin, end, spare, scores);
 
     Softmax segment[kRows];
     Index ends[kRows];
@@ -162,7 +160,7 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
       const Query& query = tile.queries[r];
       ends[r] = max(begin, min(query.end - base, end));
       if (query.bias) add_position_bias(query, tile.bias_reach, base, begin, ends[r], scores[r]);
-      if (ends[r] > begin) segment[r] = soften<kFormat>(scores[r], begin, ends[r]);
+      if (ends[r] > begin) segment[r] = soften<F>(scores[r], begin, ends[r]);
     }
 
     // Few rows wait for memory more than they compute, so they keep it busy in both halves.
@@ -174,28 +172,26 @@ void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summar
 
     // All rows take the whole steps that the first one sees, then each takes the rest of its own.
     for (Index i = 0; i < kRows * pairs; ++i) added[i] = Pair{};
-    const Index shared = ends[0] == end ? end : max(begin, ends[0] & -step_inputs(kFormat));
+    const Index shared = ends[0] == end ? end : max(begin, ends[0] & -F::kStepInputs);
     if (shared > begin) {
-      weigh_values<kFormat, kRows>(scores, values, ahead, begin, shared, pairs, added);
+      weigh_values<F, kRows>(scores, values, ahead, begin, shared, pairs, added);
     }
     for (int r = 0; r < kRows; ++r) {
       Pair* row = added + r * pairs;
       if (ends[r] > shared) {
-        weigh_values<kFormat, 1>(scores + r, values, ahead, shared, ends[r], pairs, row);
+        weigh_values<F, 1>(scores + r, values, ahead, shared, ends[r], pairs, row);
       }
       if (ends[r] > begin) merge(summary.rows[r], sums + r * pairs, segment[r], row, pairs);
     }
   }
 }
 
-template <int kRows = kQueryRows>
+template <class F, int kRows = kQueryRows>
 void attend(const QueryTile& tile, Segments segments, Byte* scratch, Byte* summary) {
   if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return attend<kRows - 1>(tile, segments, scratch, summary);
+    if (tile.rows < kRows) return attend<F, kRows - 1>(tile, segments, scratch, summary);
   }
-  const auto run = tile.cache.format == Format::kFloat32 ? attend_rows<Format::kFloat32, kRows>
-                                                         : attend_rows<Format::kBfloat16, kRows>;
-  run(tile, segments, scratch, *reinterpret_cast<Summary*>(summary));
+  attend_rows<F, kRows>(tile, segments, scratch, *reinterpret_cast<Summary*>(summary));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How keys and values lie in a block, in 32-bit words: a float32, or two neighbouring bfloat16.
+// How keys and values lie in a block, in 32-bit words of `kWordValues` neighbouring values.
 //
 //   keys    [bundle][word][key]   a bundle is a vector of keys, so that each score has a lane
 //   values  [value][word]
@@ -16,11 +16,16 @@ INLINE bool keys_are_bundled(const HeadCache& cache) { return cache.block_size %
 // From a key, or a bundle, to its values.
 INLINE Index values_offset(const HeadCache& cache) { return cache.block_size * cache.vector_bytes; }
 
-inline void write_words(const HeadCache& cache, const float* x, Byte* to, Index stride) {
+template <class F>
+constexpr Index vector_bytes(Index head_dim) {
+  return 4 * ceil_div(head_dim, F::kWordValues);
+}
+
+template <class F>
+void write_words(const HeadCache& cache, const float* x, Byte* to, Index stride) {
   const Index n = cache.head_dim, count = cache.vector_bytes / 4;
   for (Index at = 0; at < count; at += kLanes) {
-    const Words words = cache.format == Format::kFloat32 ? Words(load_first(x + at, n - at))
-                                                         : narrow_first(x + 2 * at, n - 2 * at);
+    const Words words = F::to_words(x + F::kWordValues * at, n - F::kWordValues * at);
     if (stride == 4 && at + kLanes <= count) {
       store(to + 4 * at, words);
     } else {
@@ -31,13 +36,14 @@ inline void write_words(const HeadCache& cache, const float* x, Byte* to, Index 
   }
 }
 
-inline void write_cache(const HeadCache& cache, Index slot, const float* key, const float* value) {
+template <class F>
+void write_cache(const HeadCache& cache, Index slot, const float* key, const float* value) {
   Byte* block = cache.data + slot / cache.block_size * cache.block_bytes;
   const Index offset = slot % cache.block_size,
               lane = keys_are_bundled(cache) ? offset % kLanes : 0;
-  write_words(cache, key, block + (offset - lane) * cache.vector_bytes + 4 * lane,
-              keys_are_bundled(cache) ? kVectorBytes : 4);
-  write_words(cache, value, block + values_offset(cache) + offset * cache.vector_bytes, 4);
+  write_words<F>(cache, key, block + (offset - lane) * cache.vector_bytes + 4 * lane,
+                 keys_are_bundled(cache) ? kVectorBytes : 4);
+  write_words<F>(cache, value, block + values_offset(cache) + offset * cache.vector_bytes, 4);
 }
 
 // Sets values[i] to the value at position `begin + i`.

@@ -12,7 +12,10 @@ namespace hpu_runner {
 using Index = std::ptrdiff_t;
 using Byte = unsigned char;
 
+// How packed weights, or cached keys and values, are held. Each has a traits type in formats/.
 enum class Format { kFloat32, kBfloat16, kInt8 };
+constexpr int kFormats = 3;
+
 enum class Stored { kFloat32, kBfloat16, kFloat16 };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
 
@@ -39,7 +42,6 @@ constexpr uint32_t kEndOfPatches = UINT32_MAX;
 
 // A weight matrix, cut into panels of two vectors of outputs.
 struct Panels {
-  Format format;
   Index depth;  // inputs
   Index width;  // outputs
   Index panel_bytes;
@@ -73,7 +75,6 @@ struct Norm {
 
 // One KV head of one layer. Each block has the head's keys, then its values.
 struct HeadCache {
-  Format format;
   Byte* data;
   Index block_bytes;  // from one block to the next
   Index block_size;
@@ -116,34 +117,47 @@ struct Tally {
   double sum;
 };
 
-struct Kernels {
-  int lanes;
-
-  // Weights.
-  Index (*panel_bytes)(Format, Index depth);
-  void (*pack_panel)(Format, const StoredRow* rows, Index depth, Byte* panel);
-  Index (*squeeze_panel)(const Byte* panel, Index bytes, Byte* to, Patch* patches);  // counts them
+// The kernels of one format of weights.
+struct WeightKernels {
+  Index (*panel_bytes)(Index depth);
+  void (*pack_panel)(const StoredRow* rows, Index depth, Byte* panel);
+  // Returns the number of patches. Null where panels are not squeezed.
+  Index (*squeeze_panel)(const Byte* panel, Index bytes, Byte* to, Patch* patches);
   void (*add_weight_row)(const Panels&, Index row, float* out);
 
   // Matrix products. Activations are first packed into tiles of a few rows.
-  int (*tile_rows)(Format);
-  Index (*tile_row_bytes)(Format, Index depth);
-  void (*pack_tile)(Format, const float* const* rows, int count, Index depth, Byte* tile);
+  int tile_rows;
+  Index (*tile_row_bytes)(Index depth);
+  void (*pack_tile)(const float* const* rows, int count, Index depth, Byte* tile);
   void (*multiply)(const Panels&, const Product&);
+};
+
+// The kernels of one format of the cache. All are null for a format that only weights can have.
+struct CacheKernels {
+  Index (*vector_bytes)(Index head_dim);
+  void (*write)(const HeadCache&, Index slot, const float* key, const float* value);
+  // `attend` leaves a summary of some segments. `conclude` takes one of all, or one of each.
+  void (*attend)(const QueryTile&, Segments, Byte* scratch, Byte* summary);
+  void (*conclude)(const QueryTile&, Byte* summaries, Index count);
+};
+
+struct Kernels {
+  int lanes;
+  WeightKernels weights[kFormats];  // by `Format`
+  CacheKernels caches[kFormats];
 
   // One row at a time. `out` may be an input.
   void (*add_scaled)(const float* x, const float* y, float y_scale, Index n, float* out);
-  void (*scale)(float* x, Index n, float factor);
+  void (*scale)(const float* x, Index n, float factor, float* out);
+  void (*multiply_each)(const float* x, const float* y, Index n, float* out);
+  void (*activate_each)(Activation, const float* x, Index n, float* out);
   void (*normalize)(const Norm&, const float* x, float* out);
   void (*rotate)(float* x, const float* cos, const float* sin, Index pairs, bool interleaved);
 
-  // Attention, in tiles of up to `tile_rows(Format::kFloat32)` queries. `attend` leaves a summary
-  // of some segments, and `conclude` takes either one summary of all, or one of each.
-  void (*write_cache)(const HeadCache&, Index slot, const float* key, const float* value);
+  // Attention.
+  int query_rows;  // the most in a `QueryTile`
   Index (*attention_scratch_bytes)(Index head_dim);
   Index (*summary_bytes)(Index head_dim);
-  void (*attend)(const QueryTile&, Segments, Byte* scratch, Byte* summary);
-  void (*conclude)(const QueryTile&, Byte* summaries, Index count);
 
   // Sampling. Outputs have room for one vector more than they get.
   bool (*strip_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf

@@ -66,24 +66,18 @@ struct Pair {
   Floats first, second;
 };
 
-// Two vectors of float32 lie end to end. Two of bfloat16 are the low and high halves of one
-// vector's words, so that a shift and a mask widen them.
-template <Format kFormat>
-constexpr Index kPairBytes = kFormat == Format::kBfloat16 ? kVectorBytes : 2 * kVectorBytes;
+// Two vectors that lie end to end.
+INLINE Pair load_pair(const Byte* from) { return {load(from), load(from + kVectorBytes)}; }
 
-template <Format kFormat>
-INLINE Pair load_pair(const Byte* from) {
-  if constexpr (kFormat == Format::kBfloat16) {
-    const Words words = load<Words>(from);
-    return {Floats(words << 16), Floats(words & 0xffff0000)};
-  } else {
-    return {load(from), load(from + kVectorBytes)};
-  }
+// Two vectors of bfloat16, in the low and the high halves of one vector's words.
+INLINE Pair widen_pair(const Byte* from) {
+  const Words words = load<Words>(from);
+  return {Floats(words << 16), Floats(words & 0xffff0000)};
 }
 
-template <Format kFormat>
-INLINE void prefetch_pair(const Byte* base, Index offset) {
-  UNROLL for (Index line = 0; line < kPairBytes<kFormat>; line += 64) prefetch(base, offset + line);
+template <Index kBytes>
+INLINE void prefetch_bytes(const Byte* base, Index offset) {
+  UNROLL for (Index line = 0; line < kBytes; line += 64) prefetch(base, offset + line);
 }
 
 INLINE Words bfloat16_pair(Floats first, Floats second) {

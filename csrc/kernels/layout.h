@@ -1,14 +1,21 @@
-// How the two sides of a matrix product lie in memory.
+// How the two sides of a matrix product lie in memory, and what a format's traits type says of it.
 //
 // A product advances in steps. A step takes one 32-bit word of each row of activations (a float,
 // two bfloat16 on a path with `kBfloat16Dots`, or four int8), and the matching weights of two
 // vectors of outputs. Sixteen steps make a chunk, and inputs are padded with zeros to whole chunks.
 //
-//   panel  [step][pair of vectors]     in int8, each group begins with a pair of scales
-//   tile   [chunk][row][16 words]      in int8, followed by [group][row] GroupScale
+//   panel  [step][pair of vectors]
+//   tile   [chunk][row][16 words]
+//
+// A traits type has the members of `WeightKernels` but `multiply`, and:
+//
+//   kStepInputs, kStepBytes   the inputs that a step takes, and the bytes of its weights
+//   sweep<kRows, kStreams>    the inner loop, which writes out[stream][row]
+//
+// formats/float32.h is the shortest, and also shows what a format of the cache has.
 #pragma once
 
-#include "kernels/quantize.h"
+#include "kernels/squeeze.h"
 
 namespace hpu_runner {
 namespace {
@@ -16,64 +23,55 @@ namespace {
 constexpr Index kChunkSteps = 16;
 constexpr Index kChunkBytes = 4 * kChunkSteps;
 constexpr Index kPanelWidth = 2 * kLanes;
-static_assert(kChunkBytes == kRun && (!kBfloat16Dots || kChunkBytes == kVectorBytes));
 
-constexpr Index step_inputs(Format format) {
-  return format == Format::kInt8 ? 4 : format == Format::kBfloat16 && kBfloat16Dots ? 2 : 1;
+// As many rows of sums as leave registers for the weights.
+constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
+
+template <class F>
+constexpr Index count_chunks(Index depth) {
+  return ceil_div(depth, kChunkSteps * F::kStepInputs);
 }
 
-// What `load_pair` is to make of a step's weights: only those that meet floats are widened.
-constexpr Format step_format(Format format) {
-  return step_inputs(format) == 1 ? format : Format::kFloat32;
+// One pass of a tile over a few panels, `stream_bytes` apart.
+struct Sweep {
+  const Byte* tile;
+  const Byte* panel;
+  Index stream_bytes;
+  Index chunks;
+  Index ahead;               // weights to prefetch, in bytes from `panel`
+  Index ahead_step;          // and how far that moves with each step
+  const Expander* squeezed;  // one for each panel, or null
+  Byte* keep;                // where to leave the expanded panel, or null
+};
+
+template <class F, int kRows>
+INLINE void add_step(Pair (&sums)[kRows], Pair weights, const Byte* words) {
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    const Byte* word = words + r * kChunkBytes;
+    sums[r].first = add_product<F::kInDots>(sums[r].first, weights.first, word);
+    sums[r].second = add_product<F::kInDots>(sums[r].second, weights.second, word);
+  }
 }
 
-constexpr Index count_chunks(Format format, Index depth) {
-  return ceil_div(depth, kChunkSteps * step_inputs(format));
-}
-
-constexpr Index count_groups(Format format, Index depth) {
-  return format == Format::kInt8 ? ceil_div(depth, kGroup) : 0;
-}
-
-constexpr Index panel_bytes(Format format, Index depth) {
-  const Index pairs = count_chunks(format, depth) * kChunkSteps + count_groups(format, depth);
-  return pairs * (step_format(format) == Format::kBfloat16 ? kVectorBytes : 2 * kVectorBytes);
-}
-
-constexpr Index tile_row_bytes(Format format, Index depth) {
-  const Index scales = count_groups(format, depth) * sizeof(GroupScale);
-  return count_chunks(format, depth) * kChunkBytes + round_up(scales, kChunkBytes);
-}
-
-// As many rows as leave registers for the weights, and for any temporaries of `dot_bytes`.
-constexpr int tile_rows(Format format) {
-  if (kRegisters == 32) return 12;
-  const bool one_instruction = kOffsetWeights && !kLimitPairs;
-  return format != Format::kInt8 || one_instruction ? 6 : 4;
-}
-
-inline void pack_tile(Format format, const float* const* rows, int count, Index depth, Byte* tile) {
-  const Index chunks = count_chunks(format, depth), stride = count * kChunkBytes;
-  for (int r = 0; r < count; ++r) {
-    const float* x = rows[r];
-    Byte* words = tile + r * kChunkBytes;
-    if (format == Format::kInt8) {
-      Byte* scale = tile + chunks * stride + r * sizeof(GroupScale);
-      for (Index at = 0; at < depth; at += kGroup, scale += count * sizeof(GroupScale)) {
-        store(scale, quantize_group<kLimitPairs>(x + at, min(kGroup, depth - at),
-                                                 words + at / kRun * stride, stride));
+// The inner loop of the formats whose sums are floats throughout.
+template <class F, int kRows, int kStreams>
+KERNEL void sweep_floats(const Sweep& sweep, Pair* out) {
+  Pair sums[kStreams][kRows] = {};
+  const Byte* weights = sweep.panel;
+  Index ahead = sweep.ahead;
+  for (Index chunk = 0; chunk < sweep.chunks; ++chunk) {
+    const Byte* x = sweep.tile + chunk * kRows * kChunkBytes;
+#pragma GCC unroll 2
+    for (Index step = 0; step < kChunkSteps; ++step) {
+      UNROLL for (int s = 0; s < kStreams; ++s) {
+        prefetch_bytes<F::kStepBytes>(sweep.panel, ahead + s * sweep.stream_bytes);
+        add_step<F>(sums[s], F::load_step(weights + s * sweep.stream_bytes), x + 4 * step);
       }
-    } else if (step_inputs(format) == 2) {
-      for (Index at = 0; at < depth; at += 2 * kChunkSteps, words += stride) {
-        store(words, narrow_first(x + at, depth - at));
-      }
-    } else {
-      for (Index at = 0; at < depth; at += kChunkSteps, words += stride) {
-        UNROLL for (Index i = 0; i < kChunkSteps; i += kLanes) {
-          store(words + 4 * i, load_first(x + at + i, depth - at - i));
-        }
-      }
+      weights += F::kStepBytes, ahead += sweep.ahead_step;
     }
+  }
+  UNROLL for (int s = 0; s < kStreams; ++s) {
+    UNROLL for (int r = 0; r < kRows; ++r) out[s * kRows + r] = sums[s][r];
   }
 }
 

@@ -1,31 +1,50 @@
 // Compiled once for each instruction set. The table, named by PATH, is its only external symbol.
 #include "kernels/attention.h"
+#include "kernels/formats/bfloat16.h"
+#include "kernels/formats/float32.h"
+#include "kernels/formats/int8.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
-#include "kernels/weights.h"
 
 namespace hpu_runner::paths {
+namespace {
+
+template <class F>
+constexpr WeightKernels kWeights = {
+    .panel_bytes = F::panel_bytes,
+    .pack_panel = F::pack_panel,
+    .squeeze_panel = F::squeeze_panel,
+    .add_weight_row = F::add_weight_row,
+    .tile_rows = F::kTileRows,
+    .tile_row_bytes = F::tile_row_bytes,
+    .pack_tile = F::pack_tile,
+    .multiply = multiply<F>,
+};
+
+template <class F>
+constexpr CacheKernels kCache = {
+    .vector_bytes = vector_bytes<F>,
+    .write = write_cache<F>,
+    .attend = attend<F>,
+    .conclude = conclude<F>,
+};
+
+}  // namespace
 
 extern constinit const Kernels PATH = {
     .lanes = kLanes,
-    .panel_bytes = panel_bytes,
-    .pack_panel = pack_panel,
-    .squeeze_panel = kSqueezes ? squeeze_panel : nullptr,
-    .add_weight_row = add_weight_row,
-    .tile_rows = tile_rows,
-    .tile_row_bytes = tile_row_bytes,
-    .pack_tile = pack_tile,
-    .multiply = multiply,
+    .weights = {kWeights<Float32>, kWeights<Bfloat16>, kWeights<Int8>},
+    .caches = {kCache<Float32>, kCache<Bfloat16>, {}},
     .add_scaled = add_scaled,
     .scale = scale,
+    .multiply_each = multiply_each,
+    .activate_each = activate_each,
     .normalize = normalize,
     .rotate = rotate,
-    .write_cache = write_cache,
+    .query_rows = kQueryRows,
     .attention_scratch_bytes = attention_scratch_bytes,
     .summary_bytes = summary_bytes,
-    .attend = attend<>,
-    .conclude = conclude,
     .strip_maxima = strip_maxima,
     .exponentiate = exponentiate,
     .tally_above = tally_above,

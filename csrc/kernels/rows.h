@@ -1,6 +1,7 @@
-// Sums, norms and rotations of one row.
+// Sums, products, activations, norms and rotations of one row.
 #pragma once
 
+#include "kernels/functions.h"
 #include "kernels/lanes.h"
 
 namespace hpu_runner {
@@ -13,9 +14,21 @@ inline void add_scaled(const float* x, const float* y, float y_scale, Index n, f
   }
 }
 
-inline void scale(float* x, Index n, float factor) {
+inline void scale(const float* x, Index n, float factor, float* out) {
   for (Index i = 0; i < n; i += kLanes) {
-    store_first(x + i, n - i, load_first(x + i, n - i) * factor);
+    store_first(out + i, n - i, load_first(x + i, n - i) * factor);
+  }
+}
+
+inline void multiply_each(const float* x, const float* y, Index n, float* out) {
+  for (Index i = 0; i < n; i += kLanes) {
+    store_first(out + i, n - i, load_first(x + i, n - i) * load_first(y + i, n - i));
+  }
+}
+
+inline void activate_each(Activation activation, const float* x, Index n, float* out) {
+  for (Index i = 0; i < n; i += kLanes) {
+    store_first(out + i, n - i, activate(activation, load_first(x + i, n - i)));
   }
 }
 

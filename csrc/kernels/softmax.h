@@ -14,7 +14,7 @@ struct Softmax {
 };
 
 // Turns scores `begin` up to `end` into weights: floats, or `kInDots`, bfloat16.
-template <Format kFormat>
+template <class F>
 INLINE Softmax soften(float* scores, Index begin, Index end) {
   const Index first = begin & -kLanes, last = (end - 1) & -kLanes;
   const Floats hidden = splat(-kInfinity);
@@ -25,8 +25,8 @@ INLINE Softmax soften(float* scores, Index begin, Index end) {
   const float largest = max_lanes(peak);
   for (Index i = first; i < end; i += kLanes) {
     const Floats shifted = load(scores + i) - largest;
-    const Floats weights = kInDots<kFormat> ? rough_exp(shifted) : exp(shifted);
-    if constexpr (kInDots<kFormat>) {
+    const Floats weights = F::kInDots ? rough_exp(shifted) : exp(shifted);
+    if constexpr (F::kInDots) {
       const Words narrowed = narrow(weights, weights);
       std::memcpy(scores + i / 2, &narrowed, kVectorBytes / 2);
     } else {
@@ -65,7 +65,8 @@ constexpr Index summary_bytes(Index head_dim) {
 }
 
 // Merges the summaries into the first, just as `attend` would have, and writes the outputs.
-inline void conclude(const QueryTile& tile, Byte* summaries, Index count) {
+template <class F>
+void conclude(const QueryTile& tile, Byte* summaries, Index count) {
   const Index n = tile.cache.head_dim, pairs = ceil_div(n, kPanelWidth);
   const auto summary = [&](Index i) {
     return reinterpret_cast<Summary*>(summaries + i * summary_bytes(n));
@@ -79,10 +80,7 @@ inline void conclude(const QueryTile& tile, Byte* summaries, Index count) {
     }
     const float factor = all.total == 0 ? 0 : 1 / all.total;  // a query may see no key at all
     for (Index at = 0; at < n; at += kPanelWidth) {
-      Pair sum = *sums++;
-      if (tile.cache.format == Format::kBfloat16) {  // even and odd places
-        sum = {zip<0>(sum.first, sum.second), zip<1>(sum.first, sum.second)};
-      }
+      const Pair sum = F::in_order(*sums++);
       store_first(tile.queries[r].out + at, n - at, sum.first * factor);
       store_first(tile.queries[r].out + at + kLanes, n - at - kLanes, sum.second * factor);
     }

@@ -12,20 +12,20 @@ namespace {
 
 // With narrower vectors, expanding takes longer than the bytes that it saves.
 constexpr bool kSqueezes = kLanes >= 8;
-constexpr int kWindow = 16 << 7;  // of magnitudes, as bits
+constexpr int kRange = 16 << 7;  // of magnitudes, as bits
 constexpr Index kVectorHalves = kVectorBytes / 2;
 
-INLINE uint16_t lowest_in_window(const Byte* panel, Index bytes) {
-  Shorts peak = Shorts{} + (kWindow - 1);
+INLINE uint16_t lowest_in_range(const Byte* panel, Index bytes) {
+  Shorts peak = Shorts{} + (kRange - 1);
   for (Index at = 0; at < bytes; at += kVectorBytes) {
     peak = max(peak, load<Shorts>(panel + at) & 0x7fff);
   }
-  return (max_lanes(max(Ints(peak) >> 16, Ints(peak) & 0xffff)) | 0x7f) + 1 - kWindow;
+  return (max_lanes(max(Ints(peak) >> 16, Ints(peak) & 0xffff)) | 0x7f) + 1 - kRange;
 }
 
-// Writes a patch for each weight outside the window, then `kEndOfPatches` with the window's start.
-inline Index squeeze_panel(const Byte* panel, Index bytes, Byte* to, Patch* patches) {
-  const uint16_t base = lowest_in_window(panel, bytes);
+// Writes a patch for each weight outside the range, then `kEndOfPatches` with the range's start.
+inline Index squeeze_bfloat16(const Byte* panel, Index bytes, Byte* to, Patch* patches) {
+  const uint16_t base = lowest_in_range(panel, bytes);
   Index count = 0;
   for (Index at = 0; at < bytes; at += 4 * kVectorBytes, to += 3 * kVectorBytes) {
     Halves codes[4], borrows = {};

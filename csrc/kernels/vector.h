@@ -121,14 +121,11 @@ constexpr bool kBfloat16Dots = true;
 constexpr bool kBfloat16Dots = false;
 #endif
 
-template <Format kFormat>
-constexpr bool kInDots = kBfloat16Dots&& kFormat == Format::kBfloat16;
-
 // Adds a times one word of x to each lane. Words are floats, or with `kInDots`, two bfloat16.
-template <Format kFormat>
+template <bool kInDots>
 INLINE Floats add_product(Floats sums, Floats a, const void* x) {
 #if defined(__AVX512BF16__)
-  if constexpr (kInDots<kFormat>) {
+  if constexpr (kInDots) {
     return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(Words{} + load<uint32_t>(x)));
   }
 #endif

@@ -12,19 +12,15 @@ constexpr double kMostBytes = 0x1p60;
 }  // namespace
 
 KvCache::KvCache(std::shared_ptr<Machine> owner, Format format, Index block_size)
-    : machine(std::move(owner)), format_(format), block_size_(block_size) {
-  require(format != Format::kInt8 && block_size > 0, "the cache needs floats and a block size");
-}
-
-Index KvCache::vector_bytes(Index head_dim) const {
-  return 4 * (format_ == Format::kBfloat16 ? ceil_div(head_dim, 2) : head_dim);
+    : machine(std::move(owner)), kernels(machine->kernels.caches[int(format)]), block_size_(block_size) {
+  require(kernels.write && block_size > 0, "the cache needs floats and a block size");
 }
 
 Index KvCache::block_bytes(Shape shape) const {
   require(shape.layers > 0 && shape.heads > 0 && shape.head_dim > 0 &&
               8.0 * shape.layers * shape.heads * shape.head_dim * block_size_ < kMostBytes,
           "the cache's shape is out of range");
-  const Index bytes = shape.layers * shape.heads * 2 * block_size_ * vector_bytes(shape.head_dim);
+  const Index bytes = shape.layers * shape.heads * 2 * block_size_ * kernels.vector_bytes(shape.head_dim);
   // At a rounder stride, one head's part of every block would compete for the same cache sets.
   return bytes % (8 * kPage) == 0 ? bytes + kPage : bytes;
 }
@@ -49,7 +45,7 @@ void KvCache::fill(IntSpan blocks, float value) {
     for (Index h = 0; h < shape_.heads; ++h) {
       const HeadCache cache = head(task % shape_.layers, h);
       for (Index slot = first_slot; slot < first_slot + block_size_; ++slot) {
-        machine->kernels.write_cache(cache, slot, vector.data(), vector.data());
+        kernels.write(cache, slot, vector.data(), vector.data());
       }
     }
   });
@@ -70,9 +66,9 @@ void KvCache::require_fits(const Pass& pass, Index layer, Index heads, Index hea
 }
 
 HeadCache KvCache::head(Index layer, Index head) const {
-  const Index bytes = vector_bytes(shape_.head_dim);
+  const Index bytes = kernels.vector_bytes(shape_.head_dim);
   Byte* data = memory_.get() + (layer * shape_.heads + head) * 2 * block_size_ * bytes;
-  return {format_, data, block_bytes_, block_size_, shape_.head_dim, bytes};
+  return {data, block_bytes_, block_size_, shape_.head_dim, bytes};
 }
 
 }  // namespace hpu_runner

@@ -26,12 +26,11 @@ class KvCache {
   HeadCache head(Index layer, Index head) const;
 
   const std::shared_ptr<Machine> machine;
+  const CacheKernels& kernels;
 
  private:
-  Index vector_bytes(Index head_dim) const;
   Byte* checked_block(Index id) const;
 
-  Format format_;
   Index block_size_;
   Shape shape_ = {};
   Index blocks_ = 0, block_bytes_ = 0;

@@ -35,8 +35,7 @@ int choose_streams(Index panels, int most, int threads) {
 
 Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
                std::span<const float> bias, Activation activation, bool gated)
-    : Op(std::move(owner)) {
-  const Kernels& kernels = machine->kernels;
+    : Op(std::move(owner)), kernels_(machine->kernels.weights[int(format)]) {
   Index rows = 0;
   for (const StoredMatrix& part : parts) {
     require(part.depth > 0 && part.depth == parts[0].depth, "weights differ in their input size");
@@ -47,12 +46,12 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
   require(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows),
           "a gate differs in size from what it gates");
 
-  const Index lanes = kernels.lanes, depth = parts[0].depth, width = gated ? rows / 2 : rows;
-  const Index panel_bytes = kernels.panel_bytes(format, depth);
+  const Index lanes = machine->kernels.lanes, depth = parts[0].depth;
+  const Index width = gated ? rows / 2 : rows;
+  const Index panel_bytes = kernels_.panel_bytes(depth);
   panel_count_ = ceil_div(rows, 2 * lanes);
   if (!bias.empty()) bias_.resize(panel_count_ * 2 * lanes);
-  panels_ = {.format = format,
-             .depth = depth,
+  panels_ = {.depth = depth,
              .width = width,
              .panel_bytes = panel_bytes,
              .bias = bias.empty() ? nullptr : bias_.data(),
@@ -68,9 +67,9 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
       stored[i] = find_row(parts, row);
       if (!bias.empty()) bias_[panel * 2 * lanes + i] = bias[row];
     }
-    kernels.pack_panel(format, stored, depth, to);
+    kernels_.pack_panel(stored, depth, to);
   };
-  if (format != Format::kBfloat16 || !kernels.squeeze_panel || !try_squeezing(pack)) {
+  if (!kernels_.squeeze_panel || !try_squeezing(pack)) {
     memory_ = machine->weights.allocate(panel_count_ * panel_bytes);
     machine->pool.run(panel_count_,
                       [&](Index panel, int) { pack(panel, memory_.get() + panel * panel_bytes); });
@@ -91,7 +90,7 @@ bool Linear::try_squeezing(const Pack& pack) {
     Byte *from = panels + thread * whole, *to = memory_.get() + panel * squeezed;
     Patch* own = found + thread * (weights + 1);
     pack(panel, from);
-    lists[panel].assign(own, own + machine->kernels.squeeze_panel(from, whole, to, own));
+    lists[panel].assign(own, own + kernels_.squeeze_panel(from, whole, to, own));
     count += lists[panel].size();
   });
   if (count > most) {
@@ -117,19 +116,17 @@ void Linear::run(const Step&, Operands in, Operands out) {
 
 void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   if (out.rows == 0) return;
-  const Kernels& kernels = machine->kernels;
-  const Format format = panels_.format;
-  const int threads = machine->pool.size(), most_rows = kernels.tile_rows(format);
+  const int threads = machine->pool.size(), most_rows = kernels_.tile_rows;
   const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, most_rows));
   const Index tiles = ceil_div(out.rows, tile_rows);
-  const Index row_bytes = kernels.tile_row_bytes(format, depth());
+  const Index row_bytes = kernels_.tile_row_bytes(depth());
 
   Byte* packed = machine->tiles.get<Byte>(out.rows * row_bytes);
   machine->pool.run(tiles, [&](Index tile, int) {
     const Index first = tile * tile_rows, count = std::min(tile_rows, out.rows - first);
     const float* rows[kMaxTileRows];
     for (Index r = 0; r < count; ++r) rows[r] = x[picked ? picked[first + r] : first + r];
-    kernels.pack_tile(format, rows, count, depth(), packed + first * row_bytes);
+    kernels_.pack_tile(rows, count, depth(), packed + first * row_bytes);
   });
 
   // A task is a band of tiles times a few panels. Those lie far apart, so that each of its streams
@@ -141,20 +138,20 @@ void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   const int streams =
       choose_streams(panel_count_, std::min<int>(useful, most_rows / tile_rows), threads);
   const Index columns = ceil_div(panel_count_, streams);
-  const Index spare_bytes = kernels.panel_bytes(format, depth());
+  const Index spare_bytes = kernels_.panel_bytes(depth());
   Byte* spare = machine->per_thread.get<Byte>(threads * spare_bytes);
   machine->pool.run(bands * columns, [&](Index task, int thread) {
     const Index band = task / columns, panel = task % columns;
     const Index first = band * tiles / bands * tile_rows;
     const Index end = std::min((band + 1) * tiles / bands * tile_rows, out.rows);
-    kernels.multiply(panels_, {.tiles = packed + first * row_bytes,
-                               .rows = end - first,
-                               .tile_rows = tile_rows,
-                               .first_panel = panel,
-                               .panel_step = columns,
-                               .streams = int(ceil_div(panel_count_ - panel, columns)),
-                               .out = out[first],
-                               .spare = spare + thread * spare_bytes});
+    kernels_.multiply(panels_, {.tiles = packed + first * row_bytes,
+                                .rows = end - first,
+                                .tile_rows = tile_rows,
+                                .first_panel = panel,
+                                .panel_step = columns,
+                                .streams = int(ceil_div(panel_count_ - panel, columns)),
+                                .out = out[first],
+                                .spare = spare + thread * spare_bytes});
   });
 }
 

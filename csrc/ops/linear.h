@@ -29,15 +29,14 @@ class Linear final : public Op {
   // Row r of `out` comes from row `picked[r]` of x, or with none picked, from row r.
   void apply(Matrix x, Matrix out, const int32_t* picked = nullptr) const;
 
-  void add_weight_row(Index row, float* out) const {
-    machine->kernels.add_weight_row(panels_, row, out);
-  }
+  void add_weight_row(Index row, float* out) const { kernels_.add_weight_row(panels_, row, out); }
 
  private:
   using Pack = std::function<void(Index panel, Byte* to)>;
 
   bool try_squeezing(const Pack& pack);
 
+  const WeightKernels& kernels_;
   Index panel_count_;
   Panels panels_;
   std::shared_ptr<Byte> memory_;
