@@ -1,43 +1,32 @@
 """An architecture turns a config and named tensors into the specs of a model's ops.
 
 Specs are made on demand, a block at a time. The same methods check a checkpoint from its headers,
-count a rank's weights, and feed the layers that load it, so the three cannot disagree.
+count a rank's weights, and feed the back end that loads it, so the three cannot disagree.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
+from hpu_runner.models.blocks import BlockSpec, sum_over
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig
 from hpu_runner.models.weight_reader import WeightReader
+from hpu_runner.ops.contract import Backend, Embedding, RowOp
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.specs import (
-    AttentionSpec,
-    CacheShape,
-    EmbeddingSpec,
-    ExpertsSpec,
-    MlpSpec,
-    NormSpec,
-    Projection,
-)
+from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, NormSpec, Projection
+
+if TYPE_CHECKING:
+    from hpu_runner.models.base import Model
 
 Config = TypeVar("Config", bound=ModelConfig)
 
 
-@dataclass(frozen=True)
-class BlockSpec:
-    attention_norm: NormSpec
-    attention: AttentionSpec
-    mlp_norm: NormSpec
-    mlp: MlpSpec | None  # beside `experts`, the shared experts
-    experts: ExpertsSpec | None = None
-
-
 class Architecture(ABC, Generic[Config]):
+    """One family of checkpoints, as one rank sees it."""
+
     names: ClassVar[tuple[str, ...]]  # what config.json's `architectures` may say
     config_type: ClassVar[type[ModelConfig]]
     harmless_tensors: ClassVar[str] = ""  # a pattern for those that may be stored and go unread
@@ -61,11 +50,19 @@ class Architecture(ABC, Generic[Config]):
     def read_all(self) -> None:
         """Make every spec once."""
 
+    @abstractmethod
+    def build(self, backend: Backend) -> Model:
+        """Make every spec into an op. Only this may import `layers`, and Paddle with them."""
+
 
 class DecoderOnly(Architecture[Config]):
-    """What `layers.decoder` runs."""
+    """A language model of an embedding, blocks, a last norm and a head."""
 
     splits_over_ranks = True
+
+    @property
+    @abstractmethod
+    def num_layers(self) -> int: ...
 
     @abstractmethod
     def embedding(self) -> EmbeddingSpec: ...
@@ -82,7 +79,28 @@ class DecoderOnly(Architecture[Config]):
 
     def read_all(self) -> None:
         self.embedding()
-        for index in range(self.cache_shape().num_layers):
+        for index in range(self.num_layers):
             self.block(index)
         self.final_norm()
         self.head()
+
+    def build(self, backend: Backend) -> Model:
+        from hpu_runner.models.layers.decoder import Decoder
+
+        # The largest tensors go first: each is in memory twice while it is packed.
+        embedding = backend.embedding(self.embedding())
+        head = build_head(self.head(), embedding, backend)
+        blocks = [self.block(i).build(backend, self.ranks) for i in range(self.num_layers)]
+        norm = backend.add_norm(self.final_norm())
+        if self.ranks.tensor.size == 1:
+            return Decoder(embedding, blocks, norm, head)
+        total = sum_over(self.ranks.tensor, backend)
+        gather = backend.gather_vocab(self.ranks.tensor, self.config.vocab_size)
+        return Decoder(
+            lambda ids, meta: total(embedding(ids, meta)), blocks, norm, lambda x: gather(head(x))
+        )
+
+
+def build_head(spec: Projection | None, embedding: Embedding, backend: Backend) -> RowOp:
+    """The op that makes logits. Without weights of its own, it is tied to the embedding."""
+    return embedding.tied_head() if spec is None else backend.head(spec)

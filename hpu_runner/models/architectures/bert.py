@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import model_validator
 
-from hpu_runner.models.architectures.base import Architecture, BlockSpec
+from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.models.blocks import PostNormBlock
 from hpu_runner.models.files.sentence_files import read_pooling, with_text_rules
 from hpu_runner.models.info import ModelInfo, Pooling
 from hpu_runner.models.model_config import (
@@ -19,6 +20,7 @@ from hpu_runner.models.model_config import (
     Positive,
     Size,
 )
+from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.specs import (
     AttentionSpec,
     CacheShape,
@@ -29,6 +31,9 @@ from hpu_runner.ops.specs import (
     Projection,
     Span,
 )
+
+if TYPE_CHECKING:
+    from hpu_runner.models.base import Model
 
 
 class BertConfig(ModelConfig):
@@ -108,6 +113,17 @@ class Bert(Architecture[BertConfig]):
             self.block(index)
         self.classifier()
 
+    def build(self, backend: Backend) -> Model:
+        from hpu_runner.models.layers.encoder import Encoder
+
+        layers, classifier = range(self.config.num_hidden_layers), self.classifier()
+        return Encoder(
+            backend.embedding(self.embedding()),
+            backend.add_norm(self.embedding_norm()),
+            [self.block(i).build(backend, self.ranks) for i in layers],
+            None if classifier is None else backend.mlp(classifier),
+        )
+
     def embedding(self) -> EmbeddingSpec:
         config = self.config
         tokens, positions, token_types = (
@@ -125,14 +141,14 @@ class Bert(Architecture[BertConfig]):
     def embedding_norm(self) -> NormSpec:
         return self.norm("embeddings")
 
-    def block(self, index: int) -> BlockSpec:
+    def block(self, index: int) -> PostNormBlock:
         config, layer = self.config, f"encoder.layer.{index}"
         hidden, width = config.hidden_size, config.intermediate_size
         query, key, value, output = (
             self.linear(f"{layer}.attention.{part}", hidden, hidden)
             for part in ("self.query", "self.key", "self.value", "output.dense")
         )
-        return BlockSpec(
+        return PostNormBlock(
             attention=AttentionSpec(
                 query=query,
                 key_value=KeyValueSpec(key, value),

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from pydantic import model_validator
 
-from hpu_runner.models.architectures.base import BlockSpec, DecoderOnly
+from hpu_runner.models.architectures.base import DecoderOnly
+from hpu_runner.models.blocks import BlockSpec, PreNormBlock
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ActivationName, ModelConfig, Positive, Size
 from hpu_runner.models.sharding import Heads, split_evenly, split_heads, split_vocabulary
@@ -55,6 +56,10 @@ class Gpt2(DecoderOnly[Gpt2Config]):
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
         return replace(general, max_positions=self.config.n_positions)
 
+    @property
+    def num_layers(self) -> int:
+        return self.config.n_layer
+
     def cache_shape(self) -> CacheShape:
         return CacheShape(self.config.n_layer, self.heads.kv_count, self.config.head_size)
 
@@ -68,7 +73,7 @@ class Gpt2(DecoderOnly[Gpt2Config]):
 
     def block(self, index: int) -> BlockSpec:
         layer = f"{self.root}h.{index}"
-        return BlockSpec(
+        return PreNormBlock(
             self.norm(f"{layer}.ln_1"),
             self.attention(f"{layer}.attn", index),
             self.norm(f"{layer}.ln_2"),

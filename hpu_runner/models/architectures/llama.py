@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import model_validator
 
-from hpu_runner.models.architectures.base import BlockSpec, DecoderOnly
+from hpu_runner.models.architectures.base import DecoderOnly
+from hpu_runner.models.blocks import BlockSpec, PreNormBlock
 from hpu_runner.models.files.json_file import without_nulls
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ActivationName, ModelConfig, Positive, Size
@@ -116,6 +117,10 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
         return replace(general, max_positions=self.config.rope.max_positions)
 
+    @property
+    def num_layers(self) -> int:
+        return self.config.num_hidden_layers
+
     def cache_shape(self) -> CacheShape:
         config = self.config
         return CacheShape(config.num_hidden_layers, self.heads.kv_count, config.head_size)
@@ -129,7 +134,7 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
 
     def block(self, index: int) -> BlockSpec:
         layer = f"model.layers.{index}"
-        return BlockSpec(
+        return PreNormBlock(
             self.norm(f"{layer}.input_layernorm"),
             self.attention(f"{layer}.self_attn", index),
             self.norm(f"{layer}.post_attention_layernorm"),

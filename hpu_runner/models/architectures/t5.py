@@ -6,16 +6,20 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from hpu_runner.errors import ModelError
-from hpu_runner.models.architectures.base import Architecture, BlockSpec
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.models.architectures.base import Architecture, build_head
+from hpu_runner.models.blocks import Block, Hidden, PreNormBlock
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, Positive, Size, activation
+from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import (
     Activation,
     AttentionSpec,
@@ -28,6 +32,11 @@ from hpu_runner.ops.specs import (
     Span,
     Weights,
 )
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+    from hpu_runner.models.base import Model
 
 
 class T5Config(ModelConfig):
@@ -69,10 +78,29 @@ class T5Config(ModelConfig):
 
 
 @dataclass(frozen=True)
-class CrossAttentionSpec:
-    norm: NormSpec
+class CrossBlock:
+    """A decoder block: self-attention, attention to the source text, and an MLP."""
+
+    attention_norm: NormSpec
     attention: AttentionSpec
-    source: KeyValueSpec  # applied to the encoder's output
+    cross_norm: NormSpec
+    cross_attention: AttentionSpec
+    mlp_norm: NormSpec
+    mlp: MlpSpec
+
+    def build(self, backend: Backend, ranks: Ranks) -> Block:
+        norms = (self.attention_norm, self.cross_norm, self.mlp_norm)
+        attention_norm, cross_norm, mlp_norm = map(backend.add_norm, norms)
+        attention, cross_attention = map(backend.attention, (self.attention, self.cross_attention))
+        mlp = backend.mlp(self.mlp)
+
+        def block(x: Tensor, residual: Tensor | None, meta: ForwardMeta) -> Hidden:
+            x, residual = attention_norm(x, residual)
+            x, residual = cross_norm(attention(x, meta), residual)
+            x, residual = mlp_norm(cross_attention(x, meta), residual)
+            return mlp(x), residual
+
+        return block
 
 
 class T5(Architecture[T5Config]):
@@ -102,19 +130,35 @@ class T5(Architecture[T5Config]):
         self.encoder_norm()
         for index in range(self.config.decoder_layers):
             self.decoder_block(index)
-            self.cross_attention(index)
+            self.source_key_value(index)
         self.decoder_norm()
         self.head()
+
+    def build(self, backend: Backend) -> Model:
+        from hpu_runner.models.layers.encoder_decoder import EncoderDecoder
+
+        encoder, decoder = range(self.config.num_layers), range(self.config.decoder_layers)
+        embedding = backend.embedding(self.embedding())
+        return EncoderDecoder(
+            embedding,
+            head=build_head(self.head(), embedding, backend),
+            encoder_blocks=[self.encoder_block(i).build(backend, self.ranks) for i in encoder],
+            encoder_norm=backend.add_norm(self.encoder_norm()),
+            cache_writers=[backend.cache_writer(self.source_key_value(i), i) for i in decoder],
+            blocks=[self.decoder_block(i).build(backend, self.ranks) for i in decoder],
+            norm=backend.add_norm(self.decoder_norm()),
+        )
 
     def embedding(self) -> EmbeddingSpec:
         config = self.config
         return EmbeddingSpec(self.read.tensor("shared.weight", config.vocab_size, config.d_model))
 
-    def encoder_block(self, index: int) -> BlockSpec:
+    def encoder_block(self, index: int) -> PreNormBlock:
         layer = f"encoder.block.{index}.layer"
+        own = f"{layer}.0.SelfAttention"
         # Cache layer 0 is scratch until the encoder's output is written over it.
-        attention = self.attention(f"{layer}.0.SelfAttention", 0, Span.SOURCE, self.encoder_bias)
-        return BlockSpec(
+        attention = self.attention(own, self.key_value(own), 0, Span.SOURCE, self.encoder_bias)
+        return PreNormBlock(
             self.norm(f"{layer}.0.layer_norm"),
             attention,
             self.norm(f"{layer}.1.layer_norm"),
@@ -124,21 +168,21 @@ class T5(Architecture[T5Config]):
     def encoder_norm(self) -> NormSpec:
         return self.norm("encoder.final_layer_norm")
 
-    def decoder_block(self, index: int) -> BlockSpec:
+    def decoder_block(self, index: int) -> CrossBlock:
         layer = f"decoder.block.{index}.layer"
-        return BlockSpec(
+        own = f"{layer}.0.SelfAttention"
+        return CrossBlock(
             self.norm(f"{layer}.0.layer_norm"),
-            self.attention(f"{layer}.0.SelfAttention", index, Span.CAUSAL, self.decoder_bias),
+            self.attention(own, self.key_value(own), index, Span.CAUSAL, self.decoder_bias),
+            self.norm(f"{layer}.1.layer_norm"),
+            self.attention(f"{layer}.1.EncDecAttention", None, index, Span.SOURCE, None),
             self.norm(f"{layer}.2.layer_norm"),
             self.mlp(f"{layer}.2.DenseReluDense"),
         )
 
-    def cross_attention(self, index: int) -> CrossAttentionSpec:
-        layer = f"decoder.block.{index}.layer.1"
-        whole = self.attention(f"{layer}.EncDecAttention", index, Span.SOURCE, None)
-        assert whole.key_value is not None
-        norm = self.norm(f"{layer}.layer_norm")
-        return CrossAttentionSpec(norm, replace(whole, key_value=None), whole.key_value)
+    def source_key_value(self, index: int) -> KeyValueSpec:
+        """What makes a decoder layer's keys and values of the encoder's output."""
+        return self.key_value(f"decoder.block.{index}.layer.1.EncDecAttention")
 
     def decoder_norm(self) -> NormSpec:
         """The original T5 scales the head's input; that folds into this norm's weight."""
@@ -154,13 +198,24 @@ class T5(Architecture[T5Config]):
             "shared.weight", config.vocab_size, config.d_model, tied=config.tie_word_embeddings
         )
 
-    def attention(self, name: str, layer: int, span: Span, bias: Weights | None) -> AttentionSpec:
+    def key_value(self, name: str) -> KeyValueSpec:
+        hidden, width = self.config.d_model, self.config.num_heads * self.config.d_kv
+        key, value = (self.read.linear(f"{name}.{part}", width, hidden) for part in "kv")
+        return KeyValueSpec(key, value)
+
+    def attention(
+        self,
+        name: str,
+        key_value: KeyValueSpec | None,
+        layer: int,
+        span: Span,
+        bias: Weights | None,
+    ) -> AttentionSpec:
         config = self.config
         hidden, width = config.d_model, config.num_heads * config.d_kv
-        query, key, value = (self.read.linear(f"{name}.{part}", width, hidden) for part in "qkv")
         return AttentionSpec(
-            query=query,
-            key_value=KeyValueSpec(key, value),
+            query=self.read.linear(f"{name}.q", width, hidden),
+            key_value=key_value,
             output=self.read.linear(f"{name}.o", hidden, width),
             num_heads=config.num_heads,
             num_kv_heads=config.num_heads,

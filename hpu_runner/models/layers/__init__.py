@@ -1,1 +1,1 @@
-"""The three ways in which architectures wire a back end's ops together."""
+"""The three kinds of model, as Paddle layers: each runs the ops and blocks that it is given."""
