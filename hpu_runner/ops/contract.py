@@ -60,6 +60,11 @@ class BackendOptions:
     local_ranks: int = 1  # ranks on this machine, which share its cores and memory
     device_id: int = 0
 
+    @property
+    def weight_dtype(self) -> str:
+        """What the back end keeps weights in."""
+        return self.quantization or self.dtype
+
 
 class Backend(ABC):
     """A back end raises `ConfigError`, when it or an op is made, for what it cannot serve."""

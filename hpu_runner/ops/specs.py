@@ -12,26 +12,39 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-Weights = NDArray[Any]
+from hpu_runner.ops.formats import FLOAT, WeightFormat
+from hpu_runner.ops.formats import Weights as Weights
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
 @dataclass(frozen=True)
 class Projection:
-    """x @ weight.T + bias"""
+    """A linear map: x @ widened().T + bias."""
 
-    weight: Weights  # [out, in]
+    weight: Weights  # as `format` stores it; floats are [out, in]
     bias: Weights | None = None  # [out]
+    format: WeightFormat = FLOAT
+    scales: Weights | None = None  # as `format` reads them
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(out, in)"""
+        return self.format.shape(self.weight)
+
+    def widened(self) -> Weights:
+        """The weights as [out, in] floats. Plain floats are not copied."""
+        return self.format.widen(self.weight, self.scales)
 
 
 @dataclass(frozen=True)
 class EmbeddingSpec:
-    """tokens[id] + positions[position] + token_types[type]"""
+    """An embedding: tokens[id] + positions[position] + token_types[type]."""
 
     tokens: Weights  # [V on this rank, H]; an id on another rank gives zeros
     first_token: int = 0  # the id of row 0
@@ -41,7 +54,7 @@ class EmbeddingSpec:
 
 @dataclass(frozen=True)
 class NormSpec:
-    """RMS norm, or with `centered`, LayerNorm."""
+    """An RMS norm, or with `centered`, LayerNorm."""
 
     weight: Weights  # [H]
     eps: float
@@ -51,7 +64,10 @@ class NormSpec:
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    """Layers share one object, so a back end can pack it once. Any scaling is folded in."""
+    """The tables of a rotary embedding, with any scaling folded in.
+
+    Layers share one object, so that a back end can pack it once.
+    """
 
     cos: NDArray[np.float32]  # [max_model_len, D / 2]
     sin: NDArray[np.float32]  # [max_model_len, D / 2]
@@ -71,7 +87,7 @@ class Span(Enum):
 
 @dataclass(frozen=True)
 class KeyValueSpec:
-    """Project keys and values, norm and rotate the keys, and write both to the cache."""
+    """The projections that make a layer's keys and values."""
 
     key: Projection  # [Nk * D, H]
     value: Projection  # [Nk * D, H]

@@ -54,16 +54,16 @@ class CpuBackend(Backend):
         return layers.AddNorm(self._launcher, self._pack.norm(spec))
 
     def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        return self._layer(self._pack.attention(spec), spec.output.weight.shape)
+        return self._layer(self._pack.attention(spec), spec.output.shape)
 
     def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
         return layers.CacheWriter(self._launcher, self._pack.cache_writer(spec, cache_layer))
 
     def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        return self._layer(self._pack.mlp(spec), spec.down.weight.shape)
+        return self._layer(self._pack.mlp(spec), spec.down.shape)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
-        inner = max((len(expert.up.weight) for expert in spec.experts), default=0)
+        inner = max((expert.up.shape[0] for expert in spec.experts), default=0)
         return self._layer(self._pack.experts(spec), (spec.router.shape[1], inner))
 
     def _layer(self, op: _native.Op, last_weight: tuple[int, ...]) -> layers.Layer:
@@ -71,8 +71,8 @@ class CpuBackend(Backend):
         return layers.Layer(self._launcher, op, last_weight[0])
 
     def head(self, spec: specs.Projection) -> RowOp:
-        self._widest_head = max(self._widest_head, len(spec.weight))
-        return layers.Head(self._launcher, self._pack.linear([spec]), len(spec.weight))
+        self._widest_head = max(self._widest_head, spec.shape[0])
+        return layers.Head(self._launcher, self._pack.linear([spec]), spec.shape[0])
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._launcher.launch(self._add, [x, y], [(x.shape[0], x.shape[1])])[0]

@@ -19,7 +19,7 @@ class Packer:
         self, machine: _native.Machine, cache: _native.KvCache, options: BackendOptions
     ) -> None:
         self._machine, self._cache = machine, cache
-        self._format = _native.Format[options.quantization or options.dtype]
+        self._format = _native.Format[options.weight_dtype]
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
 
@@ -34,12 +34,12 @@ class Packer:
         bias = None
         if any(part.bias is not None for part in parts):
             bias = np.concatenate(
-                [np.zeros(len(p.weight)) if p.bias is None else _floats(p.bias) for p in parts]
+                [np.zeros(p.shape[0]) if p.bias is None else _floats(p.bias) for p in parts]
             )
         return _native.Linear(
             self._machine,
             self._format if format is None else format,
-            [_stored(part.weight) for part in parts],
+            [_stored(part.widened()) for part in parts],
             _floats(bias),
             _native.Activation[activation],
             gated,

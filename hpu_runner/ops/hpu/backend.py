@@ -86,16 +86,16 @@ class HpuBackend(Backend):
         return self._reading(CacheWriter(spec, self._cache, cache_layer))
 
     def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        self._step_memory.note_width(len(spec.up.weight))
+        self._step_memory.note_width(spec.up.shape[0])
         return layers.mlp(self._device, spec)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
         op = layers.Experts(self._device, spec)
-        self._step_memory.note_width(spec.top_k * len(spec.experts[0].up.weight))
+        self._step_memory.note_width(spec.top_k * spec.experts[0].up.shape[0])
         return op
 
     def head(self, spec: specs.Projection) -> RowOp:
-        self._step_memory.note_vocabulary(len(spec.weight))
+        self._step_memory.note_vocabulary(spec.shape[0])
         return layers.head(self._device, spec)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
 
 class Linear:
     def __init__(self, device: Device, spec: Projection) -> None:
-        self.weight = device.weight(spec.weight.T)  # [in, out]
+        self.weight = device.weight(spec.widened().T)  # [in, out]
         self._bias = None if spec.bias is None else device.weight(spec.bias[None])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -105,9 +105,9 @@ def mlp(device: Device, spec: MlpSpec) -> RowOp:
         spec.gate
         and spec.activation == "silu"
         and spec.gate.bias is spec.up.bias is None
-        and len(spec.down.weight) == spec.up.weight.shape[1]
+        and spec.down.shape[0] == spec.up.shape[1]
     ):
-        gate_up = device.put(_gate_up(spec, len(spec.up.weight)))
+        gate_up = device.put(_gate_up(spec, spec.up.shape[0]))
         return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
 
     up, activation = Linear(device, spec.up), spec.activation
@@ -123,13 +123,13 @@ class Experts:
     def __init__(self, device: Device, spec: ExpertsSpec) -> None:
         if not spec.experts:
             raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
-        width, hidden = spec.experts[0].up.weight.shape
+        width, hidden = spec.experts[0].up.shape
         width += -width % (_EXPERT_ALIGNMENT // np.gcd(hidden, _EXPERT_ALIGNMENT))
         gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16, like=spec.router)
         down = np.zeros((len(spec.experts), width, hidden), np.uint16, like=spec.router)
         for at, expert in enumerate(spec.experts):
             gate_up[at] = _gate_up(expert, width)
-            down[at, : len(expert.up.weight)] = bfloat16(expert.down.weight).T
+            down[at, : expert.up.shape[0]] = bfloat16(expert.down.widened()).T
 
         bias = spec.routing_bias
         self._op = device.vendor.fused_gate_moe
@@ -155,8 +155,8 @@ class Experts:
 def _gate_up(spec: MlpSpec, width: int) -> Array:
     """[H, 2 * width], the gate first. Columns of zeros add nothing to the MLP's result."""
     assert spec.gate
-    real, hidden = spec.up.weight.shape
+    real, hidden = spec.up.shape
     packed = np.zeros((hidden, 2, width), np.uint16, like=spec.up.weight)
-    packed[:, 0, :real] = bfloat16(spec.gate.weight).T
-    packed[:, 1, :real] = bfloat16(spec.up.weight).T
+    packed[:, 0, :real] = bfloat16(spec.gate.widened()).T
+    packed[:, 1, :real] = bfloat16(spec.up.widened()).T
     return packed.reshape(hidden, -1)

@@ -48,12 +48,12 @@ class PackedQkv:
 
         projections = (spec.query, key_value.key, key_value.value)
         parts = list(zip(projections, (order, order, None), gains, strict=True))
-        weights = [_folded(p.weight, rows, gain) for p, rows, gain in parts]
+        weights = [_folded(p.widened(), rows, gain) for p, rows, gain in parts]
         self.weight = device.put(np.concatenate(weights).T)
         self.bias: Tensor | None = None
         if any(p.bias is not None for p in projections):
             biases = [
-                _folded(np.zeros(len(p.weight)) if p.bias is None else p.bias, rows, gain)
+                _folded(np.zeros(p.shape[0]) if p.bias is None else p.bias, rows, gain)
                 for p, rows, gain in parts
             ]
             self.bias = device.put(np.concatenate(biases))

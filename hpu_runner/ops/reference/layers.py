@@ -51,7 +51,7 @@ def _matrix(weights: Weights, dtype: Dtype) -> Tensor:
 
 class Linear:
     def __init__(self, spec: Projection, dtype: Dtype) -> None:
-        self.weight = _matrix(spec.weight, dtype)
+        self.weight = _matrix(spec.widened(), dtype)
         self.bias = None if spec.bias is None else floats(spec.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
