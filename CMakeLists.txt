@@ -27,9 +27,9 @@ if(HPU_RUNNER_SANITIZE)
 endif()
 
 nanobind_add_module(_native
+  csrc/ops/attend.cc
   csrc/ops/attention.cc
   csrc/ops/experts.cc
-  csrc/ops/heads.cc
   csrc/ops/kv_cache.cc
   csrc/ops/linear.cc
   csrc/ops/logit_row.cc

@@ -51,8 +51,8 @@ def start_up():
 
 def memory(paddle_mib):
     checkpoint = Checkpoint.open(MODEL)
-    weights, cache = 2 * checkpoint.weight_count(Ranks()) / MIB, checkpoint.cache_shape(Ranks())
-    token_mib = 4 * cache.num_layers * cache.num_kv_heads * cache.head_dim / MIB
+    weights, cache = 2 * checkpoint.weight_count(Ranks()) / MIB, checkpoint.cache_layout(Ranks())
+    token_mib = cache.block_bytes(1, "bfloat16") / MIB
     for name in ("W1", "W2", "W3"):
         work = WORKLOADS[name]
         sizes = [

@@ -1,17 +1,34 @@
-// An attention block, as `specs.AttentionSpec` describes it.
+// Queries against the cached keys and values, as `specs.AttendSpec` describes it.
 #pragma once
 
-#include "ops/heads.h"
+#include "ops/kv_cache.h"
 
 namespace hpu_runner {
 
-class Attention final : public Op {
+struct Heads {
+  Index query_heads, kv_heads, head_dim;
+
+  Index width() const { return query_heads * head_dim; }
+};
+
+class Attend final : public Op {
  public:
   // `position_bias` is empty, or [query heads, 2 * reach + 1].
-  Attention(Heads heads, std::shared_ptr<Linear> output, bool causal,
-            std::span<const float> position_bias);
+  Attend(std::shared_ptr<KvCache> cache, KvCache::Place place, Heads heads, float scale,
+         bool causal, std::span<const float> position_bias);
 
   void run(const Step& step, Operands in, Operands out) override;
+
+  // The pass of this op's cache group, checked against the cache.
+  const Pass& checked_pass(const Step& step) const;
+
+  // Each row of `queries` begins with its queries, already times `scale`.
+  void apply(const Pass& pass, Matrix queries, Matrix out);
+
+  const std::shared_ptr<KvCache> cache;
+  const KvCache::Place place;
+  const Heads heads;
+  const float scale;
 
  private:
   // A row's queries for one KV head are numbered by token, then by head.
@@ -26,13 +43,11 @@ class Attention final : public Op {
     return causal_ ? position + 1 : row.source_len;
   }
 
-  std::vector<Task> plan(const Pass& pass) const;
+  std::vector<Task> split(const Pass& pass) const;
   QueryTile make_tile(const Pass& pass, const Task& task, Matrix queries, Matrix out) const;
   void attend_by_tile(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
   void attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
 
-  Heads heads_;
-  std::shared_ptr<Linear> output_;
   bool causal_;
   std::vector<float> bias_;
   Index bias_reach_;

@@ -5,30 +5,21 @@
 
 namespace hpu_runner {
 
-Experts::Experts(std::shared_ptr<Linear> router, std::vector<std::shared_ptr<Mlp>> experts,
-                 Index first_expert, Index top_k, bool normalize,
-                 std::span<const float> routing_bias)
+Route::Route(std::shared_ptr<Linear> router, Index top_k, bool normalize,
+             std::span<const float> routing_bias)
     : Op(router->machine),
       router_(std::move(router)),
-      experts_(std::move(experts)),
-      first_expert_(first_expert),
       top_k_(top_k),
       normalize_(normalize),
       routing_bias_(routing_bias.begin(), routing_bias.end()) {
-  const Index total = router_->width(), hidden = router_->depth();
+  const Index total = router_->width();
   if (routing_bias.empty()) routing_bias_.resize(total);
-  require(top_k > 0 && top_k <= total && std::ssize(routing_bias_) == total && first_expert >= 0 &&
-              first_expert <= total - std::ssize(experts_),
-          "the experts do not fit their router");
-  for (const auto& expert : experts_) {
-    require(expert && expert->machine == machine && expert->depth() == hidden &&
-                expert->width() == hidden,
-            "an expert's size is not the router's");
-  }
+  require(top_k > 0 && top_k <= total && std::ssize(routing_bias_) == total,
+          "the routing does not fit its router");
 }
 
 // Overwrites the logits. NaN in them gives some experts, with NaN for weights.
-void Experts::choose(float* logits, Choice* choices) const {
+void Route::choose(float* logits, float* weights) const {
   const Index total = router_->width();
   const float largest = *std::max_element(logits, logits + total);
   float* shares = logits;
@@ -38,52 +29,62 @@ void Experts::choose(float* logits, Choice* choices) const {
 
   constexpr float kTaken = -1;
   const auto score = [&](Index e) { return shares[e] + routing_bias_[e]; };
+  std::fill_n(weights, total, 0.0f);
   for (Index k = 0; k < top_k_; ++k) {
     Index best = -1;
     for (Index e = 0; e < total; ++e) {
       if (shares[e] != kTaken && (best < 0 || score(e) > score(best))) best = e;
     }
-    choices[k] = {best, shares[best]};
-    chosen_sum += std::exchange(shares[best], kTaken);
+    chosen_sum += weights[best] = std::exchange(shares[best], kTaken);
   }
-  for (Index k = 0; normalize_ && k < top_k_; ++k) {
-    choices[k].weight /= std::max(chosen_sum, 1e-20f);
+  for (Index e = 0; normalize_ && e < total; ++e) {
+    if (shares[e] == kTaken) weights[e] /= std::max(chosen_sum, 1e-20f);
   }
 }
 
-void Experts::run(const Step&, Operands in, Operands out) {
-  const Index hidden = router_->depth(), tokens = require_shapes(in, 1, hidden);
-  require_shapes(out, 1, hidden, tokens);
-
+void Route::run(const Step&, Operands in, Operands out) {
+  const Index tokens = require_shapes(in, 1, router_->depth());
+  require_shapes(out, 1, router_->width(), tokens);
   const Matrix logits = machine->inner.matrix(tokens, router_->width());
   router_->apply(in[0], logits);
-  std::vector<Choice> choices(tokens * top_k_);
-  machine->for_rows(tokens, hidden, [&](Index t) {
-    choose(logits[t], &choices[t * top_k_]);
-    std::fill_n(out[0][t], hidden, 0.0f);
-  });
+  machine->for_rows(tokens, top_k_ * logits.width, [&](Index t) { choose(logits[t], out[0][t]); });
+}
 
-  struct Group {
-    std::vector<int32_t> tokens;
-    std::vector<float> weights;
-  };
-  std::vector<Group> groups(experts_.size());
-  for (Index i = 0; i < std::ssize(choices); ++i) {
-    const Index local = choices[i].expert - first_expert_;
-    if (local < 0 || local >= std::ssize(groups)) continue;
-    groups[local].tokens.push_back(i / top_k_);
-    groups[local].weights.push_back(choices[i].weight);
+MixExperts::MixExperts(std::shared_ptr<Machine> owner, std::vector<std::shared_ptr<Mlp>> experts,
+                       Index first_expert)
+    : Op(std::move(owner)), experts_(std::move(experts)), first_expert_(first_expert) {
+  for (const auto& expert : experts_) {
+    require(expert && expert->machine == machine, "an expert is another back end's");
+  }
+}
+
+void MixExperts::run(const Step&, Operands in, Operands out) {
+  require(in.size() == 2, "an op got the wrong number of operands");
+  const Matrix sums = require_alike(in.first(1), 1, out), weights = in[1];
+  const Index hidden = sums.width, held = std::ssize(experts_);
+  require(weights.rows == sums.rows && first_expert_ >= 0 && first_expert_ <= weights.width - held,
+          "the experts do not fit their router");
+  machine->for_rows(sums.rows, hidden, [&](Index t) { std::fill_n(sums[t], hidden, 0.0f); });
+
+  std::vector<std::vector<int32_t>> tokens_of(held);
+  for (Index t = 0; t < sums.rows; ++t) {
+    for (Index e = 0; e < held; ++e) {
+      if (weights[t][first_expert_ + e] != 0) tokens_of[e].push_back(t);
+    }
   }
 
-  // A token adds up its experts in their order, whatever its company.
-  for (size_t e = 0; e < groups.size(); ++e) {
-    const Group& group = groups[e];
-    if (group.tokens.empty()) continue;
-    const Matrix results = machine->outer.matrix(group.tokens.size(), hidden);
-    experts_[e]->apply(in[0], results, group.tokens.data());
+  // A token adds up its experts in their order, whatever else is in the batch.
+  for (Index e = 0; e < held; ++e) {
+    const std::vector<int32_t>& tokens = tokens_of[e];
+    if (tokens.empty()) continue;
+    require(experts_[e]->depth() == hidden && experts_[e]->width() == hidden,
+            "an expert's size is not its input's");
+    const Matrix results = machine->outer.matrix(tokens.size(), hidden);
+    experts_[e]->apply(in[0], results, tokens.data());
     machine->for_rows(results.rows, hidden, [&](Index r) {
-      float* sum = out[0][group.tokens[r]];
-      machine->kernels.add_scaled(sum, results[r], group.weights[r], hidden, sum);
+      const Index t = tokens[r];
+      const float weight = weights[t][first_expert_ + e];
+      machine->kernels.add_scaled(sums[t], results[r], weight, hidden, sums[t]);
     });
   }
 }

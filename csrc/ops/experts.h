@@ -1,30 +1,38 @@
-// A mixture of experts, as `specs.ExpertsSpec` describes it.
+// A mixture of experts, in two ops: the router's weights, and the sum of experts under them.
 #pragma once
 
 #include "ops/mlp.h"
 
 namespace hpu_runner {
 
-class Experts final : public Op {
+// x -> each expert's weight, which is 0 unless it is chosen. See `specs.RouteSpec`.
+class Route final : public Op {
  public:
-  Experts(std::shared_ptr<Linear> router, std::vector<std::shared_ptr<Mlp>> experts,
-          Index first_expert, Index top_k, bool normalize, std::span<const float> routing_bias);
+  Route(std::shared_ptr<Linear> router, Index top_k, bool normalize,
+        std::span<const float> routing_bias);
 
   void run(const Step&, Operands in, Operands out) override;
 
  private:
-  struct Choice {
-    Index expert;
-    float weight;
-  };
-
-  void choose(float* logits, Choice* choices) const;
+  void choose(float* logits, float* weights) const;
 
   std::shared_ptr<Linear> router_;
-  std::vector<std::shared_ptr<Mlp>> experts_;
-  Index first_expert_, top_k_;
+  Index top_k_;
   bool normalize_;
   std::vector<float> routing_bias_;
+};
+
+// (x, weights) -> the weighted sum of the experts. Each runs on the tokens that give it a weight.
+class MixExperts final : public Op {
+ public:
+  MixExperts(std::shared_ptr<Machine> owner, std::vector<std::shared_ptr<Mlp>> experts,
+             Index first_expert);
+
+  void run(const Step&, Operands in, Operands out) override;
+
+ private:
+  std::vector<std::shared_ptr<Mlp>> experts_;
+  Index first_expert_;
 };
 
 }  // namespace hpu_runner

@@ -5,31 +5,45 @@
 namespace hpu_runner {
 namespace {
 
-constexpr Index kPage = 4096;
+constexpr Index kSystemPage = 4096;
 constexpr Index kOverread = 2 * kMaxLanes * sizeof(float);  // see `weigh_values`
 constexpr double kMostBytes = 0x1p60;
 
 }  // namespace
 
 KvCache::KvCache(std::shared_ptr<Machine> owner, Format format, Index block_size)
-    : machine(std::move(owner)), kernels(machine->kernels.caches[int(format)]), block_size_(block_size) {
+    : machine(std::move(owner)),
+      kernels(machine->kernels.caches[int(format)]),
+      block_size_(block_size) {
   require(kernels.write && block_size > 0, "the cache needs floats and a block size");
 }
 
-Index KvCache::block_bytes(Shape shape) const {
-  require(shape.layers > 0 && shape.heads > 0 && shape.head_dim > 0 &&
-              8.0 * shape.layers * shape.heads * shape.head_dim * block_size_ < kMostBytes,
-          "the cache's shape is out of range");
-  const Index bytes = shape.layers * shape.heads * 2 * block_size_ * kernels.vector_bytes(shape.head_dim);
-  // At a rounder stride, one head's part of every block would compete for the same cache sets.
-  return bytes % (8 * kPage) == 0 ? bytes + kPage : bytes;
+Index KvCache::page_bytes(const Layout& layout) const {
+  Index most = 0;
+  for (const Group& group : layout) {
+    require(group.layers > 0 && group.heads > 0 && group.head_dim > 0 &&
+                8.0 * group.heads * group.head_dim * block_size_ < kMostBytes,
+            "the cache's layout is out of range");
+    most = std::max(most, group.heads * 2 * block_size_ * kernels.vector_bytes(group.head_dim));
+  }
+  return most;
 }
 
-void KvCache::allocate(Shape shape, Index blocks) {
-  const Index bytes = block_bytes(shape);
+Index KvCache::block_bytes(const Layout& layout) const {
+  const Index page = page_bytes(layout);
+  Index pages = 0;
+  for (const Group& group : layout) pages = std::max(pages, group.layers);
+  require(pages > 0 && 1.0 * pages * page < kMostBytes, "the cache's layout is out of range");
+  const Index bytes = pages * page;
+  // At a rounder stride, one head's part of every block would compete for the same cache sets.
+  return bytes % (8 * kSystemPage) == 0 ? bytes + kSystemPage : bytes;
+}
+
+void KvCache::allocate(const Layout& layout, Index blocks) {
+  const Index bytes = block_bytes(layout);
   require(blocks > 0 && 1.0 * blocks * bytes < kMostBytes, "the number of blocks is out of range");
   memory_ = map_pages(blocks * bytes + kOverread);
-  shape_ = shape, blocks_ = blocks, block_bytes_ = bytes;
+  layout_ = layout, blocks_ = blocks, block_bytes_ = bytes, page_bytes_ = page_bytes(layout);
 }
 
 Byte* KvCache::checked_block(Index id) const {
@@ -39,16 +53,19 @@ Byte* KvCache::checked_block(Index id) const {
 
 void KvCache::fill(IntSpan blocks, float value) {
   for (int32_t id : blocks) checked_block(id);
-  const std::vector<float> vector(shape_.head_dim, value);
-  machine->pool.run(blocks.size() * shape_.layers, [&](Index task, int) {
-    const Index first_slot = blocks[task / shape_.layers] * block_size_;
-    for (Index h = 0; h < shape_.heads; ++h) {
-      const HeadCache cache = head(task % shape_.layers, h);
-      for (Index slot = first_slot; slot < first_slot + block_size_; ++slot) {
-        kernels.write(cache, slot, vector.data(), vector.data());
+  for (Index g = 0; g < std::ssize(layout_); ++g) {
+    const Group& group = layout_[g];
+    const std::vector<float> vector(group.head_dim, value);
+    machine->pool.run(blocks.size() * group.layers, [&](Index task, int) {
+      const Index first_slot = blocks[task / group.layers] * block_size_;
+      for (Index h = 0; h < group.heads; ++h) {
+        const HeadCache cache = head({g, task % group.layers}, h);
+        for (Index slot = first_slot; slot < first_slot + block_size_; ++slot) {
+          kernels.write(cache, slot, vector.data(), vector.data());
+        }
       }
-    }
-  });
+    });
+  }
 }
 
 void KvCache::copy(IntSpan pairs) {
@@ -58,17 +75,31 @@ void KvCache::copy(IntSpan pairs) {
   });
 }
 
-void KvCache::require_fits(const Pass& pass, Index layer, Index heads, Index head_dim) const {
-  require(layer >= 0 && layer < shape_.layers && heads == shape_.heads &&
-              head_dim == shape_.head_dim && pass.block_size == block_size_,
+const KvCache::Group& KvCache::require_fits(const Pass& pass, Place place) const {
+  require(place.group >= 0 && place.group < std::ssize(layout_) && place.layer >= 0 &&
+              place.layer < layout_[place.group].layers && pass.block_size == block_size_,
           "the cache was not allocated for this layer");
   require(pass.block_limit <= blocks_, "a block id lies outside the cache");
+  return layout_[place.group];
 }
 
-HeadCache KvCache::head(Index layer, Index head) const {
-  const Index bytes = kernels.vector_bytes(shape_.head_dim);
-  Byte* data = memory_.get() + (layer * shape_.heads + head) * 2 * block_size_ * bytes;
-  return {data, block_bytes_, block_size_, shape_.head_dim, bytes};
+HeadCache KvCache::head(Place place, Index head) const {
+  const Index head_dim = layout_[place.group].head_dim, bytes = kernels.vector_bytes(head_dim);
+  Byte* data = memory_.get() + place.layer * page_bytes_ + head * 2 * block_size_ * bytes;
+  return {data, block_bytes_, block_size_, head_dim, bytes};
+}
+
+void WriteCache::run(const Step& step, Operands in, Operands) {
+  const Pass& pass = require_pass(step, place_.group);
+  const KvCache::Group& group = cache_->require_fits(pass, place_);
+  require_shapes(in, 2, group.heads * group.head_dim, pass.tokens());
+  machine->for_rows(pass.real_tokens.size(), 2 * in[0].width, [&](Index i) {
+    const Index token = pass.real_tokens[i];
+    for (Index h = 0, at = 0; h < group.heads; ++h, at += group.head_dim) {
+      cache_->kernels.write(cache_->head(place_, h), pass.cache_slots[token], in[0][token] + at,
+                            in[1][token] + at);
+    }
+  });
 }
 
 }  // namespace hpu_runner

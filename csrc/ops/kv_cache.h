@@ -1,40 +1,58 @@
-// The paged cache: [block][layer][head][keys, values]. A block is one piece of memory, so only
-// those that have been used are resident.
+// The paged cache: [block][page][head][keys, values]. Layer i of whichever group holds a block has
+// its page i. A block is one piece of memory, so only those that have been used are resident.
 #pragma once
 
-#include "ops/pass.h"
-#include "runtime/machine.h"
+#include "ops/op.h"
 
 namespace hpu_runner {
 
 class KvCache {
  public:
-  struct Shape {
+  struct Group {
     Index layers, heads, head_dim;
+  };
+  using Layout = std::vector<Group>;
+
+  // One layer of one group.
+  struct Place {
+    Index group, layer;
   };
 
   KvCache(std::shared_ptr<Machine> owner, Format format, Index block_size);
 
-  Shape shape() const { return shape_; }
-  Index block_bytes(Shape shape) const;
-  void allocate(Shape shape, Index blocks);
+  Index block_bytes(const Layout& layout) const;
+  void allocate(const Layout& layout, Index blocks);
   void fill(IntSpan blocks, float value);
   void copy(IntSpan pairs);  // from, to, from, to, ...
 
-  // Whether a layer of this shape may read and write all that the pass names.
-  void require_fits(const Pass& pass, Index layer, Index heads, Index head_dim) const;
-  HeadCache head(Index layer, Index head) const;
+  // The group of a layer that may read and write all that the pass names.
+  const Group& require_fits(const Pass& pass, Place place) const;
+  HeadCache head(Place place, Index head) const;
 
   const std::shared_ptr<Machine> machine;
   const CacheKernels& kernels;
 
  private:
+  Index page_bytes(const Layout& layout) const;
   Byte* checked_block(Index id) const;
 
   Index block_size_;
-  Shape shape_ = {};
-  Index blocks_ = 0, block_bytes_ = 0;
+  Layout layout_;
+  Index blocks_ = 0, block_bytes_ = 0, page_bytes_ = 0;
   std::shared_ptr<Byte> memory_;
+};
+
+// (keys, values) -> nothing. It takes the heads' number and size from the cache.
+class WriteCache final : public Op {
+ public:
+  WriteCache(std::shared_ptr<KvCache> cache, KvCache::Place place)
+      : Op(cache->machine), cache_(std::move(cache)), place_(place) {}
+
+  void run(const Step& step, Operands in, Operands) override;
+
+ private:
+  std::shared_ptr<KvCache> cache_;
+  KvCache::Place place_;
 };
 
 }  // namespace hpu_runner

@@ -1,23 +1,9 @@
-// The residual stream: sums and norms.
+// Norms, of the residual stream and of single heads.
 #pragma once
 
 #include "ops/op.h"
 
 namespace hpu_runner {
-
-// (x, y) -> x + y
-class Add final : public Op {
- public:
-  using Op::Op;
-
-  void run(const Step&, Operands in, Operands out) override {
-    const Index width = in.empty() ? 0 : in[0].width, rows = require_shapes(in, 2, width);
-    require_shapes(out, 1, width, rows);
-    machine->for_rows(rows, width, [&](Index r) {
-      machine->kernels.add_scaled(in[0][r], in[1][r], 1, width, out[0][r]);
-    });
-  }
-};
 
 // x -> norm(x), or (x, residual) -> (norm(x + residual), x + residual)
 class AddNorm final : public Op {
@@ -49,6 +35,24 @@ class AddNorm final : public Op {
  private:
   std::vector<float> weight_, bias_;
   Norm norm_;
+};
+
+// x -> the norm of each of its heads
+class HeadNorm final : public Op {
+ public:
+  explicit HeadNorm(std::shared_ptr<AddNorm> norm) : Op(norm->machine), norm_(std::move(norm)) {}
+
+  void run(const Step&, Operands in, Operands out) override {
+    const Matrix y = require_alike(in, 1, out);
+    const Index size = norm_->width();
+    require(size > 0 && y.width % size == 0, "a norm does not fit the head size");
+    machine->for_rows(y.rows, y.width, [&](Index r) {
+      for (Index at = 0; at < y.width; at += size) norm_->apply(in[0][r] + at, y[r] + at);
+    });
+  }
+
+ private:
+  std::shared_ptr<AddNorm> norm_;
 };
 
 }  // namespace hpu_runner

@@ -11,7 +11,7 @@ namespace hpu_runner {
 
 // What changes from step to step, besides activations. Row-wise ops need neither.
 struct Step {
-  const Pass* pass = nullptr;
+  std::span<const Pass* const> passes;  // the same tokens, with the blocks of each cache group
   IntSpan ids;
 };
 
@@ -38,9 +38,17 @@ class Op {
     return rows;
   }
 
-  static const Pass& require_pass(const Step& step) {
-    require(step.pass, "this op needs an uploaded pass");
-    return *step.pass;
+  // For an op of any width, whose operands all have one shape. Returns the output.
+  static Matrix require_alike(Operands in, size_t count, Operands out) {
+    const Index width = in.empty() ? 0 : in[0].width;
+    require_shapes(out, 1, width, require_shapes(in, count, width));
+    return out[0];
+  }
+
+  static const Pass& require_pass(const Step& step, Index group = 0) {
+    require(group >= 0 && group < std::ssize(step.passes) && step.passes[group],
+            "this op needs an uploaded pass that has its cache group");
+    return *step.passes[group];
   }
 };
 

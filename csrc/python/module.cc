@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ops/attention.h"
+#include "ops/elementwise.h"
 #include "ops/embedding.h"
 #include "ops/experts.h"
 #include "ops/program.h"
@@ -20,6 +21,12 @@ using namespace nb::literals;
 template <class T>
 using Shared = std::shared_ptr<T>;
 using Dims = std::array<Index, 3>;
+
+KvCache::Layout layout_of(const std::vector<Dims>& groups) {
+  KvCache::Layout layout;
+  for (const Dims& d : groups) layout.push_back({d[0], d[1], d[2]});
+  return layout;
+}
 
 // Lets other Python threads run, but none of them on this machine.
 class Exclusive {
@@ -63,13 +70,13 @@ void bind_machine(nb::module_& m) {
   nb::class_<KvCache>(m, "KvCache")
       .def(nb::init<Shared<Machine>, Format, Index>())
       .def("block_bytes",
-           [](const KvCache& cache, Dims d) {
-             return cache.block_bytes({d[0], d[1], d[2]});
+           [](const KvCache& cache, const std::vector<Dims>& groups) {
+             return cache.block_bytes(layout_of(groups));
            })
       .def("allocate",
-           [](KvCache& cache, Dims d, Index blocks) {
+           [](KvCache& cache, const std::vector<Dims>& groups, Index blocks) {
              Exclusive scope(*cache.machine);
-             cache.allocate({d[0], d[1], d[2]}, blocks);
+             cache.allocate(layout_of(groups), blocks);
            })
       .def("fill",
            [](KvCache& cache, const std::vector<int32_t>& blocks, float value) {
@@ -100,6 +107,9 @@ void bind_ops(nb::module_& m) {
            "first_token"_a, "positions"_a.none(), "token_types"_a.none());
 
   nb::class_<Add, Op>(m, "Add").def(nb::init<Shared<Machine>>());
+  nb::class_<Multiply, Op>(m, "Multiply").def(nb::init<Shared<Machine>>());
+  nb::class_<Activate, Op>(m, "Activate").def(nb::init<Shared<Machine>, Activation>());
+  nb::class_<Weigh, Op>(m, "Weigh").def(nb::init<Shared<Machine>, Index>());
 
   nb::class_<AddNorm, Op>(m, "AddNorm")
       .def("__init__", [](AddNorm* self, Shared<Machine> machine, const In<float>& weight,
@@ -107,45 +117,48 @@ void bind_ops(nb::module_& m) {
         new (self) AddNorm(machine, span_of(weight), span_of(bias), eps, centered);
       });
 
+  nb::class_<HeadNorm, Op>(m, "HeadNorm").def(nb::init<Shared<AddNorm>>());
+
   nb::class_<Mlp, Op>(m, "Mlp").def(nb::init<Shared<Linear>, Shared<Linear>>());
 
-  nb::class_<Experts, Op>(m, "Experts")
-      .def("__init__", [](Experts* self, Shared<Linear> router, std::vector<Shared<Mlp>> experts,
-                          Index first_expert, Index top_k, bool normalize, const In<float>& bias) {
-        new (self) Experts(router, experts, first_expert, top_k, normalize, span_of(bias));
+  nb::class_<Route, Op>(m, "Route")
+      .def("__init__", [](Route* self, Shared<Linear> router, Index top_k, bool normalize,
+                          const In<float>& bias) {
+        new (self) Route(router, top_k, normalize, span_of(bias));
       });
+
+  nb::class_<MixExperts, Op>(m, "MixExperts")
+      .def(nb::init<Shared<Machine>, std::vector<Shared<Mlp>>, Index>());
 }
 
 void bind_attention(nb::module_& m) {
-  nb::class_<Rotary>(m, "Rotary")
-      .def("__init__", [](Rotary* self, const In<float, nb::ndim<2>>& cos, const In<float>& sin,
-                          bool interleaved) {
-        new (self) Rotary(span_of(cos), span_of(sin), cos.shape(1), interleaved);
+  nb::class_<Rotary, Op>(m, "Rotary")
+      .def("__init__", [](Rotary* self, Shared<Machine> machine, const In<float, nb::ndim<2>>& cos,
+                          const In<float>& sin, bool interleaved) {
+        new (self) Rotary(machine, span_of(cos), span_of(sin), cos.shape(1), interleaved);
       });
 
-  nb::class_<Heads>(m, "Heads")
-      .def(
-          "__init__",
-          [](Heads* self, Shared<Linear> projection, Shared<KvCache> cache, Index layer, Dims dims,
-             float scale, Shared<AddNorm> query_norm, Shared<AddNorm> key_norm,
-             Shared<Rotary> rotary) {
-            const Heads heads = {projection, cache, layer,      dims[0],  dims[1],
-                                 dims[2],    scale, query_norm, key_norm, rotary};
-            heads.require_consistent();
-            new (self) Heads(heads);
-          },
-          "projection"_a, "cache"_a, "layer"_a, "dims"_a, "scale"_a, "query_norm"_a.none(),
-          "key_norm"_a.none(), "rotary"_a.none());
+  nb::class_<WriteCache, Op>(m, "WriteCache")
+      .def("__init__", [](WriteCache* self, Shared<KvCache> cache, Index group, Index layer) {
+        new (self) WriteCache(cache, {group, layer});
+      });
 
-  nb::class_<CacheWriter, Op>(m, "CacheWriter")
-      .def(nb::init<Shared<Linear>, Shared<KvCache>, Index, Shared<AddNorm>>(), "projection"_a,
-           "cache"_a, "layer"_a, "key_norm"_a.none());
+  nb::class_<Attend, Op>(m, "Attend")
+      .def("__init__", [](Attend* self, Shared<KvCache> cache, Index group, Index layer, Dims d,
+                          float scale, bool causal, const In<float>& bias) {
+        new (self) Attend(cache, {group, layer}, {d[0], d[1], d[2]}, scale, causal, span_of(bias));
+      });
 
   nb::class_<Attention, Op>(m, "Attention")
-      .def("__init__", [](Attention* self, const Heads& heads, Shared<Linear> output, bool causal,
-                          const In<float>& bias) {
-        new (self) Attention(heads, output, causal, span_of(bias));
-      });
+      .def(
+          "__init__",
+          [](Attention* self, Shared<Linear> projection, Shared<AddNorm> query_norm,
+             Shared<AddNorm> key_norm, Shared<Rotary> rotary, Shared<Attend> attend,
+             Shared<Linear> output) {
+            new (self) Attention({projection, query_norm, key_norm, rotary, attend, output});
+          },
+          "projection"_a, "query_norm"_a.none(), "key_norm"_a.none(), "rotary"_a.none(), "attend"_a,
+          "output"_a);
 }
 
 void bind_step(nb::module_& m) {
@@ -169,13 +182,13 @@ void bind_step(nb::module_& m) {
       .def(
           "run",
           [](const Program& program, const std::vector<Out<float, nb::ndim<2>>>& arrays,
-             const Pass* pass, const std::optional<In<int32_t>>& ids) {
+             const std::vector<const Pass*>& passes, const std::optional<In<int32_t>>& ids) {
             std::vector<Matrix> buffers;
             for (const auto& array : arrays) buffers.push_back(matrix_of(array));
             Exclusive scope(*program.machine);
-            program.run({pass, ids ? span_of(*ids) : IntSpan{}}, buffers);
+            program.run({passes, ids ? span_of(*ids) : IntSpan{}}, buffers);
           },
-          "buffers"_a.noconvert(), "where"_a = nb::none(), "ids"_a.noconvert() = nb::none());
+          "buffers"_a.noconvert(), "passes"_a = nb::tuple(), "ids"_a.noconvert() = nb::none());
 
   m.def("sample", [](Machine& machine, const Out<float, nb::ndim<2>>& logits, nb::handle options,
                      nb::handle results) {

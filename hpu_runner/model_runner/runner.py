@@ -31,7 +31,7 @@ from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import create_backend
 from hpu_runner.ops.rendezvous import Rendezvous
-from hpu_runner.ops.timed import TimedBackend
+from hpu_runner.ops.timed import time_ops
 from hpu_runner.profiling.step_profiler import StepProfiler
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class ModelRunner:
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
         self._ranks = lay_out_ranks(config, rank, rendezvous)
-        self._cache_shape = self._checkpoint.cache_shape(self._ranks)
+        self._cache_layout = self._checkpoint.cache_layout(self._ranks)
 
         world = self._ranks.world
         assert config.dtype != "auto"
@@ -100,7 +100,7 @@ class ModelRunner:
         self._lockstep = Lockstep(self._ranks)
         self._ops = self.backend
         if self._profiler.times_ops:
-            self._ops = TimedBackend(self.backend, self._profiler)
+            self._ops = time_ops(self.backend, self._profiler)
         self._model: Model | None = None
         self._executor: Executor | None = None
         self._has_cache = False
@@ -138,7 +138,7 @@ class ModelRunner:
     @property
     def block_bytes(self) -> int:
         """The size of one KV block on this rank: keys and values, all layers."""
-        return self.backend.block_bytes(self._cache_shape)
+        return self.backend.block_bytes(self._cache_layout)
 
     def cache_budget(self) -> int:
         """Bytes that the KV cache can take, once the model is loaded."""
@@ -154,7 +154,7 @@ class ModelRunner:
         count = self._lockstep.fewest(
             sizing.count_blocks(config.num_blocks, self._limits, self.block_bytes, free)
         )
-        self._ops.allocate_cache(self._cache_shape, count)
+        self._ops.allocate_cache(self._cache_layout, count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
         table, info = RequestTable(self._limits, pad_block=count), self.model_info
@@ -251,7 +251,7 @@ class ModelRunner:
         self._executor = None
         if self._has_cache:
             self._has_cache = False
-            self.backend.allocate_cache(self._cache_shape, 0)
+            self.backend.allocate_cache(self._cache_layout, 0)
 
     def _create_backend(self, options: BackendOptions) -> Backend:
         return create_backend(self.config.backend, options)

@@ -17,8 +17,8 @@ from hpu_runner.models.files.tokenizer_file import find_end_token
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.weight_reader import WeightReader
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.specs import CacheShape
 
 # Names in config.json for a network that is implemented: older spellings, and other heads.
 _OTHER_NAMES = {"LLaMAForCausalLM": "LlamaForCausalLM", "GPT2DoubleHeadsModel": "GPT2LMHeadModel"}
@@ -44,9 +44,9 @@ class Checkpoint:
         """A local folder, or a Hugging Face name, which is fetched unless it is in the cache."""
         return cls(find_folder(os.fspath(model), check_config=read_config))
 
-    def cache_shape(self, ranks: Ranks) -> CacheShape:
+    def cache_layout(self, ranks: Ranks) -> CacheLayout:
         """Refuses `ranks` that the model cannot be split over."""
-        return self._shard(ranks).cache_shape()
+        return self._shard(ranks).cache_layout()
 
     def weight_count(self, ranks: Ranks) -> int:
         """The parameters on this rank."""

@@ -4,7 +4,8 @@ A back end is a factory. It turns a spec into an op that owns its packed weights
 Paddle tensors in the back end's own place and dtype; only its ops look inside them. No op changes
 its inputs, and a result lasts as long as it is referenced, or until the next `upload`.
 
-T: tokens in a pass, padding included. R: output rows. H: hidden size. V: vocabulary.
+T: tokens in a pass, padding included. R: output rows. H: hidden size. V: vocabulary. E: experts.
+Nq, Nk: query and KV heads. D: head size.
 """
 
 from __future__ import annotations
@@ -18,16 +19,20 @@ from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.forward_meta.step import Output, Step
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.specs import (
+    Activation,
+    AttendSpec,
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     ExpertsSpec,
     KeyValueSpec,
     MlpSpec,
     NormSpec,
     Projection,
+    Rotary,
+    RouteSpec,
 )
 
 if TYPE_CHECKING:
@@ -36,9 +41,14 @@ if TYPE_CHECKING:
 Dtype = Literal["bfloat16", "float32"]
 RowOp: TypeAlias = "Callable[[Tensor], Tensor]"  # each row on its own
 PassOp: TypeAlias = "Callable[[Tensor, ForwardMeta], Tensor]"  # needs to know where tokens sit
+PairOp: TypeAlias = "Callable[[Tensor, Tensor], Tensor]"  # each pair of rows on its own
+WriteOp: TypeAlias = "Callable[[Tensor, Tensor, ForwardMeta], None]"
+AttendOp: TypeAlias = "Callable[[Tensor, Tensor | None, Tensor | None, ForwardMeta], Tensor]"
 
 
 class Embedding(Protocol):
+    """The op that looks tokens up."""
+
     def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
         """[T] int32 -> [T, H]"""
 
@@ -47,12 +57,16 @@ class Embedding(Protocol):
 
 
 class AddNorm(Protocol):
+    """The op that adds to the residual and norms the sum."""
+
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> tuple[Tensor, Tensor]:
         """[T, H] each -> (norm(x + residual), x + residual)"""
 
 
 @dataclass(frozen=True)
 class BackendOptions:
+    """What a back end is made with."""
+
     limits: Limits
     dtype: Dtype
     quantization: Literal["int8"] | None = None
@@ -66,18 +80,10 @@ class BackendOptions:
         return self.quantization or self.dtype
 
 
-class Backend(ABC):
-    """A back end raises `ConfigError`, when it or an op is made, for what it cannot serve."""
+class OpMaker(ABC):
+    """The half of a back end that models are made with. Each method returns an op."""
 
-    # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
-    # Every back end accepts padded steps.
-    compiles_shapes: ClassVar[bool] = False
-    threads: int | None = None  # how many it computes on, if it has a pool of its own
-
-    def __init__(self, options: BackendOptions) -> None:
-        self.options = options
-
-    # Ops that models are made of.
+    # Small ops, which every back end has of its own.
 
     @abstractmethod
     def embedding(self, spec: EmbeddingSpec) -> Embedding: ...
@@ -86,28 +92,65 @@ class Backend(ABC):
     def add_norm(self, spec: NormSpec) -> AddNorm: ...
 
     @abstractmethod
-    def attention(self, spec: AttentionSpec) -> PassOp:
-        """[T, H] -> [T, H]"""
+    def head_norm(self, spec: NormSpec) -> RowOp:
+        """The norm of each head on its own: [T, heads * D] -> the same. Its weight is [D]."""
 
     @abstractmethod
-    def cache_writer(self, spec: KeyValueSpec, cache_layer: int) -> PassOp:
-        """Write the keys and values of x [T, H] for cross-attention to read. Returns x."""
-
-    @abstractmethod
-    def mlp(self, spec: MlpSpec) -> RowOp:
-        """[T or R, H] -> [T or R, out]"""
-
-    @abstractmethod
-    def experts(self, spec: ExpertsSpec) -> RowOp:
-        """[T, H] -> [T, H]"""
+    def linear(self, spec: Projection) -> RowOp:
+        """A projection: [T or R, in] -> [T or R, out]."""
 
     @abstractmethod
     def head(self, spec: Projection) -> RowOp:
-        """[R, H] -> [R, V on this rank] float32"""
+        """The projection to logits: [R, H] -> [R, V on this rank] float32."""
 
     @abstractmethod
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """[T, H] each -> [T, H]"""
+    def activation(self, name: Activation) -> RowOp:
+        """An activation function, at any width."""
+
+    @abstractmethod
+    def rotate(self, spec: Rotary) -> PassOp:
+        """The rotary embedding of each head: [T, heads * D] -> the same."""
+
+    @abstractmethod
+    def write_cache(self, layer: int, group: int = 0) -> WriteOp:
+        """The op that caches keys and values, [T, Nk * D] each, in this layer of this group."""
+
+    @abstractmethod
+    def attend(self, spec: AttendSpec) -> AttendOp:
+        """Attention: queries [T, Nq * D], keys and values [T, Nk * D] -> [T, Nq * D].
+
+        It caches the keys and values first. With None for both, it reads what is there.
+        """
+
+    @abstractmethod
+    def route(self, spec: RouteSpec) -> RowOp:
+        """The router: [T, H] -> weights [T, E]."""
+
+    @abstractmethod
+    def weigh(self, column: int) -> PairOp:
+        """The op that scales each row of [T, H] by its value in one column of weights [T, E]."""
+
+    # Large ops. `ComposingBackend` makes them of the small ones, and a back end may fuse them.
+
+    @abstractmethod
+    def attention(self, spec: AttentionSpec) -> PassOp:
+        """An attention block: [T, H] -> [T, H]."""
+
+    @abstractmethod
+    def cache_writer(self, spec: KeyValueSpec, layer: int, group: int = 0) -> PassOp:
+        """The op that caches the keys and values of x [T, H] for cross-attention, and returns x."""
+
+    @abstractmethod
+    def mlp(self, spec: MlpSpec) -> RowOp:
+        """An MLP: [T or R, H] -> [T or R, out]."""
+
+    @abstractmethod
+    def mix_experts(self, experts: Sequence[MlpSpec], first_expert: int) -> PairOp:
+        """The sum of these experts on x [T, H], under their columns of weights [T, E]."""
+
+    @abstractmethod
+    def experts(self, spec: ExpertsSpec) -> RowOp:
+        """A router and its experts: [T, H] -> [T, H]."""
 
     # Ops across ranks. Models ask for them only when the group has several.
 
@@ -126,6 +169,31 @@ class Backend(ABC):
     def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
         """[R, V on this rank] float32 -> [R, vocab_size]: side by side, less the padding."""
 
+
+class Backend(OpMaker):
+    """A device's ops, its KV cache, and its part in a step.
+
+    It raises `ConfigError`, when it, an op or its cache is made, for what it cannot serve.
+    """
+
+    # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
+    # Every back end accepts padded steps.
+    compiles_shapes: ClassVar[bool] = False
+    threads: int | None = None  # how many it computes on, if it has a pool of its own
+
+    def __init__(self, options: BackendOptions) -> None:
+        self.options = options
+
+    # Ops that have nothing to be made of, and so run at once.
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """The sum of two activations of one shape."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """The product, value by value, of two different activations of one shape."""
+
     def capture(self, forward: PassOp) -> PassOp:
         """`forward`, or a faster equal that replays its ops.
 
@@ -137,7 +205,7 @@ class Backend(ABC):
     # The KV cache.
 
     @abstractmethod
-    def block_bytes(self, shape: CacheShape) -> int:
+    def block_bytes(self, layout: CacheLayout) -> int:
         """One block's keys and values, in all layers."""
 
     @abstractmethod
@@ -145,7 +213,7 @@ class Backend(ABC):
         """Bytes that weights or the cache could still take, leaving room for the largest step."""
 
     @abstractmethod
-    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> None:
+    def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         """Replace the cache by `num_blocks` blocks and the pad block, whose id is `num_blocks`."""
 
     @abstractmethod
@@ -187,7 +255,7 @@ class Backend(ABC):
     def from_host(self, x: Floats) -> Tensor:
         """An activation with these values, for checking one op against another back end's."""
 
-    def synchronize(self) -> None:  # noqa: B027 - a back end that works in line has nothing to await
+    def synchronize(self) -> None:
         """Wait for all that was launched."""
 
     def counters(self) -> dict[str, int] | None:

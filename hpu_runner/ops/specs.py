@@ -4,13 +4,16 @@ Weights are host arrays in the checkpoint's own dtype (float32, float16 or bfloa
 to this rank's shard, and not always contiguous. A back end converts and packs them at once, and
 keeps no reference, so that a checkpoint is never in memory twice.
 
+An option is a field with a default, which turns it off. A back end fuses only specs whose options
+it lists, so a new option of a large op needs no word in any back end.
+
 H: hidden size. Nq, Nk: query and KV heads on this rank. D: head size. V: vocabulary.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Literal
 
@@ -91,35 +94,43 @@ class KeyValueSpec:
 
     key: Projection  # [Nk * D, H]
     value: Projection  # [Nk * D, H]
-    key_norm: NormSpec | None = None  # RMS over D; comes with a query norm of the same eps
+    key_norm: NormSpec | None = None  # RMS over D, before the rotation
 
 
-@dataclass(frozen=True)
-class AttentionSpec:
-    """output(softmax(scale * q . k + bias) . v). Query head h reads KV head h // (Nq / Nk).
+@dataclass(frozen=True, kw_only=True)
+class AttendSpec:
+    """Attention over the cache: softmax(scale * q . k + bias) . v.
 
-    The keys and values of every row are in the cache before any row reads them.
+    Query head h reads KV head h // (Nq / Nk). The keys and values of every row are in the cache
+    before any row reads them.
     """
 
-    query: Projection  # [Nq * D, H]
-    key_value: KeyValueSpec | None  # None reads what `Backend.cache_writer` wrote
-    output: Projection  # [H, Nq * D]
     num_heads: int
     num_kv_heads: int
     head_dim: int
     scale: float
-    cache_layer: int  # layers that keep nothing between steps (SOURCE self-attention) share one
+    cache_layer: int  # in its group; layers that keep nothing between steps may share one
+    cache_group: int = 0
     span: Span = Span.CAUSAL
-    rotary: Rotary | None = None
-    query_norm: NormSpec | None = None  # RMS over D, before the rotation
     # [Nq, 2 * M + 1], read at M + clip(key position - query position, -M, M).
     # Layers that share a table pass the same object.
     position_bias: Weights | None = None
 
 
 @dataclass(frozen=True)
+class AttentionSpec(AttendSpec):
+    """An attention block: project, norm and rotate the heads, attend, and project the result."""
+
+    query: Projection  # [Nq * D, H]
+    key_value: KeyValueSpec | None  # None reads what `Backend.cache_writer` wrote
+    output: Projection  # [H, Nq * D]
+    rotary: Rotary | None = None
+    query_norm: NormSpec | None = None  # RMS over D, before the rotation
+
+
+@dataclass(frozen=True)
 class MlpSpec:
-    """down(activation(gate(x)) * up(x)), or without a gate, down(activation(up(x)))"""
+    """An MLP: down(activation(gate(x)) * up(x)), or without a gate, down(activation(up(x)))."""
 
     up: Projection  # [I, H]
     down: Projection  # [out, I]
@@ -127,26 +138,36 @@ class MlpSpec:
     activation: Activation = "silu"
 
 
-@dataclass(frozen=True)
-class ExpertsSpec:
-    """The weighted sum of a token's chosen experts, over those that this rank holds.
+@dataclass(frozen=True, kw_only=True)
+class RouteSpec:
+    """A router: the weight that each token gives each of E experts.
 
     p = softmax(router(x)) in float32. The `top_k` largest of p + `routing_bias` are chosen, and
-    weighted by p alone, which `normalize` scales to sum to 1.
+    weighted by p alone, which `normalize` scales to sum to 1. The others get 0.
     """
 
     router: Weights  # [E, H], all experts
-    experts: Sequence[MlpSpec]  # gated with silu, no biases, of one size
     top_k: int
     normalize: bool
-    first_expert: int = 0  # the router's index of experts[0]
     routing_bias: Weights | None = None  # [E]
 
 
-@dataclass(frozen=True)
-class CacheShape:
-    """What the KV cache holds for each position, on this rank."""
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec(RouteSpec):
+    """Routed experts: the weighted sum of a token's chosen ones, of those that this rank holds."""
 
-    num_layers: int
-    num_kv_heads: int
-    head_dim: int
+    experts: Sequence[MlpSpec]  # of one size
+    first_expert: int = 0  # the router's index of experts[0]
+
+
+def options_in_use(spec: object) -> set[str]:
+    """The names of the options that are on in `spec`, and in the specs within it."""
+    if isinstance(spec, list | tuple):
+        return set().union(*map(options_in_use, spec))
+    names: set[str] = set()
+    for field in fields(spec) if is_dataclass(spec) else ():
+        value, off = getattr(spec, field.name), field.default
+        if off is not MISSING and (value is not None if off is None else value != off):
+            names.add(field.name)
+        names |= options_in_use(value)
+    return names

@@ -15,8 +15,9 @@ from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
 from hpu_runner.forward_meta.sampling import SamplingMeta
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
-from hpu_runner.ops.specs import CacheShape, NormSpec, Projection
+from hpu_runner.ops.specs import NormSpec, Projection
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -101,9 +102,9 @@ class Bench:
 
     # Steps.
 
-    def allocate_cache(self, shape: CacheShape) -> None:
+    def allocate_cache(self, layout: CacheLayout) -> None:
         """Every block, the pad block too, starts full of leftovers that must count for nothing."""
-        self.backend.allocate_cache(shape, self._blocks)
+        self.backend.allocate_cache(layout, self._blocks)
         self.backend.fill_blocks(range(self._blocks + 1), _LEFTOVER)
 
     def meta(

@@ -62,7 +62,7 @@ def verify(settings: dict[str, Any]) -> Report:
             text = Text.for_model(checkpoint)
             setup["text"] = text.origin
             model, costs = _check_model(config, checkpoint.info, text, recipes)
-            head_sizes.append(checkpoint.cache_shape(Ranks()).head_dim)
+            head_sizes.append(checkpoint.cache_layout(Ranks()).groups[0].key_dim)
         if backend.compiles_shapes:
             trusted = unproven(backend.options.limits.block_size, head_sizes)
         else:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from hpu_runner.forward_meta.step import FORWARD, Step
-from hpu_runner.ops.specs import AttentionSpec, CacheShape, KeyValueSpec, NormSpec, Rotary, Span
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, NormSpec, Rotary, Span
 from tests.support import cpu
 from tests.support.cpu import Requests, assert_same_bits, normal, projection
 
@@ -23,8 +24,8 @@ def attention_spec(rng, heads, kv_heads, dim, *, rotary=None, normed=False, **mo
     key, value = (projection(rng, kv_heads * dim, HIDDEN, bias=True) for _ in range(2))
     return AttentionSpec(
         projection(rng, heads * dim, HIDDEN), KeyValueSpec(key, value, norm()),
-        projection(rng, HIDDEN, heads * dim), heads, kv_heads, dim, dim**-0.5, cache_layer=1,
-        query_norm=norm(), **more,
+        projection(rng, HIDDEN, heads * dim), num_heads=heads, num_kv_heads=kv_heads, head_dim=dim,
+        scale=dim**-0.5, cache_layer=1, query_norm=norm(), **more,
     )  # fmt: skip
 
 
@@ -53,7 +54,7 @@ def formula(spec, x, source_len=0, memory=None):
 
 
 def set_up(backend, spec, lengths, source_lens=None):
-    shape = CacheShape(2, spec.num_kv_heads, spec.head_dim)
+    shape = CacheLayout.uniform(2, spec.num_kv_heads, spec.head_dim)
     return backend.attention(spec), Requests(backend, shape, lengths, source_lens)
 
 

@@ -11,9 +11,13 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.sampling import SamplingMeta, TokenTable
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops import specs
+from hpu_runner.ops.cache_layout import CacheLayout
 from tests.support.cpu import Requests, normal, projection, run
 
-SHAPE = specs.CacheShape(1, 1, 4)
+LAYOUT = CacheLayout.uniform(1, 1, 4)
+ONES = np.ones((4, 4), np.float32)
+MLP = specs.MlpSpec(specs.Projection(ONES), specs.Projection(ONES))
+ATTEND = specs.AttendSpec(num_heads=1, num_kv_heads=1, head_dim=4, scale=1.0, cache_layer=0)
 
 
 def attention_spec(rng, **changes):
@@ -33,7 +37,7 @@ def step(make, rng):
     embed = backend.embedding(
         specs.EmbeddingSpec(normal(rng, 50, 4), 0, normal(rng, 20, 4), normal(rng, 2, 4))
     )
-    attend, requests = backend.attention(attention_spec(rng)), Requests(backend, SHAPE, [12] * 3)
+    attend, requests = backend.attention(attention_spec(rng)), Requests(backend, LAYOUT, [12] * 3)
 
     def changed_step(change):
         meta = requests.meta([(0, 0, 5), (1, 2, 3)], [(2, 9)])
@@ -106,6 +110,8 @@ def test_garbled_steps_run_or_are_refused(step, rng):
         {"num_kv_heads": 0},
         {"head_dim": 2},
         {"cache_layer": 1},
+        {"cache_group": 1},
+        {"cache_group": -1},
         {"output": specs.Projection(np.ones((4, 5), np.float32))},
         {"query": specs.Projection(np.ones((4, 5), np.float32))},
         {"query": specs.Projection(np.ones((4, 4), np.float32), np.ones(5, np.float32))},
@@ -116,7 +122,7 @@ def test_garbled_steps_run_or_are_refused(step, rng):
 )
 def test_a_spec_that_does_not_fit_is_refused(make, rng, changes):
     backend = make()
-    meta = Requests(backend, SHAPE, [3]).upload([(0, 0, 3)])
+    meta = Requests(backend, LAYOUT, [3]).upload([(0, 0, 3)])
     with pytest.raises(ValueError):
         run(backend, backend.attention(attention_spec(rng, **changes)), normal(rng, 3, 4), meta)
 
@@ -132,16 +138,40 @@ def test_operands_that_do_not_fit_are_refused(make, rng):
         head(paddle.to_tensor(np.ones((2, 4), np.int8), place=paddle.CPUPlace()))
 
 
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda backend, x, meta: backend.multiply(x(3, 4), x(3, 5)),
+        lambda backend, x, meta: backend.weigh(2)(x(3, 4), x(3, 2)),
+        lambda backend, x, meta: backend.weigh(0)(x(3, 4), x(2, 2)),
+        lambda backend, x, meta: backend.head_norm(specs.NormSpec(ONES[0], 1e-5))(x(3, 6)),
+        lambda backend, x, meta: backend.rotate(specs.Rotary(ONES, ONES))(x(3, 12), meta),
+        lambda backend, x, meta: backend.rotate(specs.Rotary(ONES, ONES))(x(4, 8), meta),
+        lambda backend, x, meta: backend.rotate(specs.Rotary(ONES[:2], ONES[:2]))(x(3, 8), meta),
+        lambda backend, x, meta: backend.write_cache(0)(x(3, 4), x(3, 3), meta),
+        lambda backend, x, meta: backend.write_cache(1)(x(3, 4), x(3, 4), meta),
+        lambda backend, x, meta: backend.attend(ATTEND)(x(2, 4), None, None, meta),
+        lambda backend, x, meta: backend.mix_experts([MLP], 2)(x(3, 4), x(3, 2)),
+        lambda backend, x, meta: backend.mix_experts([MLP], 0)(x(3, 5), x(3, 2)),
+    ],
+)
+def test_small_ops_refuse_operands_that_do_not_fit(make, rng, misuse):
+    backend = make()
+    meta = Requests(backend, LAYOUT, [3]).upload([(0, 0, 3)])
+    with pytest.raises(ValueError, match=r"fit|size|past|rows|allocated"):
+        misuse(backend, lambda *shape: backend.from_host(normal(rng, *shape)), meta)
+
+
 def test_blocks_outside_the_cache_are_refused(make):
     backend = make()
-    requests = Requests(backend, SHAPE, [3])
+    requests = Requests(backend, LAYOUT, [3])
     for block in (-1, 2):
         with pytest.raises(ValueError, match="outside the cache"):
             backend.fill_blocks([block], 0.0)
         with pytest.raises(ValueError, match="outside the cache"):
             backend.upload(Step({FORWARD: requests.meta()}, block_copies=np.int32([[0, block]])))
     with pytest.raises(ConfigError, match="no room"):
-        backend.allocate_cache(SHAPE, 2**50)
+        backend.allocate_cache(LAYOUT, 2**50)
 
 
 @pytest.mark.parametrize(

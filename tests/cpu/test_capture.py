@@ -2,8 +2,9 @@ import numpy as np
 import paddle
 import pytest
 
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Group
-from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, MlpSpec, NormSpec
+from hpu_runner.ops.specs import EmbeddingSpec, MlpSpec, NormSpec
 from tests.support.cpu import Requests, assert_same_bits, normal, projection, run
 
 
@@ -47,7 +48,10 @@ def model(backend, rng):
 
 
 def test_a_replay_equals_the_model_without_calling_it(backend, model):
-    captured, requests = backend.capture(model), Requests(backend, CacheShape(1, 1, 2), [50])
+    captured, requests = (
+        backend.capture(model),
+        Requests(backend, CacheLayout.uniform(1, 1, 2), [50]),
+    )
     sizes = [3, 3, 1, 40, 17]
     for start, tokens in enumerate(sizes):
         meta = requests.upload([(0, start, tokens)])

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from hpu_runner.errors import ConfigError
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.cpu import _native, host
-from hpu_runner.ops.specs import CacheShape, Projection
+from hpu_runner.ops.specs import Projection
 from tests.support.cpu import assert_same_bits, normal, projection, run
 
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
@@ -71,7 +72,11 @@ def test_workers_fall_asleep_when_idle(make, rng):
 
 
 def test_the_cache_is_resident_only_where_it_is_used(make):
-    backend, shape, resident = make(), CacheShape(8, 8, 64), psutil.Process().memory_info().rss
+    backend, shape, resident = (
+        make(),
+        CacheLayout.uniform(8, 8, 64),
+        psutil.Process().memory_info().rss,
+    )
     backend.allocate_cache(shape, 2**30 // backend.block_bytes(shape))
     backend.fill_blocks(range(8), 1.0)
     assert psutil.Process().memory_info().rss - resident < 2**26

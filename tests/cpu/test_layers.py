@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
-from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.specs import EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec
 from tests.support import cpu
 from tests.support.cpu import Requests, assert_same_bits, normal, projection, run
 
@@ -29,7 +30,7 @@ def test_embedding_and_its_tied_head(make, rng, width, hidden):
     tokens, positions, types = (cpu.to_bfloat16(normal(rng, n, hidden)) for n in (37, 60, 2))
     backend = make(width)
     op = backend.embedding(EmbeddingSpec(tokens, 6, positions, types))
-    requests = Requests(backend, CacheShape(1, 1, 2), [60])
+    requests = Requests(backend, CacheLayout.uniform(1, 1, 2), [60])
     requests.tables.token_ids[0] = np.arange(60) - 1
     meta = requests.meta([(0, 0, 60)])
     meta.token_types = meta.token_ids % 2
@@ -52,7 +53,7 @@ def test_a_squeezed_table_gives_each_row_back_exactly(make, rng):
     )
     backend = make("bfloat16")
     op = backend.embedding(EmbeddingSpec(tokens))
-    requests = Requests(backend, CacheShape(1, 1, 2), [128])
+    requests = Requests(backend, CacheLayout.uniform(1, 1, 2), [128])
     requests.tables.token_ids[0] = np.arange(128)
     meta = requests.upload([(0, 0, 128)])
     np.testing.assert_array_equal(backend.to_host(op(meta.ids_remove_padding, meta)), tokens)
@@ -63,7 +64,14 @@ def experts_spec(rng, first, count, normalize):
         MlpSpec(projection(rng, 19, 21), projection(rng, 21, 19), projection(rng, 19, 21))
         for _ in range(count)
     ]
-    return ExpertsSpec(normal(rng, 7, 21) / 3, experts, 3, normalize, first, normal(rng, 7) / 10)
+    return ExpertsSpec(
+        router=normal(rng, 7, 21) / 3,
+        experts=experts,
+        top_k=3,
+        normalize=normalize,
+        first_expert=first,
+        routing_bias=normal(rng, 7) / 10,
+    )
 
 
 @pytest.mark.parametrize(("first", "count", "normalize"), [(0, 7, True), (2, 3, False)])

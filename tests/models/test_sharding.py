@@ -153,6 +153,6 @@ def test_what_cannot_be_split_is_refused_before_loading(
 ):
     for rank in range(tensor * data):
         with pytest.raises(ConfigError, match=message):
-            Checkpoint.open(checkpoint(name)).cache_shape(
+            Checkpoint.open(checkpoint(name)).cache_layout(
                 Ranks.laid_out(rank, tensor, data, experts)
             )

@@ -9,8 +9,8 @@ import pytest
 from hpu_runner import Engine, ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import Pooling
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.specs import CacheShape
 from tests.oracle import expected
 from tests.support.against_oracle import assert_same_output, config_for, generate, pool
 from tests.support.checkpoints import write_json
@@ -39,7 +39,9 @@ def test_yarn_stretches_the_length_limit(altered):
 
 
 def test_head_dim_sizes_the_cache(checkpoint):
-    assert Checkpoint.open(checkpoint("llama3")).cache_shape(Ranks()) == CacheShape(2, 2, 8)
+    assert Checkpoint.open(checkpoint("llama3")).cache_layout(Ranks()) == CacheLayout.uniform(
+        2, 2, 8
+    )
 
 
 def test_a_stored_copy_of_a_tied_head_is_not_loaded_twice(checkpoint, altered):

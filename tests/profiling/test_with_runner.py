@@ -4,13 +4,16 @@ import json
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 
 from hpu_runner import Engine, SamplingParams, profiling
-from hpu_runner.ops.contract import Backend
-from hpu_runner.ops.timed import TimedBackend
+from hpu_runner.ops.contract import BackendOptions, OpMaker
+from hpu_runner.ops.registry import create_backend
+from hpu_runner.ops.timed import time_ops
 from hpu_runner.profiling.trace import for_perfetto
+from hpu_runner.verify.bench import limits_for
 from tests.support.driving import finish, make_runner, prompt_of, request
 from tests.support.profiles import LIMITS, STAGES, read_records, record, write_records
 
@@ -160,10 +163,14 @@ def test_the_breakdown_changes_no_token(runner, model, settings, op):
     assert any(entry["op"] == op and entry["gflop_per_s"] > 0 for entry in ops)
 
 
-def test_the_breakdown_passes_on_all_of_the_contract_but_replay():
-    inherited = {name for name in vars(Backend) if name not in vars(TimedBackend)}
-    set_in_init = {"compiles_shapes", "threads"}
-    assert {name for name in inherited if name[0] != "_"} == {"capture", *set_in_init}
+def test_the_breakdown_times_an_op_that_it_has_never_heard_of(monkeypatch):
+    monkeypatch.setattr(OpMaker, "shift", lambda _, by: lambda x: x + by, raising=False)
+    profiler, backend = MagicMock(), create_backend("cpu", BackendOptions(limits_for(4), "float32"))
+    shift = time_ops(backend, profiler).shift(by=2)
+    profiler.add_op.assert_not_called()
+    assert shift(3) == 5
+    [[(name, layer, _, *cost)], _] = profiler.add_op.call_args
+    assert (name, layer, cost) == ("shift", None, [0, 0])
 
 
 def traced_stages(tmp_path):

@@ -14,9 +14,10 @@ from hpu_runner.models.blocks import BlockSpec, sum_over
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig
 from hpu_runner.models.weight_reader import WeightReader
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend, Embedding, RowOp
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, NormSpec, Projection
+from hpu_runner.ops.specs import EmbeddingSpec, NormSpec, Projection
 
 if TYPE_CHECKING:
     from hpu_runner.models.base import Model
@@ -44,7 +45,7 @@ class Architecture(ABC, Generic[Config]):
         """`general`, with the length limit and whatever else is particular to this model."""
 
     @abstractmethod
-    def cache_shape(self) -> CacheShape: ...
+    def cache_layout(self) -> CacheLayout: ...
 
     @abstractmethod
     def read_all(self) -> None:

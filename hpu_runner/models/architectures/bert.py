@@ -20,10 +20,10 @@ from hpu_runner.models.model_config import (
     Positive,
     Size,
 )
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.specs import (
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     KeyValueSpec,
     MlpSpec,
@@ -102,9 +102,9 @@ class Bert(Architecture[BertConfig]):
         pooling = read_pooling(folder, has_prefix=bool(info.text_prefix))
         return replace(info, job="embed", pooling=pooling)
 
-    def cache_shape(self) -> CacheShape:
+    def cache_layout(self) -> CacheLayout:
         """Nothing is kept between steps, so all layers take turns with one."""
-        return CacheShape(1, self.config.num_attention_heads, self.config.head_size)
+        return CacheLayout.uniform(1, self.config.num_attention_heads, self.config.head_size)
 
     def read_all(self) -> None:
         self.embedding()

@@ -14,9 +14,9 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ActivationName, ModelConfig, Positive, Size
 from hpu_runner.models.sharding import Heads, split_evenly, split_heads, split_vocabulary
 from hpu_runner.models.weight_reader import ALL
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.specs import (
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     KeyValueSpec,
     MlpSpec,
@@ -60,8 +60,8 @@ class Gpt2(DecoderOnly[Gpt2Config]):
     def num_layers(self) -> int:
         return self.config.n_layer
 
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(self.config.n_layer, self.heads.kv_count, self.config.head_size)
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.uniform(self.config.n_layer, self.heads.kv_count, self.config.head_size)
 
     def embedding(self) -> EmbeddingSpec:
         config = self.config

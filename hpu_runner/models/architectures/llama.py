@@ -16,9 +16,9 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ActivationName, ModelConfig, Positive, Size
 from hpu_runner.models.rotary import RotaryConfig, rotary_table
 from hpu_runner.models.sharding import Heads, split_evenly, split_heads, split_vocabulary
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.specs import (
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     ExpertsSpec,
     KeyValueSpec,
@@ -121,9 +121,9 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
     def num_layers(self) -> int:
         return self.config.num_hidden_layers
 
-    def cache_shape(self) -> CacheShape:
+    def cache_layout(self) -> CacheLayout:
         config = self.config
-        return CacheShape(config.num_hidden_layers, self.heads.kv_count, config.head_size)
+        return CacheLayout.uniform(config.num_hidden_layers, self.heads.kv_count, config.head_size)
 
     def embedding(self) -> EmbeddingSpec:
         vocab_size, hidden = self.config.vocab_size, self.config.hidden_size

@@ -18,12 +18,12 @@ from hpu_runner.models.architectures.base import Architecture, build_head
 from hpu_runner.models.blocks import Block, Hidden, PreNormBlock
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, Positive, Size, activation
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import (
     Activation,
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     KeyValueSpec,
     MlpSpec,
@@ -120,8 +120,10 @@ class T5(Architecture[T5Config]):
             raise ModelError(f"{folder} names no decoder_start_token_id in its vocabulary")
         return replace(general, max_positions=2 * self.config.n_positions)
 
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(self.config.decoder_layers, self.config.num_heads, self.config.d_kv)
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.uniform(
+            self.config.decoder_layers, self.config.num_heads, self.config.d_kv
+        )
 
     def read_all(self) -> None:
         self.embedding()

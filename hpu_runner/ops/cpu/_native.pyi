@@ -34,11 +34,11 @@ class Activation(Enum):
     tanh = ...
 
 class KvCache:
-    """A shape is (layers, KV heads, head size)."""
+    """The paged cache. Each of its groups is given as (layers, KV heads, head size)."""
 
     def __init__(self, machine: Machine, format: Format, block_size: int, /) -> None: ...
-    def block_bytes(self, shape: tuple[int, int, int], /) -> int: ...
-    def allocate(self, shape: tuple[int, int, int], blocks: int, /) -> None: ...
+    def block_bytes(self, groups: Sequence[tuple[int, int, int]], /) -> int: ...
+    def allocate(self, groups: Sequence[tuple[int, int, int]], blocks: int, /) -> None: ...
     def fill(self, blocks: Sequence[int], value: float, /) -> None: ...
     def copy(self, pairs: Ints, /) -> None: ...
 
@@ -66,55 +66,68 @@ class Embedding(Op):
 class Add(Op):
     def __init__(self, machine: Machine, /) -> None: ...
 
+class Multiply(Op):
+    def __init__(self, machine: Machine, /) -> None: ...
+
+class Activate(Op):
+    def __init__(self, machine: Machine, activation: Activation, /) -> None: ...
+
+class Weigh(Op):
+    def __init__(self, machine: Machine, column: int, /) -> None: ...
+
 class AddNorm(Op):
     def __init__(
         self, machine: Machine, weight: Floats, bias: Floats, eps: float, centered: bool, /
     ) -> None: ...
 
+class HeadNorm(Op):
+    def __init__(self, norm: AddNorm, /) -> None: ...
+
 class Mlp(Op):
     def __init__(self, up: Linear, down: Linear, /) -> None: ...
 
-class Experts(Op):
+class Route(Op):
+    def __init__(
+        self, router: Linear, top_k: int, normalize: bool, routing_bias: Floats, /
+    ) -> None: ...
+
+class MixExperts(Op):
+    def __init__(self, machine: Machine, experts: Sequence[Mlp], first_expert: int, /) -> None: ...
+
+class Rotary(Op):
+    def __init__(
+        self, machine: Machine, cos: Floats, sin: Floats, interleaved: bool, /
+    ) -> None: ...
+
+class WriteCache(Op):
+    def __init__(self, cache: KvCache, group: int, layer: int, /) -> None: ...
+
+class Attend(Op):
+    """Queries against the cache. `heads` is (query heads, KV heads, head size)."""
+
     def __init__(
         self,
-        router: Linear,
-        experts: Sequence[Mlp],
-        first_expert: int,
-        top_k: int,
-        normalize: bool,
-        routing_bias: Floats,
+        cache: KvCache,
+        group: int,
+        layer: int,
+        heads: tuple[int, int, int],
+        scale: float,
+        causal: bool,
+        position_bias: Floats,
         /,
     ) -> None: ...
 
-class Rotary:
-    def __init__(self, cos: Floats, sin: Floats, interleaved: bool, /) -> None: ...
-
-class Heads:
-    """Projects [queries | keys | values], and writes the cache.
-
-    `dims` is (query heads, KV heads, head size).
-    """
+class Attention(Op):
+    """A whole attention block. `projection` yields [queries | keys | values], or queries alone."""
 
     def __init__(
         self,
         projection: Linear,
-        cache: KvCache,
-        layer: int,
-        dims: tuple[int, int, int],
-        scale: float,
         query_norm: AddNorm | None,
         key_norm: AddNorm | None,
         rotary: Rotary | None,
-    ) -> None: ...
-
-class CacheWriter(Op):
-    def __init__(
-        self, projection: Linear, cache: KvCache, layer: int, key_norm: AddNorm | None
-    ) -> None: ...
-
-class Attention(Op):
-    def __init__(
-        self, heads: Heads, output: Linear, causal: bool, position_bias: Floats, /
+        attend: Attend,
+        output: Linear,
     ) -> None: ...
 
 class Pass:
@@ -129,9 +142,9 @@ class Program:
         self, machine: Machine, instructions: Sequence[tuple[Op, Sequence[int], Sequence[int]]], /
     ) -> None: ...
     def run(
-        self, buffers: Sequence[Floats], where: Pass | None = None, ids: Ints | None = None
+        self, buffers: Sequence[Floats], passes: Sequence[Pass] = (), ids: Ints | None = None
     ) -> None:
-        """Releases the GIL."""
+        """Run the ops, without the GIL. `passes` has one for each cache group."""
 
 def sample(machine: Machine, logits: Floats, meta: SamplingMeta, into: Samples, /) -> None:
     """Fills the arrays that `into` has, except for the log-probabilities of a failed row."""

@@ -12,12 +12,24 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
-from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.cache_layout import CacheLayout, CacheNeed
+from hpu_runner.ops.composed import ComposingBackend
+from hpu_runner.ops.contract import (
+    AddNorm,
+    AttendOp,
+    BackendOptions,
+    Embedding,
+    PairOp,
+    PassOp,
+    RowOp,
+    WriteOp,
+)
 from hpu_runner.ops.cpu import _native, collectives, host, layers
 from hpu_runner.ops.cpu.capture import Captured
 from hpu_runner.ops.cpu.launcher import Launcher
 from hpu_runner.ops.cpu.packing import Packer
 from hpu_runner.ops.cpu.tensors import Results, view, wrap
+from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
 
@@ -25,8 +37,15 @@ from hpu_runner.ops.host_feed import HostFeed
 _LIVE_MATRICES = 8
 
 
-class CpuBackend(Backend):
+class CpuBackend(ComposingBackend):
+    """Native SIMD kernels, on a pool of threads."""
+
     threads: int
+    fused_options = frozenset(
+        {"bias", "format", "scales", "centered", "gate", "activation"}
+        | {"cache_group", "span", "position_bias", "rotary", "interleaved"}
+        | {"query_norm", "key_norm"}
+    )
 
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
@@ -39,7 +58,8 @@ class CpuBackend(Backend):
         )
         self._launcher = Launcher(self._machine)
         self._pack = Packer(self._machine, self._cache, options)
-        self._add = _native.Add(self._machine)
+        self._add = layers.Pair(self._launcher, _native.Add(self._machine))
+        self._multiply = layers.Pair(self._launcher, _native.Multiply(self._machine))
         self._ids, self._rows = Results(np.int32), Results()
         self._feed = HostFeed()
         self._widest_layer = self._widest_head = 0
@@ -53,29 +73,62 @@ class CpuBackend(Backend):
     def add_norm(self, spec: specs.NormSpec) -> AddNorm:
         return layers.AddNorm(self._launcher, self._pack.norm(spec))
 
-    def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        return self._layer(self._pack.attention(spec), spec.output.shape)
+    def head_norm(self, spec: specs.NormSpec) -> RowOp:
+        return layers.Layer(self._launcher, _native.HeadNorm(self._pack.norm(spec)))
 
-    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
-        return layers.CacheWriter(self._launcher, self._pack.cache_writer(spec, cache_layer))
-
-    def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        return self._layer(self._pack.mlp(spec), spec.down.shape)
-
-    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
-        inner = max((expert.up.shape[0] for expert in spec.experts), default=0)
-        return self._layer(self._pack.experts(spec), (spec.router.shape[1], inner))
-
-    def _layer(self, op: _native.Op, last_weight: tuple[int, ...]) -> layers.Layer:
-        self._widest_layer = max(self._widest_layer, *last_weight)
-        return layers.Layer(self._launcher, op, last_weight[0])
+    def linear(self, spec: specs.Projection) -> RowOp:
+        return self._layer(self._pack.linear([spec]), spec.shape)
 
     def head(self, spec: specs.Projection) -> RowOp:
         self._widest_head = max(self._widest_head, spec.shape[0])
         return layers.Head(self._launcher, self._pack.linear([spec]), spec.shape[0])
 
+    def activation(self, name: specs.Activation) -> RowOp:
+        op = _native.Activate(self._machine, _native.Activation[name])
+        return layers.Layer(self._launcher, op)
+
+    def rotate(self, spec: specs.Rotary) -> PassOp:
+        return layers.Layer(self._launcher, self._pack.rotary(spec))
+
+    def write_cache(self, layer: int, group: int = 0) -> WriteOp:
+        return layers.WriteCache(self._launcher, _native.WriteCache(self._cache, group, layer))
+
+    def attend(self, spec: specs.AttendSpec) -> AttendOp:
+        write = self.write_cache(spec.cache_layer, spec.cache_group)
+        return layers.Attend(write, layers.Layer(self._launcher, self._pack.attend(spec)))
+
+    def route(self, spec: specs.RouteSpec) -> RowOp:
+        return self._layer(self._pack.route(spec), spec.router.shape)
+
+    def weigh(self, column: int) -> PairOp:
+        return layers.Pair(self._launcher, _native.Weigh(self._machine, column))
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._launcher.launch(self._add, [x, y], [(x.shape[0], x.shape[1])])[0]
+        return self._add(x, y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._multiply(x, y)
+
+    def attention(self, spec: specs.AttentionSpec) -> PassOp:
+        if not self._fuses(spec):
+            return super().attention(spec)
+        return self._layer(self._pack.attention(spec), spec.output.shape)
+
+    def mlp(self, spec: specs.MlpSpec) -> RowOp:
+        if not self._fuses(spec):
+            return super().mlp(spec)
+        return self._layer(self._pack.mlp(spec), spec.down.shape)
+
+    def mix_experts(self, experts: Sequence[specs.MlpSpec], first_expert: int) -> PairOp:
+        if not self._fuses(experts):
+            return super().mix_experts(experts, first_expert)
+        self._widest_layer = max([self._widest_layer, *(spec.up.shape[0] for spec in experts)])
+        op = _native.MixExperts(self._machine, list(map(self._pack.mlp, experts)), first_expert)
+        return layers.Pair(self._launcher, op)
+
+    def _layer(self, op: _native.Op, last_weight: tuple[int, ...]) -> layers.Layer:
+        self._widest_layer = max(self._widest_layer, *last_weight)
+        return layers.Layer(self._launcher, op, last_weight[0])
 
     def all_reduce(self, group: Group) -> RowOp:
         return collectives.all_reduce(self._launcher, group)
@@ -89,23 +142,26 @@ class CpuBackend(Backend):
     def capture(self, forward: PassOp) -> PassOp:
         return Captured(self._launcher, forward)
 
-    def block_bytes(self, shape: specs.CacheShape) -> int:
-        return self._cache.block_bytes((shape.num_layers, shape.num_kv_heads, shape.head_dim))
+    def block_bytes(self, layout: CacheLayout) -> int:
+        return self._cache.block_bytes(self._native_groups(layout))
 
     def free_memory(self) -> int:
         limits = self.options.limits
         activations = _LIVE_MATRICES * limits.max_num_batched_tokens * self._widest_layer
         logits = (2 * limits.max_output_rows + _LIVE_MATRICES * self.threads) * self._widest_head
         share = host.available_memory() // self.options.local_ranks
-        return max(0, share - 4 * (activations + logits))
+        return max(0, share - count_bytes(activations + logits, "float32"))
 
-    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
-        dims = (shape.num_layers, shape.num_kv_heads, shape.head_dim)
+    def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         try:
-            self._cache.allocate(dims, num_blocks + 1)
+            self._cache.allocate(self._native_groups(layout), num_blocks + 1)
         except MemoryError:
-            size = num_blocks * self.block_bytes(shape) / 2**30
+            size = num_blocks * self.block_bytes(layout) / 2**30
             raise ConfigError(f"there is no room for {size:.1f} GiB of KV cache") from None
+
+    def _native_groups(self, layout: CacheLayout) -> list[tuple[int, int, int]]:
+        layout.require_served("cpu", self.options.dtype, [CacheNeed.MIXED_WIDTHS])
+        return [(group.num_layers, group.num_kv_heads, group.key_dim) for group in layout.groups]
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(list(blocks), value)
@@ -113,7 +169,8 @@ class CpuBackend(Backend):
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         self._launcher.step += 1
         for meta in step.passes.values():
-            meta.device = _native.Pass(meta, 0, self._block_size)
+            groups = range(len(meta.cache_slots))
+            meta.device = [_native.Pass(meta, group, self._block_size) for group in groups]
             meta.ids_remove_padding = self._ids.take(meta.token_ids.shape, self._launcher.step)
             view(meta.ids_remove_padding)[:] = self._feed.token_ids(meta)
         if len(step.block_copies):

@@ -15,7 +15,7 @@ from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.cpu.launcher import HostOp, Instruction, Launcher, Value
 from hpu_runner.ops.cpu.tensors import Results, empty, view
 
-Segment: TypeAlias = Callable[[list[Floats], _native.Pass, Ints], None]
+Segment: TypeAlias = Callable[[list[Floats], list[_native.Pass], Ints], None]
 # These have read an input's value by the time that they write its place. Fewer buffers stay cached.
 _IN_PLACE = (_native.Add, _native.AddNorm, _native.Attention, _native.Mlp)
 

@@ -7,7 +7,8 @@ from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops.contract import RowOp
-from hpu_runner.ops.cpu.launcher import HostOp, Launcher
+from hpu_runner.ops.cpu.launcher import Launcher
+from hpu_runner.ops.cpu.layers import Layer
 from hpu_runner.ops.cpu.tensors import view, wrap
 from hpu_runner.ops.groups import Group
 
@@ -16,7 +17,7 @@ def all_reduce(launcher: Launcher, group: Group) -> RowOp:
     def summed(x: Floats, out: Floats) -> None:
         out[:] = _sum_over(group, wrap(x))
 
-    return _row_op(launcher, summed)
+    return Layer(launcher, summed)
 
 
 def across_ranks(launcher: Launcher, op: RowOp, data: Group, world: Group) -> RowOp:
@@ -24,7 +25,7 @@ def across_ranks(launcher: Launcher, op: RowOp, data: Group, world: Group) -> Ro
         everyone = _sum_over(world, op(data.all_gather(wrap(x))))
         out[:] = np.split(everyone, data.size)[data.rank]
 
-    return _row_op(launcher, shared)
+    return Layer(launcher, shared)
 
 
 def gather_vocab(launcher: Launcher, group: Group, vocab_size: int) -> RowOp:
@@ -32,13 +33,9 @@ def gather_vocab(launcher: Launcher, group: Group, vocab_size: int) -> RowOp:
         shards = np.split(view(group.all_gather(wrap(x))), group.size)
         out[:] = np.hstack(shards)[:, :vocab_size]
 
-    return _row_op(launcher, joined, vocab_size)
+    return Layer(launcher, joined, vocab_size)
 
 
 def _sum_over(group: Group, x: Tensor) -> Floats:
     group.all_reduce(x)
     return x.numpy()  # not `view`, since Paddle may have given `x` other memory
-
-
-def _row_op(launcher: Launcher, op: HostOp, width: int | None = None) -> RowOp:
-    return lambda x: launcher.launch(op, [x], [(x.shape[0], width or x.shape[1])])[0]

@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias, cast
 
 from paddle import Tensor
 
-from hpu_runner.forward_meta.meta import Floats, ForwardMeta
+from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.cpu.tensors import empty, view, wrap
 
-# A collective: it reads the first array and fills the second.
-HostOp: TypeAlias = Callable[[Floats, Floats], None]
+# An op in Python, such as a collective. It gets its inputs, then the outputs to fill, as arrays.
+HostOp: TypeAlias = Callable[..., None]
 
 
 class Value:
@@ -23,12 +23,16 @@ class Value:
 
 
 class Instruction(NamedTuple):
+    """One recorded launch."""
+
     op: _native.Op | HostOp
     inputs: list[Value]
     outputs: list[Value]
 
 
 class Launcher:
+    """The one way by which an op is run, so that `Captured` can record them all."""
+
     def __init__(self, machine: _native.Machine) -> None:
         self.machine = machine
         self.step = 0  # uploads so far
@@ -52,8 +56,7 @@ class Launcher:
         buffers = [*map(view, inputs), *outputs]
         if isinstance(op, _native.Op):
             program = self.alone(op, len(inputs), len(outputs))
-            where = meta.device if meta else None
-            program.run(buffers, where, None if ids is None else view(ids))
+            program.run(buffers, meta.device if meta else (), None if ids is None else view(ids))
         else:
             op(*buffers)
         return [wrap(output) for output in outputs]

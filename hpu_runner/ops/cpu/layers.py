@@ -7,25 +7,40 @@ from dataclasses import dataclass
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.contract import WriteOp
 from hpu_runner.ops.cpu import _native
-from hpu_runner.ops.cpu.launcher import Launcher
+from hpu_runner.ops.cpu.launcher import HostOp, Launcher
 from hpu_runner.ops.cpu.tensors import Results, view
 
 
 @dataclass
 class Layer:
-    """[rows, any] -> [rows, width]"""
+    """An op of one input and one output: [rows, any] -> [rows, width]."""
 
     launcher: Launcher
-    op: _native.Op
-    width: int
+    op: _native.Op | HostOp
+    width: int | None = None  # None: the input's
 
     def __call__(self, x: Tensor, meta: ForwardMeta | None = None) -> Tensor:
-        return self.launcher.launch(self.op, [x], [(x.shape[0], self.width)], meta)[0]
+        shape = (x.shape[0], self.width or x.shape[1])
+        return self.launcher.launch(self.op, [x], [shape], meta)[0]
+
+
+@dataclass
+class Pair:
+    """An op of two inputs, whose output has the shape of the first."""
+
+    launcher: Launcher
+    op: _native.Op | HostOp
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.launcher.launch(self.op, [x, y], [(x.shape[0], x.shape[1])])[0]
 
 
 class Head(Layer):
-    """It runs in every step, outside the capture, so it keeps its program and its result."""
+    """The head. It runs in every step, outside the capture, so it keeps its program and result."""
+
+    width: int
 
     def __init__(self, launcher: Launcher, op: _native.Linear, width: int) -> None:
         super().__init__(launcher, op, width)
@@ -69,10 +84,22 @@ class AddNorm:
 
 
 @dataclass
-class CacheWriter:
+class WriteCache:
     launcher: Launcher
-    op: _native.CacheWriter
+    op: _native.WriteCache
 
-    def __call__(self, x: Tensor, meta: ForwardMeta) -> Tensor:
-        self.launcher.launch(self.op, [x], [], meta)
-        return x
+    def __call__(self, keys: Tensor, values: Tensor, meta: ForwardMeta) -> None:
+        self.launcher.launch(self.op, [keys, values], [], meta)
+
+
+@dataclass
+class Attend:
+    write: WriteOp
+    read: Layer
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, meta: ForwardMeta
+    ) -> Tensor:
+        if keys is not None and values is not None:
+            self.write(keys, values, meta)
+        return self.read(queries, meta)

@@ -15,6 +15,8 @@ from hpu_runner.ops.specs import Projection, Weights
 
 
 class Packer:
+    """Makes the native ops that have weights."""
+
     def __init__(
         self, machine: _native.Machine, cache: _native.KvCache, options: BackendOptions
     ) -> None:
@@ -61,40 +63,36 @@ class Packer:
         up = self.linear(parts, spec.activation, gated=spec.gate is not None)
         return _native.Mlp(up, self.linear([spec.down]))
 
-    def experts(self, spec: specs.ExpertsSpec) -> _native.Experts:
-        return _native.Experts(
-            self.linear([Projection(spec.router)], format=_native.Format.float32),
-            [self.mlp(expert) for expert in spec.experts],
-            spec.first_expert,
-            spec.top_k,
-            spec.normalize,
-            _floats(spec.routing_bias),
+    def route(self, spec: specs.RouteSpec) -> _native.Route:
+        router = self.linear([Projection(spec.router)], format=_native.Format.float32)
+        return _native.Route(router, spec.top_k, spec.normalize, _floats(spec.routing_bias))
+
+    def attend(self, spec: specs.AttendSpec) -> _native.Attend:
+        return _native.Attend(
+            self._cache,
+            spec.cache_group,
+            spec.cache_layer,
+            (spec.num_heads, spec.num_kv_heads, spec.head_dim),
+            spec.scale,
+            spec.span is specs.Span.CAUSAL,
+            _floats(spec.position_bias),
         )
 
     def attention(self, spec: specs.AttentionSpec) -> _native.Attention:
         own = spec.key_value
-        heads = _native.Heads(
+        return _native.Attention(
             self.linear([spec.query, own.key, own.value] if own else [spec.query]),
-            self._cache,
-            spec.cache_layer,
-            (spec.num_heads, spec.num_kv_heads, spec.head_dim),
-            spec.scale,
             query_norm=self.norm(spec.query_norm) if spec.query_norm else None,
             key_norm=self.norm(own.key_norm) if own and own.key_norm else None,
-            rotary=self._rotary(spec.rotary) if spec.rotary else None,
+            rotary=self.rotary(spec.rotary) if spec.rotary else None,
+            attend=self.attend(spec),
+            output=self.linear([spec.output]),
         )
-        causal = spec.span is specs.Span.CAUSAL
-        output = self.linear([spec.output])
-        return _native.Attention(heads, output, causal, _floats(spec.position_bias))
 
-    def cache_writer(self, spec: specs.KeyValueSpec, layer: int) -> _native.CacheWriter:
-        key_norm = self.norm(spec.key_norm) if spec.key_norm else None
-        projection = self.linear([spec.key, spec.value])
-        return _native.CacheWriter(projection, self._cache, layer, key_norm)
-
-    def _rotary(self, spec: specs.Rotary) -> _native.Rotary:
+    def rotary(self, spec: specs.Rotary) -> _native.Rotary:
         if spec not in self._rotaries:
-            self._rotaries[spec] = _native.Rotary(spec.cos, spec.sin, spec.interleaved)
+            tables = (spec.cos, spec.sin, spec.interleaved)
+            self._rotaries[spec] = _native.Rotary(self._machine, *tables)
         return self._rotaries[spec]
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -14,10 +14,23 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
-from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.composed import ComposingBackend
+from hpu_runner.ops.contract import (
+    AddNorm,
+    AttendOp,
+    BackendOptions,
+    Embedding,
+    PairOp,
+    PassOp,
+    RowOp,
+    WriteOp,
+)
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.hpu import check_options, collectives, layers
-from hpu_runner.ops.hpu.attention import Attention, CacheWriter
+from hpu_runner.ops.hpu.activations import activate
+from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache, without_nan
+from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.inputs import PassInputs
@@ -44,10 +57,15 @@ class _OutputInputs(NamedTuple):
     sampling: Sampling | None
 
 
-class HpuBackend(Backend):
-    """`vendor` is the module of fused ops, and `place` the card that they run on."""
+class HpuBackend(ComposingBackend):
+    """A Gaudi. `vendor` is the module of fused ops, and `place` the card that they run on."""
 
     compiles_shapes = True
+    fused_options = frozenset(
+        {"bias", "format", "scales", "gate", "activation", "routing_bias", "first_expert"}
+        | {"cache_group", "span", "position_bias", "rotary", "interleaved"}
+        | {"query_norm", "key_norm"}
+    )
 
     def __init__(
         self,
@@ -65,6 +83,7 @@ class HpuBackend(Backend):
         self._readers: dict[Hashable, _ReadsInputs] = {}  # one op of each kind
         self._has_source = False
         self._rotaries = weakref.WeakKeyDictionary[specs.Rotary, Tensor]()
+        self._rotate_ops = weakref.WeakKeyDictionary[specs.Rotary, Rotate]()
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         self._step_memory.note_vocabulary(len(spec.tokens))
@@ -73,33 +92,69 @@ class HpuBackend(Backend):
     def add_norm(self, spec: specs.NormSpec) -> AddNorm:
         return layers.Norm(self._device, spec)
 
-    def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        self._step_memory.note_attention(spec)
-        self._has_source |= spec.span is specs.Span.SOURCE
-        bias = None
-        if spec.position_bias is not None:
-            table = spec.position_bias.astype(np.float32)
-            bias = self._device.constant((table.shape, table.tobytes()), lambda: table)
-        return self._reading(Attention(spec, self._cache, self._rotary(spec), bias))
+    def head_norm(self, spec: specs.NormSpec) -> RowOp:
+        return layers.head_norm(self._device, spec)
 
-    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
-        return self._reading(CacheWriter(spec, self._cache, cache_layer))
-
-    def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        self._step_memory.note_width(spec.up.shape[0])
-        return layers.mlp(self._device, spec)
-
-    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
-        op = layers.Experts(self._device, spec)
-        self._step_memory.note_width(spec.top_k * spec.experts[0].up.shape[0])
-        return op
+    def linear(self, spec: specs.Projection) -> RowOp:
+        self._step_memory.note_width(spec.shape[0])
+        return layers.Linear(self._device, spec)
 
     def head(self, spec: specs.Projection) -> RowOp:
         self._step_memory.note_vocabulary(spec.shape[0])
         return layers.head(self._device, spec)
 
+    def activation(self, name: specs.Activation) -> RowOp:
+        return partial(activate, self._device, name)
+
+    def rotate(self, spec: specs.Rotary) -> PassOp:
+        if spec not in self._rotate_ops:
+            self._rotate_ops[spec] = self._reading(Rotate(self._device, spec))
+        return self._rotate_ops[spec]
+
+    def write_cache(self, layer: int, group: int = 0) -> WriteOp:
+        return self._reading(WriteCache(self._cache, layer, group))
+
+    def attend(self, spec: specs.AttendSpec) -> AttendOp:
+        self._note_attention(spec, fused=False)
+        return self._reading(Attend(spec, self._cache))
+
+    def route(self, spec: specs.RouteSpec) -> RowOp:
+        self._step_memory.note_width(spec.top_k * len(spec.router))
+        return layers.Route(self._device, spec)
+
+    def weigh(self, column: int) -> PairOp:
+        return layers.weigh(self._device, column)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return paddle.add(x, y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        product: Tensor = paddle.multiply(x, y)
+        return product
+
+    def attention(self, spec: specs.AttentionSpec) -> PassOp:
+        if not self._fuses(spec):
+            return super().attention(spec)
+        self._note_attention(spec, fused=True)
+        if FusedAttention.takes(spec):
+            return self._reading(FusedAttention(spec, self._cache, self._rotary(spec)))
+        device, project = self._device, self._qkv(spec)
+        attend = self._reading(Attend(spec, self._cache, layers.Linear(device, spec.output)))
+        return lambda x, meta: attend(*project(without_nan(device, x), meta), meta)
+
+    def mlp(self, spec: specs.MlpSpec) -> RowOp:
+        if not (self._fuses(spec) and layers.is_swiglu(spec)):
+            return super().mlp(spec)
+        self._step_memory.note_width(spec.up.shape[0])
+        return layers.fused_mlp(self._device, spec)
+
+    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        plain = all(layers.is_swiglu(mlp) and mlp.down.bias is None for mlp in spec.experts)
+        if not (self._fuses(spec) and plain):
+            return super().experts(spec)
+        op = layers.FusedExperts(self._device, spec)
+        self._step_memory.note_width(spec.top_k * spec.experts[0].up.shape[0])
+        return op
 
     def all_reduce(self, group: Group) -> RowOp:
         return collectives.all_reduce(group)
@@ -112,17 +167,18 @@ class HpuBackend(Backend):
         self._step_memory.note_vocabulary(vocab_size)
         return collectives.gather_vocab(self._device, group, vocab_size)
 
-    def block_bytes(self, shape: specs.CacheShape) -> int:
-        values = shape.num_layers * shape.num_kv_heads * shape.head_dim
-        return 2 * 2 * values * self.options.limits.block_size
+    def block_bytes(self, layout: CacheLayout) -> int:
+        layout.require_served("hpu", self.options.dtype)
+        return layout.block_bytes(self.options.limits.block_size, self.options.dtype)
 
     def free_memory(self) -> int:
         card = self._device.place.get_device_id()
         used: int = paddle.base.core.device_memory_stat_current_value("Allocated", card)
         return int(self._total_memory * (1 - WORKSPACE_SHARE)) - used - self._step_memory.total
 
-    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
-        self._cache.allocate(shape, num_blocks)
+    def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
+        layout.require_served("hpu", self.options.dtype)
+        self._cache.allocate(layout, num_blocks)
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(blocks, value)
@@ -179,6 +235,10 @@ class HpuBackend(Backend):
     def _sampling(self, packet: Packet, output: Output) -> Sampling | None:
         feed = self._feed if output.feeds else None
         return Sampling(packet, output.sampling, feed) if output.sampling else None
+
+    def _note_attention(self, spec: specs.AttendSpec, *, fused: bool) -> None:
+        self._step_memory.note_attention(spec, fused=fused)
+        self._has_source |= spec.span is specs.Span.SOURCE
 
     def _reading(self, op: _Op) -> _Op:
         self._readers[op.kind] = op

@@ -11,8 +11,8 @@ from paddle import Tensor
 
 from hpu_runner.errors import DeviceError
 from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.hpu.device import Device, Field, Packet
-from hpu_runner.ops.specs import CacheShape
 
 _COPIES_AT_ONCE = 8
 
@@ -29,16 +29,19 @@ class Layer(NamedTuple):
 
 
 class Cache:
+    """A tensor for each page, which layer i of every group shares. So groups are of one shape."""
+
     def __init__(self, device: Device, block_size: int) -> None:
         self.device, self.block_size = device, block_size
         self.layers: list[Layer] = []
         self.pad_block = 0
 
-    def allocate(self, shape: CacheShape, num_blocks: int) -> None:
+    def allocate(self, layout: CacheLayout, num_blocks: int) -> None:
         self.layers, self.pad_block = [], num_blocks
-        count, head = num_blocks + 1, [shape.num_kv_heads, shape.head_dim]
+        group = layout.groups[0]
+        count, head = num_blocks + 1, [group.num_kv_heads, group.key_dim]
         try:
-            for _ in range(shape.num_layers):
+            for _ in range(layout.num_pages):
                 # Zeros, since the decode op would spread a NaN in a masked slot to every row.
                 blocks = paddle.full(
                     [2 * count, self.block_size, *head], 0.0, "bfloat16", device=self.device.place

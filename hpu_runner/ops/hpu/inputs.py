@@ -40,15 +40,15 @@ class BlockStrip(NamedTuple):
 
 
 class PassInputs:
-    """Ops name what they need by asking for it once before the packet is sent."""
+    """A pass's inputs on the card. Ops ask once for what they need, before the packet is sent."""
 
     def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
-        self.packet, self.cache = packet, cache
-        self._meta = (meta.positions, meta.token_types, meta.cache_slots[0])
-        self.prefill, self.decode = (
-            PartInputs(part, meta, at, packet, cache, has_source) if part.num_tokens else None
-            for part, at in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens))
-        )
+        self.packet = packet
+        self._meta = (meta.positions, meta.token_types)
+        self.groups = [
+            GroupInputs(meta, group, packet, cache, has_source)
+            for group in range(len(meta.cache_slots))
+        ]
 
     @functools.cached_property
     def positions(self) -> Field:
@@ -56,29 +56,53 @@ class PassInputs:
 
     @functools.cached_property
     def token_types(self) -> Field:
-        positions, types, _ = self._meta
+        positions, types = self._meta
         return self.packet.ints(np.zeros_like(positions) if types is None else types)
+
+
+class GroupInputs:
+    """The inputs that depend on one cache group's blocks. An absent part is None."""
+
+    def __init__(
+        self, meta: ForwardMeta, group: int, packet: Packet, cache: Cache, has_source: bool
+    ) -> None:
+        self._packet, self._cache, self._slots = packet, cache, meta.cache_slots[group]
+        self.prefill, self.decode = (
+            PartInputs(part, meta, group, at, packet, cache, has_source)
+            if part.num_tokens
+            else None
+            for part, at in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens))
+        )
 
     @functools.cached_property
     def write_index(self) -> Field:
-        return self.packet.ints(self.cache.slot_index(self._meta[2]))
+        return self._packet.ints(self._cache.slot_index(self._slots))
 
 
 class PartInputs:
+    """The inputs of the prefill or the decode part, whose first token is `at`, for one group."""
+
     def __init__(
-        self, part: Part, meta: ForwardMeta, at: int, packet: Packet, cache: Cache, has_source: bool
+        self,
+        part: Part,
+        meta: ForwardMeta,
+        group: int,
+        at: int,
+        packet: Packet,
+        cache: Cache,
+        has_source: bool,
     ) -> None:
         self.tokens = slice(at, at + part.num_tokens)
         self.size = part.num_tokens
         self._part, self._packet, self._cache = part, packet, cache
         self._has_source = has_source or np.count_nonzero(part.source_lens) > 0
-        self._view, self._positions = part.blocks[0], meta.positions[self.tokens]
-        self._slots = meta.cache_slots[0, self.tokens]
+        self._view, self._positions = part.blocks[group], meta.positions[self.tokens]
+        self._slots = meta.cache_slots[group, self.tokens]
         self._memo: dict[Hashable, Any] = {}
 
         count = len(self._view.block_list) // part.strip
         # Warmup's batches never fill a second strip, so each size's first step runs one twice.
-        rehearse = packet.device.first_time(("strips", self.size)) and count == 1
+        rehearse = packet.device.first_time(("strips", group, self.size)) and count == 1
         self._strips = [slice(w * part.strip, (w + 1) * part.strip) for w in range(count)]
         self._strips *= 1 + rehearse
         self.positions = packet.ints(self._positions)

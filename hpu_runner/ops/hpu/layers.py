@@ -9,11 +9,17 @@ from paddle.incubate.nn.functional import fused_rms_norm
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.ops.contract import RowOp
-from hpu_runner.ops.hpu.activations import activate
+from hpu_runner.ops.contract import PairOp, RowOp
 from hpu_runner.ops.hpu.device import Array, Device, bfloat16
 from hpu_runner.ops.hpu.inputs import PassInputs
-from hpu_runner.ops.specs import EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec, Projection
+from hpu_runner.ops.specs import (
+    EmbeddingSpec,
+    ExpertsSpec,
+    MlpSpec,
+    NormSpec,
+    Projection,
+    RouteSpec,
+)
 
 _EXPERT_ALIGNMENT = 64  # values: the op takes each expert's weights at a multiple of 128 bytes
 _EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
@@ -99,26 +105,54 @@ class Norm:
         return normed, x if residual is None else results[1]
 
 
-def mlp(device: Device, spec: MlpSpec) -> RowOp:
-    down = Linear(device, spec.down)
-    if (
-        spec.gate
+def head_norm(device: Device, spec: NormSpec) -> RowOp:
+    norm, size = Norm(device, spec), len(spec.weight)
+    return lambda x: norm(x.reshape([-1, size]))[0].reshape(x.shape)
+
+
+def is_swiglu(spec: MlpSpec) -> bool:
+    """Whether this is the one MLP that the vendor's ops have, but for a bias on `down`."""
+    return (
+        spec.gate is not None
         and spec.activation == "silu"
         and spec.gate.bias is spec.up.bias is None
         and spec.down.shape[0] == spec.up.shape[1]
-    ):
-        gate_up = device.put(_gate_up(spec, spec.up.shape[0]))
-        return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
-
-    up, activation = Linear(device, spec.up), spec.activation
-    if spec.gate is None:
-        return lambda x: down(activate(device, activation, up(x)))
-    gate = Linear(device, spec.gate)
-    return lambda x: down(paddle.multiply(activate(device, activation, gate(x)), up(x)))
+    )
 
 
-class Experts:
-    """Routing happens inside the vendor's op, so no shape depends on it."""
+def fused_mlp(device: Device, spec: MlpSpec) -> RowOp:
+    down, gate_up = Linear(device, spec.down), device.put(_gate_up(spec, spec.up.shape[0]))
+    return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
+
+
+class Route:
+    """The router from ordinary kernels, in float32."""
+
+    def __init__(self, device: Device, spec: RouteSpec) -> None:
+        bias = spec.routing_bias
+        self._router = device.put(spec.router.T.astype(np.float32))
+        self._bias = None if bias is None else device.put(bias.astype(np.float32)[None])
+        self._experts = device.arange(len(spec.router)).reshape([1, 1, -1])
+        self._top_k, self._normalize = spec.top_k, spec.normalize
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shares = paddle.nn.functional.softmax(paddle.matmul(x.cast("float32"), self._router))
+        scores = shares if self._bias is None else paddle.add(shares, self._bias)
+        best = paddle.topk(scores, self._top_k, axis=1)[1].reshape([-1, self._top_k, 1])
+        chosen = paddle.sum(paddle.equal(best, self._experts).cast("float32"), axis=1)
+        weights: Tensor = paddle.multiply(shares, chosen)
+        if self._normalize:
+            weights = paddle.divide(weights, paddle.sum(weights, axis=1, keepdim=True))
+        return weights.cast("bfloat16")
+
+
+def weigh(device: Device, column: int) -> PairOp:
+    index = device.number(column, "int32", rank=1)
+    return lambda x, weights: paddle.multiply(x, paddle.index_select(weights, index, axis=1))
+
+
+class FusedExperts:
+    """A router and its experts in one of the vendor's ops, so no shape depends on the routing."""
 
     def __init__(self, device: Device, spec: ExpertsSpec) -> None:
         if not spec.experts:

@@ -10,7 +10,7 @@ from hpu_runner.forward_meta.buckets.plan import (
     widest_prefill_strip,
 )
 from hpu_runner.forward_meta.shapes import Limits
-from hpu_runner.ops.specs import AttentionSpec, Span
+from hpu_runner.ops.specs import AttendSpec, Span
 
 # The plugin compiles for Gaudi 2 alone, and Paddle has no call that asks it for the card's size.
 GAUDI2_MEMORY = 96 << 30
@@ -41,7 +41,9 @@ class StepMemory:
         """The sampler holds up to eight float32 arrays like the logits."""
         self.logits = max(self.logits, self.limits.max_output_rows * size * 4 * 8)
 
-    def note_attention(self, spec: AttentionSpec) -> None:
+    def note_attention(self, spec: AttendSpec, *, fused: bool) -> None:
+        """`fused`: the vendor's op has the scores, unless there is a position bias."""
+        plain = not fused or spec.position_bias is not None
         limits = self.limits
         tokens, rows = limits.max_num_batched_tokens, most_decode_rows(limits)
         prefill_keys = widest_prefill_strip(limits, tokens) * limits.block_size
@@ -49,9 +51,9 @@ class StepMemory:
         # Keys and values of a strip are gathered, then laid out by head.
         gathered = max(prefill_keys, decode_keys) * spec.num_kv_heads * spec.head_dim * 2 * 2 * 2
         pairs = tokens * prefill_keys
-        if spec.position_bias is not None or spec.span is Span.SOURCE:
+        if plain or spec.span is Span.SOURCE:
             pairs += rows * decode_keys
-        # A mask, or in composed attention a float32 bias, scores and weights for each head.
-        per_pair = 3 * 2 if spec.position_bias is None else 5 * 4 * spec.num_heads
+        # A mask, or in plain attention a float32 bias, scores and weights for each head.
+        per_pair = 5 * 4 * spec.num_heads if plain else 3 * 2
         self.attention = max(self.attention, gathered + pairs * per_pair)
         self.note_width((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)

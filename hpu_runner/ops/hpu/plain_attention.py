@@ -1,6 +1,7 @@
-"""Attention with a bias for each head and distance (T5), from ordinary kernels, in float32.
+"""Attention from ordinary kernels, in float32, for what the vendor's fused op cannot do.
 
-The vendor has only ever given its fused op one mask for all heads.
+That op always applies the output projection, and has only ever been given one mask for all heads.
+Here the scores are held whole. n: queries. K: keys. Nq, Nk: query and KV heads. D: head size.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from hpu_runner.ops.hpu.device import Device
 from hpu_runner.ops.hpu.inputs import PartInputs
 
 
-def biased_attention(
+def plain_attention(
     device: Device,
     queries: Tensor,  # [1, n, Nq, D]
     keys_values: Tensor,  # [2, 1, K, Nk, D]
     mask: Tensor,  # n * K values
-    table: Tensor,  # [Nq, 2 * M + 1]
+    table: Tensor | None,  # [Nq, 2 * M + 1]: a bias for each head and distance
     part: PartInputs,
     scale: float,
 ) -> Tensor:
@@ -32,7 +33,8 @@ def biased_attention(
     scores = paddle.matmul(by_head, cached[:kv_heads], transpose_y=True)
     if scale != 1:
         scores = paddle.scale(scores, scale)
-    weights = paddle.nn.functional.softmax(paddle.add(scores, bias.reshape(scores.shape)), axis=-1)
+    scores = paddle.add(scores.reshape([heads, -1]), bias).reshape(scores.shape)
+    weights = paddle.nn.functional.softmax(scores, axis=-1)
     mixed = paddle.matmul(weights, cached[kv_heads:]).cast("bfloat16")
     return _swap(mixed.reshape([1, heads, count, size])).reshape([count, -1])
 
@@ -42,12 +44,17 @@ def _swap(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1, 3]).contiguous()
 
 
-def _bias(device: Device, table: Tensor, mask: Tensor, part: PartInputs, length: int) -> Tensor:
-    """-> [Nq, n * K], the mask included."""
+def _bias(
+    device: Device, table: Tensor | None, mask: Tensor, part: PartInputs, length: int
+) -> Tensor:
+    """What is added to the scores, the mask included: [Nq or 1, n * K]."""
+    mask = mask.reshape([1, -1]).cast("float32")
+    if table is None:
+        return mask
     last = table.shape[1] - 1
     origin = paddle.subtract(part.own_keys.tensor, device.number(last // 2, "int32"))
     column = paddle.subtract(device.arange(length).reshape([1, length]), origin)
     column = paddle.maximum(column, device.number(0, "int32"))
     column = paddle.minimum(column, device.number(last, "int32"))
     bias = paddle.index_select(table, column.reshape([-1]), axis=1)
-    return paddle.add(bias, mask.reshape([1, -1]).cast("float32"))
+    return paddle.add(bias, mask)

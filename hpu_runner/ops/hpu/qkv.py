@@ -25,7 +25,7 @@ _layouts: dict[int, tuple[Any, dict[Hashable, str]]] = {}
 
 
 class PackedQkv:
-    """`query_gain` multiplies the queries."""
+    """One weight for queries, keys and values, with its norms. `query_gain` scales the queries."""
 
     def __init__(
         self, device: Device, spec: AttentionSpec, key_value: KeyValueSpec, query_gain: float
@@ -43,8 +43,6 @@ class PackedQkv:
             self.key_norm = device.put(_folded(key_value.key_norm.weight, order, 1.0))
             # Norming c * x with c * c * eps is norming x with eps.
             gains[:2] = [math.sqrt(EPSILON / max(spec.query_norm.eps, 1e-30))] * 2
-        elif spec.query_norm or key_value.key_norm:
-            raise ConfigError("the vendor's attention ops norm both queries and keys, or neither")
 
         projections = (spec.query, key_value.key, key_value.value)
         parts = list(zip(projections, (order, order, None), gains, strict=True))

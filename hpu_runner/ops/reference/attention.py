@@ -9,106 +9,89 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints, Part
-from hpu_runner.ops.contract import Dtype
-from hpu_runner.ops.reference.layers import Linear, Norm, floats
-from hpu_runner.ops.specs import AttentionSpec, CacheShape, KeyValueSpec, Rotary, Span
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.reference.layers import floats
+from hpu_runner.ops.specs import AttendSpec, Rotary, Span
 
 
 class Cache:
-    """Host arrays, since Paddle copies a whole tensor to change a part of it."""
+    """The KV cache, in host arrays, since Paddle copies a whole tensor to change a part of it."""
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
-        self.allocate(CacheShape(0, 0, 0), 0)
+        self.pages = np.zeros((0, 2, 0, block_size, 0), np.float32)
+        self.groups: list[np.ndarray] = []  # views: [layer, key or value, block, offset, Nk * D]
 
-    def allocate(self, shape: CacheShape, blocks: int) -> None:
-        size = (shape.num_layers, 2, blocks, self.block_size, shape.num_kv_heads, shape.head_dim)
-        self.data = np.zeros(size, np.float32)  # [layer, key or value, block, offset, Nk, D]
+    def allocate(self, layout: CacheLayout, blocks: int) -> None:
+        widths = [group.num_kv_heads * group.key_dim for group in layout.groups]
+        size = (layout.num_pages, 2, blocks, self.block_size, max(widths))
+        self.pages = np.zeros(size, np.float32)
+        self.groups = [
+            self.pages[: group.num_layers, ..., :width]
+            for group, width in zip(layout.groups, widths, strict=True)
+        ]
 
-    def write(self, layer: int, slots: Ints, keys: Tensor, values: Tensor) -> None:
-        blocks, offsets = np.divmod(slots, self.block_size)
-        self.data[layer, 0, blocks, offsets] = keys.numpy()
-        self.data[layer, 1, blocks, offsets] = values.numpy()
+    def write(
+        self, layer: int, group: int, keys: Tensor, values: Tensor, meta: ForwardMeta
+    ) -> None:
+        blocks, offsets = np.divmod(meta.cache_slots[group], self.block_size)
+        self.groups[group][layer, 0, blocks, offsets] = keys.numpy()
+        self.groups[group][layer, 1, blocks, offsets] = values.numpy()
 
-    def read(self, layer: int, table: Ints, positions: Ints) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, layer: int, group: int, part: Part, row: int, positions: Ints) -> np.ndarray:
+        """One row's keys and values at K positions: [2, K, Nk * D]."""
+        view = part.blocks[group]
+        table = view.block_list[view.block_starts[row] :][: view.block_counts[row]]
         columns, offsets = np.divmod(positions, self.block_size)
-        keys, values = self.data[layer][:, table[columns], offsets]
-        return keys, values
+        both: np.ndarray = self.groups[group][layer][:, table[columns], offsets]
+        return both
 
     def fill(self, blocks: Sequence[int], value: float) -> None:
-        self.data[:, :, list(blocks)] = value
+        self.pages[:, :, list(blocks)] = value
 
     def copy(self, pairs: Ints) -> None:
-        self.data[:, :, pairs[:, 1]] = self.data[:, :, pairs[:, 0]]
+        self.pages[:, :, pairs[:, 1]] = self.pages[:, :, pairs[:, 0]]
 
 
-def _rotate(x: Tensor, rotary: Rotary | None, positions: Ints) -> Tensor:
-    """x: [T, heads, D]"""
-    if rotary is None:
-        return x
-    cos, sin = floats(rotary.cos[positions, None]), floats(rotary.sin[positions, None])
+def rotate(rotary: Rotary, x: Tensor, meta: ForwardMeta) -> Tensor:
+    """The rotary embedding of x [T, heads * D]."""
+    cos, sin = floats(rotary.cos[meta.positions, None]), floats(rotary.sin[meta.positions, None])
     axis = 3 if rotary.interleaved else 2  # the one that runs over a pair
-    tokens, heads, _ = x.shape
-    pairs = x.reshape([tokens, heads, -1, 2] if rotary.interleaved else [tokens, heads, 2, -1])
-    a, b = (half.contiguous() for half in paddle.unbind(pairs, axis))
+    head = [cos.shape[-1], 2] if rotary.interleaved else [2, cos.shape[-1]]
+    a, b = (half.contiguous() for half in paddle.unbind(x.reshape([x.shape[0], -1, *head]), axis))
     return paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape)
 
 
-class CacheWriter:
-    def __init__(
-        self, spec: KeyValueSpec, layer: int, rotary: Rotary | None, cache: Cache, dtype: Dtype
-    ) -> None:
-        self.key, self.value = Linear(spec.key, dtype), Linear(spec.value, dtype)
-        self.norm = None if spec.key_norm is None else Norm(spec.key_norm)
-        self.layer, self.rotary, self.cache = layer, rotary, cache
-
-    def __call__(self, x: Tensor, meta: ForwardMeta) -> Tensor:
-        by_head = [x.shape[0], *self.cache.data.shape[-2:]]
-        keys, values = self.key(x).reshape(by_head), self.value(x).reshape(by_head)
-        if self.norm:
-            keys, _ = self.norm(keys)
-        keys = _rotate(keys, self.rotary, meta.positions)
-        self.cache.write(self.layer, meta.cache_slots[0], keys, values)
-        return x
-
-
-class Attention:
-    def __init__(self, spec: AttentionSpec, cache: Cache, dtype: Dtype) -> None:
-        self.query, self.output = Linear(spec.query, dtype), Linear(spec.output, dtype)
-        self.norm = None if spec.query_norm is None else Norm(spec.query_norm)
-        self.write = spec.key_value and CacheWriter(
-            spec.key_value, spec.cache_layer, spec.rotary, cache, dtype
-        )
+class Attend:
+    def __init__(self, spec: AttendSpec, cache: Cache) -> None:
         self.bias = None if spec.position_bias is None else spec.position_bias.astype(np.float32)
-        self.cache, self.layer, self.rotary = cache, spec.cache_layer, spec.rotary
-        self.heads, self.scale, self.span = spec.num_heads, spec.scale, spec.span
+        self.cache, self.layer, self.group = cache, spec.cache_layer, spec.cache_group
+        self.heads, self.kv_heads = spec.num_heads, spec.num_kv_heads
+        self.scale, self.span = spec.scale, spec.span
 
-    def __call__(self, x: Tensor, meta: ForwardMeta) -> Tensor:
-        if self.write:
-            self.write(x, meta)
-        queries = self.query(x).reshape([x.shape[0], self.heads, -1])
-        if self.norm:
-            queries, _ = self.norm(queries)
-        rotated = _rotate(queries, self.rotary, meta.positions).numpy()
-
-        attended = np.zeros_like(rotated)  # padding stays zero
+    def __call__(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, meta: ForwardMeta
+    ) -> Tensor:
+        if keys is not None and values is not None:
+            self.cache.write(self.layer, self.group, keys, values, meta)
+        by_head = queries.numpy().reshape(queries.shape[0], self.heads, -1)
+        attended = np.zeros_like(by_head)  # padding stays zero
         for part, first in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens)):
             for row in range(len(part.slots)):
                 start = first + part.token_starts[row]
                 tokens = slice(start, start + part.token_counts[row])
-                attended[tokens] = self._attend(rotated[tokens], meta.positions[tokens], part, row)
-        return self.output(floats(attended.reshape(len(attended), -1)))
+                attended[tokens] = self._attend(by_head[tokens], meta.positions[tokens], part, row)
+        return floats(attended.reshape(queries.shape))
 
     def _attend(self, queries: np.ndarray, positions: Ints, part: Part, row: int) -> np.ndarray:
         """[n, Nq, D] -> [n, Nq, D]"""
         source = part.source_lens[row]
         first, end = (source, positions[-1] + 1) if self.span is Span.CAUSAL else (0, source)
         key_positions = np.arange(first, end, dtype=np.int32)
-        view = part.blocks[0]
-        table = view.block_list[view.block_starts[row] :][: view.block_counts[row]]
+        cached = self.cache.read(self.layer, self.group, part, row, key_positions)
         keys, values = (
-            floats(np.repeat(x, self.heads // x.shape[1], axis=1).swapaxes(0, 1))  # [Nq, K, D]
-            for x in self.cache.read(self.layer, table, key_positions)
+            floats(np.repeat(x, self.heads // self.kv_heads, axis=1).swapaxes(0, 1))  # [Nq, K, D]
+            for x in cached.reshape(2, -1, self.kv_heads, queries.shape[2])
         )
 
         distance = key_positions - positions[:, None]  # [n, K]

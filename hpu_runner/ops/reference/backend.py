@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import paddle
@@ -14,15 +15,28 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
-from hpu_runner.ops.contract import AddNorm, Backend, BackendOptions, Embedding, PassOp, RowOp
+from hpu_runner.ops.cache_layout import CacheLayout, CacheNeed
+from hpu_runner.ops.composed import ComposingBackend
+from hpu_runner.ops.contract import (
+    AddNorm,
+    AttendOp,
+    BackendOptions,
+    Embedding,
+    PairOp,
+    PassOp,
+    RowOp,
+    WriteOp,
+)
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.reference import layers, sampler
-from hpu_runner.ops.reference.attention import Attention, Cache, CacheWriter
+from hpu_runner.ops.reference.attention import Attend, Cache, rotate
 from hpu_runner.ops.reference.layers import floats, ints, take
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(ComposingBackend):
+    """Plain Paddle in float32. It has the small ops alone, and fuses nothing."""
+
     def __init__(self, options: BackendOptions) -> None:
         if options.quantization:
             raise ConfigError("the reference back end does not quantize; use --backend cpu")
@@ -36,23 +50,38 @@ class ReferenceBackend(Backend):
     def add_norm(self, spec: specs.NormSpec) -> AddNorm:
         return layers.Norm(spec)
 
-    def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        return Attention(spec, self._cache, self.options.dtype)
+    def head_norm(self, spec: specs.NormSpec) -> RowOp:
+        return layers.head_norm(spec)
 
-    def cache_writer(self, spec: specs.KeyValueSpec, cache_layer: int) -> PassOp:
-        return CacheWriter(spec, cache_layer, None, self._cache, self.options.dtype)
-
-    def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        return layers.Mlp(spec, self.options.dtype)
-
-    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
-        return layers.Experts(spec, self.options.dtype)
+    def linear(self, spec: specs.Projection) -> RowOp:
+        return layers.Linear(spec, self.options.dtype)
 
     def head(self, spec: specs.Projection) -> RowOp:
         return layers.Linear(spec, self.options.dtype)
 
+    def activation(self, name: specs.Activation) -> RowOp:
+        return layers.ACTIVATIONS[name]
+
+    def rotate(self, spec: specs.Rotary) -> PassOp:
+        return partial(rotate, spec)
+
+    def write_cache(self, layer: int, group: int = 0) -> WriteOp:
+        return partial(self._cache.write, layer, group)
+
+    def attend(self, spec: specs.AttendSpec) -> AttendOp:
+        return Attend(spec, self._cache)
+
+    def route(self, spec: specs.RouteSpec) -> RowOp:
+        return layers.Route(spec)
+
+    def weigh(self, column: int) -> PairOp:
+        return lambda x, weights: x * floats(weights.numpy()[:, column, None])
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
 
     def all_reduce(self, group: Group) -> RowOp:
         def summed(x: Tensor) -> Tensor:
@@ -76,15 +105,16 @@ class ReferenceBackend(Backend):
 
         return joined
 
-    def block_bytes(self, shape: specs.CacheShape) -> int:
-        values = shape.num_layers * shape.num_kv_heads * shape.head_dim
-        return 2 * 4 * values * self.options.limits.block_size
+    def block_bytes(self, layout: CacheLayout) -> int:
+        self._require_served(layout)
+        return layout.block_bytes(self.options.limits.block_size, "float32")
 
     def free_memory(self) -> int:
         return int(psutil.virtual_memory().available) // (2 * self.options.local_ranks)
 
-    def allocate_cache(self, shape: specs.CacheShape, num_blocks: int) -> None:
-        self._cache.allocate(shape, num_blocks + 1)
+    def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
+        self._require_served(layout)
+        self._cache.allocate(layout, num_blocks + 1)
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(blocks, value)
@@ -114,3 +144,6 @@ class ReferenceBackend(Backend):
 
     def from_host(self, x: Floats) -> Tensor:
         return floats(x)
+
+    def _require_served(self, layout: CacheLayout) -> None:
+        layout.require_served("reference", "float32", [CacheNeed.MIXED_WIDTHS])

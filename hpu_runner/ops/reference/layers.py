@@ -16,14 +16,13 @@ from hpu_runner.ops.contract import Dtype, RowOp
 from hpu_runner.ops.host_tensor import host_tensor
 from hpu_runner.ops.specs import (
     EmbeddingSpec,
-    ExpertsSpec,
-    MlpSpec,
     NormSpec,
     Projection,
+    RouteSpec,
     Weights,
 )
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate=True),
@@ -94,25 +93,15 @@ class Norm:
         return (y if self.bias is None else y + self.bias), total
 
 
-class Mlp:
-    def __init__(self, spec: MlpSpec, dtype: Dtype) -> None:
-        self.gate = None if spec.gate is None else Linear(spec.gate, dtype)
-        self.up, self.down = Linear(spec.up, dtype), Linear(spec.down, dtype)
-        self.activation = _ACTIVATIONS[spec.activation]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+def head_norm(spec: NormSpec) -> RowOp:
+    norm, size = Norm(spec), len(spec.weight)
+    return lambda x: norm(x.reshape([-1, size]))[0].reshape(x.shape)
 
 
-class Experts:
-    """Runs every expert on every token, and weighs those that a token did not choose by zero."""
-
-    def __init__(self, spec: ExpertsSpec, dtype: Dtype) -> None:
+class Route:
+    def __init__(self, spec: RouteSpec) -> None:
         self.router = Linear(Projection(spec.router), "float32")
         self.bias = 0.0 if spec.routing_bias is None else spec.routing_bias.astype(np.float32)
-        self.experts = {spec.first_expert + i: Mlp(e, dtype) for i, e in enumerate(spec.experts)}
         self.top_k, self.normalize = spec.top_k, spec.normalize
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -121,7 +110,4 @@ class Experts:
         np.put_along_axis(shares, ranking[:, self.top_k :], 0.0, axis=1)
         if self.normalize:
             shares /= shares.sum(axis=1, keepdims=True)
-        total = floats(np.zeros(x.shape))
-        for index, expert in self.experts.items():
-            total = total + expert(x) * floats(shares[:, index, None])
-        return total
+        return floats(shares)

@@ -9,12 +9,12 @@ from typing import Any
 import paddle
 
 from hpu_runner.errors import ConfigError
+from hpu_runner.ops import cache_layout
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.hpu.backend import HpuBackend
 from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.card import CacheLayout, Card
 from hpu_runner.ops.sim.vendor import Vendor
-from hpu_runner.ops.specs import CacheShape
 
 
 class SimBackend(HpuBackend):
@@ -26,10 +26,11 @@ class SimBackend(HpuBackend):
         vendor = Vendor(self.card)
         super().__init__(options, vendor.place, vendor, self.card.memory_total)
 
-    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> None:
-        block = self.options.limits.block_size * shape.num_kv_heads * shape.head_dim
+    def allocate_cache(self, layout: cache_layout.CacheLayout, num_blocks: int) -> None:
+        group = layout.groups[0]
+        block = self.options.limits.block_size * group.num_kv_heads * group.key_dim
         self.card.cache_layout = CacheLayout(num_blocks + 1, block)
-        super().allocate_cache(shape, num_blocks)
+        super().allocate_cache(layout, num_blocks)
 
     def counters(self) -> dict[str, Any]:
         card = self.card
@@ -64,6 +65,6 @@ def _on_own_card(method: Callable[..., Any]) -> Callable[..., Any]:
 
 # Paddle's kernels do not know who calls them, so each method of the contract first says whose
 # turn it is. A step starts with `upload`, which keeps two back ends in one process apart.
-for _name in vars(Backend):
+for _name in dir(Backend):
     if not _name.startswith("_") and callable(getattr(Backend, _name)):
         setattr(SimBackend, _name, _on_own_card(getattr(SimBackend, _name)))

@@ -11,15 +11,15 @@ import numpy as np
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.forward_meta.step import FORWARD, Step
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.specs import (
     AttentionSpec,
-    CacheShape,
     EmbeddingSpec,
     KeyValueSpec,
     Rotary,
     Span,
 )
-from hpu_runner.verify.bench import VOCAB, Bench, Case, Results, ints
+from hpu_runner.verify.bench import SLOTS, VOCAB, Bench, Case, Results, ints
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -42,8 +42,8 @@ class _Layer:
     position_bias: bool = False
     scale: float | None = None
 
-    def cache(self, layers: int) -> CacheShape:
-        return CacheShape(layers, self.kv_heads, self.head_dim)
+    def cache(self, layers: int) -> CacheLayout:
+        return CacheLayout.uniform(layers, self.kv_heads, self.head_dim)
 
     def key_value(self, bench: Bench) -> KeyValueSpec:
         width = self.kv_heads * self.head_dim
@@ -125,6 +125,25 @@ def _captured(bench: Bench, layer: _Layer) -> Results:
             yield name, bench.read(replay(step.meta.ids_remove_padding, step.meta), step.meta)
 
 
+def _two_groups(bench: Bench, layer: _Layer) -> Results:
+    """Layer 0 of both groups has the same page, so only their block tables keep them apart."""
+    bench.tables.block_tables = bench.tables.block_tables.reshape(2, SLOTS // 2, -1)
+    places = ((0, 0), (1, 0), (1, 1))
+    specs = (replace(layer.spec(bench, index), cache_group=group) for group, index in places)
+    ops = [bench.backend.attention(spec) for spec in specs]
+    bench.allocate_cache(CacheLayout(layer.cache(1).groups + layer.cache(2).groups))
+    z = bench.limits.block_size
+    for name, prefill, decode in (
+        ("prefill", [(0, 0, z + 3), (1, 0, 1)], []),
+        ("mixed", [(0, z + 3, z + 20), (2, 0, 2 * z)], [(1, 1, 1)]),
+        ("decode", [], [(2, 2 * z, 1), (0, 2 * z + 23, 1), (1, 2, 1)]),
+    ):
+        meta = bench.upload(prefill, decode)
+        for attention in ops:
+            x = bench.activations(meta.shape.tokens, layer.hidden)
+            yield name, bench.read(attention(x, meta), meta)
+
+
 def _filled(bench: Bench, layer: _Layer) -> Results:
     attention = bench.backend.attention(layer.spec(bench, 1))
     bench.allocate_cache(layer.cache(2))
@@ -194,6 +213,7 @@ CASES = tuple(
         ("no rotary, biases", _causal, _PLAIN),
         ("position bias", _causal, _BIASED),
         ("in a captured pass", _captured, _GROUPED),
+        ("two cache groups", _two_groups, _GROUPED),
         ("on filled blocks", _filled, _GROUPED),
         ("bidirectional", _bidirectional, _PLAIN),
         ("bidirectional, position bias", _bidirectional, _BIASED),

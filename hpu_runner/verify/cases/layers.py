@@ -8,8 +8,9 @@ from typing import get_args
 import numpy as np
 
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
+from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Group
-from hpu_runner.ops.specs import Activation, CacheShape, EmbeddingSpec, ExpertsSpec, MlpSpec
+from hpu_runner.ops.specs import Activation, EmbeddingSpec, ExpertsSpec, MlpSpec
 from hpu_runner.verify.bench import VOCAB, Bench, Case, Results
 
 _HIDDEN = 200
@@ -29,7 +30,7 @@ def _embedding(bench: Bench, *, learned: bool = False, shard: bool = False) -> R
         token_types=bench.values(2, _HIDDEN) if learned else None,
     )
     embed = bench.backend.embedding(spec)
-    bench.allocate_cache(CacheShape(1, 1, 64))
+    bench.allocate_cache(CacheLayout.uniform(1, 1, 64))
     for typed in (False, True):
         meta = bench.meta([(0, 0, 9), (1, 7, 12)], [(2, 30, 1)])
         meta.token_types = meta.token_ids % 2 if typed else None
@@ -97,7 +98,7 @@ def _head(bench: Bench, *, bias: bool) -> Results:
 
 
 def _rows(bench: Bench) -> Results:
-    bench.allocate_cache(CacheShape(1, 1, 64))
+    bench.allocate_cache(CacheLayout.uniform(1, 1, 64))
     meta = bench.meta([(0, 0, 9), (1, 0, 1), (2, 0, 30)])
     outputs = [bench.output([8, 9, 39]), bench.output([7, 3, 3, 0, 20])]
     pooled = Output(

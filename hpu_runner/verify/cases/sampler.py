@@ -12,7 +12,8 @@ import numpy as np
 
 from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, SamplingMeta, TokenTable
 from hpu_runner.forward_meta.step import FORWARD, Step
-from hpu_runner.ops.specs import CacheShape, EmbeddingSpec, Projection
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.specs import EmbeddingSpec, Projection
 from hpu_runner.verify.bench import VOCAB, Bench, Case, Results, ints
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def _sample(
     bench: Bench, options: tuple[_Option, ...], vocab: int = VOCAB, nan_row: int | None = None
 ) -> Results:
     backend, logits = bench.backend, _Logits(bench, vocab)
-    bench.allocate_cache(CacheShape(1, 1, 64))
+    bench.allocate_cache(CacheLayout.uniform(1, 1, 64))
     for turn in range(_ROUNDS):
         late = turn == _ROUNDS - 1  # the settings come after the upload
         output = bench.output(range(_ROWS))
@@ -126,7 +127,7 @@ def _fed_tokens(bench: Bench) -> Results:
     """A step that is uploaded before the last one's tokens are read takes them on the device."""
     backend, logits = bench.backend, _Logits(bench, VOCAB)
     embed = backend.embedding(EmbeddingSpec(logits.values.T))
-    bench.allocate_cache(CacheShape(1, 1, 64))
+    bench.allocate_cache(CacheLayout.uniform(1, 1, 64))
     output = bench.output(range(_ROWS), feeds=True)
     backend.upload(Step({FORWARD: bench.meta([(0, 0, _ROWS)])}, [output]))
     handle = backend.sample(logits.on_device(len(output.rows)), output)

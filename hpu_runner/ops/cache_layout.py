@@ -1,0 +1,76 @@
+"""What the KV cache holds, on one rank: groups of layers, over one space of block ids.
+
+A request has a block table for each group, and a block belongs to one group at a time. A block is
+a run of pages of one size, and layer i of the group that holds it has page i. So every block costs
+the same, and copying, filling or exporting one needs no word of its group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+
+from hpu_runner.errors import ConfigError
+from hpu_runner.ops.formats import count_bytes
+
+
+class CacheNeed(Enum):
+    """What a layout may ask of a back end, beyond groups of one shape that keep every position."""
+
+    MIXED_WIDTHS = "groups that differ in their KV heads or head size"
+    UNEQUAL_WIDTHS = "keys and values of different widths"
+    OWN_DTYPE = "a dtype other than the model's"
+    WINDOW = "a sliding window"
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that cache the same kind of keys and values, for the same positions."""
+
+    num_layers: int
+    num_kv_heads: int
+    key_dim: int  # of one head
+    value_dim: int
+    dtype: str | None = None  # None: the back end's own
+    window: int | None = None  # how many of its last positions a request keeps; None: all
+
+    def page_bytes(self, block_size: int, dtype: str) -> int:
+        """One layer's part of a block. `dtype` is the back end's."""
+        values = block_size * self.num_kv_heads * (self.key_dim + self.value_dim)
+        return count_bytes(values, self.dtype or dtype)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """A model's cache groups. An attention op names one by its index, and a layer within it."""
+
+    groups: tuple[CacheGroup, ...]
+
+    @classmethod
+    def uniform(cls, num_layers: int, num_kv_heads: int, head_dim: int) -> CacheLayout:
+        """One group, whose keys and values are alike."""
+        return cls((CacheGroup(num_layers, num_kv_heads, head_dim, head_dim),))
+
+    @property
+    def num_pages(self) -> int:
+        """The pages in a block."""
+        return max(group.num_layers for group in self.groups)
+
+    def block_bytes(self, block_size: int, dtype: str) -> int:
+        """The least memory that a block can take."""
+        return self.num_pages * max(group.page_bytes(block_size, dtype) for group in self.groups)
+
+    def require_served(self, backend: str, dtype: str, served: Collection[CacheNeed] = ()) -> None:
+        """Refuse this layout if it needs more than the back end of that name serves."""
+        groups = self.groups
+        needs = {
+            CacheNeed.MIXED_WIDTHS: len({(g.num_kv_heads, g.key_dim) for g in groups}) > 1,
+            CacheNeed.UNEQUAL_WIDTHS: any(g.key_dim != g.value_dim for g in groups),
+            CacheNeed.OWN_DTYPE: any(g.dtype not in (None, dtype) for g in groups),
+            CacheNeed.WINDOW: any(g.window is not None for g in groups),
+        }
+        if lacking := [need.value for need in needs if needs[need] and need not in served]:
+            raise ConfigError(
+                f"the {backend} back end cannot serve a KV cache with {' or '.join(lacking)}"
+            )

@@ -1,0 +1,138 @@
+"""The bytes and flops that each op needs, for the profile's breakdown by op.
+
+A cost is the least that the op could do at the shapes it ran, padding included: each weight and
+each cached key and value read once, activations read and written once, two flops a multiply-add.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops import specs
+from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.formats import count_bytes
+from hpu_runner.ops.groups import Group
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+Cost = tuple[int, int]  # bytes, flops
+CostOf: TypeAlias = Callable[..., Cost]  # takes the arguments of the op
+
+
+class Costs:
+    """Each method is named for one of the contract, and takes what that op is made with.
+
+    An op needs none here: without one it is timed all the same, and its cost is unknown.
+    """
+
+    def __init__(self, options: BackendOptions) -> None:
+        self._dtype, self._weight_dtype = options.dtype, options.weight_dtype
+
+    def embedding(self, spec: specs.EmbeddingSpec) -> CostOf:
+        tables = 1 + (spec.positions is not None) + (spec.token_types is not None)
+        row_bytes = count_bytes((tables + 1) * spec.tokens.shape[1], self._dtype)
+        return lambda ids, _: (ids.shape[0] * row_bytes, 0)
+
+    def add_norm(self, _: specs.NormSpec) -> CostOf:
+        return self._streams(4, flops=5)
+
+    def linear(self, spec: specs.Projection) -> CostOf:
+        return self._matmuls(spec)
+
+    head = linear
+
+    def attend(self, spec: specs.AttendSpec) -> CostOf:
+        key_bytes = count_bytes(2 * spec.num_kv_heads * spec.head_dim, self._dtype)
+        pair_flops, span = 4 * spec.num_heads * spec.head_dim, spec.span
+
+        def cost(*arguments: Any) -> Cost:
+            keys, pairs = _attended(arguments[-1], span)
+            return keys * key_bytes, pairs * pair_flops
+
+        return cost
+
+    def attention(self, spec: specs.AttentionSpec) -> CostOf:
+        written = [spec.key_value.key, spec.key_value.value] if spec.key_value else []
+        projections, attend = self._matmuls(spec.query, *written, spec.output), self.attend(spec)
+
+        def cost(x: Tensor, meta: ForwardMeta) -> Cost:
+            first, second = projections(x), attend(meta)
+            return first[0] + second[0], first[1] + second[1]
+
+        return cost
+
+    def cache_writer(self, spec: specs.KeyValueSpec, *_: int, **__: int) -> CostOf:
+        return self._matmuls(spec.key, spec.value)
+
+    def mlp(self, spec: specs.MlpSpec) -> CostOf:
+        return self._matmuls(spec.up, spec.gate, spec.down)
+
+    def experts(self, spec: specs.ExpertsSpec) -> CostOf:
+        first, held, chance = spec.experts[0], len(spec.experts), spec.top_k / len(spec.router)
+        size = _count_weights(first.up, first.gate, first.down)
+        router = self._matmuls(specs.Projection(spec.router))
+
+        def cost(x: Tensor) -> Cost:
+            # The routing stays on the device, so take the expectation under an even one.
+            (moved, flops), tokens = router(x), x.shape[0]
+            touched = held * (1 - (1 - chance) ** tokens)
+            moved += round(touched * count_bytes(size, self._weight_dtype))
+            return moved, flops + round(2 * tokens * chance * held * size)
+
+        return cost
+
+    def add(self) -> CostOf:
+        return self._streams(3, flops=1)
+
+    multiply = add
+
+    def all_reduce(self, _: Group) -> CostOf:
+        return self._streams(1)
+
+    def gather_vocab(self, _: Group, vocab_size: int) -> CostOf:
+        return lambda x: (count_bytes(x.shape[0] * vocab_size, "float32"), 0)
+
+    def sample(self) -> CostOf:
+        return lambda x, _: (count_bytes(x.shape[0] * x.shape[1], "float32"), 0)
+
+    def _matmuls(self, first: specs.Projection, *later: specs.Projection | None) -> CostOf:
+        """Rows through these projections, from the first's input to the last's output."""
+        weights, last = _count_weights(first, *later), [first, *filter(None, later)][-1]
+        row_bytes = count_bytes(first.shape[1] + last.shape[0], self._dtype)
+        weight_bytes = count_bytes(weights, self._weight_dtype)
+        return lambda x, *_: (weight_bytes + x.shape[0] * row_bytes, 2 * x.shape[0] * weights)
+
+    def _streams(self, arrays: int, flops: int = 0) -> CostOf:
+        """One sweep over this many arrays of the input's shape."""
+
+        def cost(x: Tensor, *_: Any) -> Cost:
+            values = x.shape[0] * x.shape[1]
+            return count_bytes(arrays * values, self._dtype), flops * values
+
+        return cost
+
+
+def _count_weights(*projections: specs.Projection | None) -> int:
+    return sum(p.shape[0] * p.shape[1] for p in projections if p)
+
+
+def _attended(meta: ForwardMeta, span: specs.Span) -> tuple[int, int]:
+    """The cached positions that the real rows read, and their (query, key) pairs."""
+    keys = pairs = 0
+    for part in (meta.prefill, meta.decode):
+        if not len(part.token_counts):
+            continue
+        queries = part.token_counts.astype(np.int64)
+        if span is specs.Span.SOURCE:
+            seen, unseen = part.source_lens, 0
+        else:
+            seen = part.context_lens + queries - part.source_lens
+            unseen = int(queries @ (queries - 1)) // 2
+        keys += int(seen.sum())
+        pairs += int(queries @ seen) - unseen
+    return keys, pairs

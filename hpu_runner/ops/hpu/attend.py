@@ -1,0 +1,151 @@
+"""The small ops of attention: rotate heads, cache keys and values, and attend over the cache.
+
+T: tokens in a pass. n: tokens in a part. Nq, Nk: query and KV heads. D: head size.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.hpu.cache import Cache
+from hpu_runner.ops.hpu.device import Device, Field
+from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
+from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.plain_attention import plain_attention
+from hpu_runner.ops.specs import AttendSpec, Rotary
+
+
+def without_nan(device: Device, x: Tensor) -> Tensor:
+    """x with zeros for NaN, which attention would spread to every row and leave in the cache.
+
+    The residual stream keeps it, so that the token's own logits are NaN and its request fails.
+    """
+    return paddle.where(device.is_finite(x), x, device.zeros(x.shape))
+
+
+class Rotate:
+    """The rotary embedding as x * cos + partner * sin, with the sign folded into sin."""
+
+    kind = "rotate"
+
+    def __init__(self, device: Device, spec: Rotary) -> None:
+        pairs = spec.cos.shape[1]
+        places = np.arange(2 * pairs, dtype=np.int32)
+        if spec.interleaved:
+            pair, is_second, partners = places // 2, places % 2, places ^ 1
+        else:
+            pair, is_second, partners = places % pairs, places // pairs, np.roll(places, pairs)
+        sin = spec.sin[:, pair] * (2 * is_second - 1).astype(np.float32)
+        self._table = device.weight(np.stack([spec.cos[:, pair], sin]))  # [2, positions, D]
+        self._partners, self._size = device.put(partners), 2 * pairs
+
+    def request(self, inputs: PassInputs) -> list[object]:
+        return [inputs.positions]
+
+    def __call__(self, x: Tensor, meta: ForwardMeta, /) -> Tensor:
+        tokens, size = x.shape[0], self._size
+        by_head = [tokens, -1, size]
+        table = paddle.index_select(self._table, meta.device.positions.tensor, axis=1)
+        table = table.reshape([2 * tokens, 1, size])
+        partners = paddle.index_select(x.reshape([-1, size]), self._partners, axis=1)
+        kept = paddle.multiply(x.reshape(by_head), table[:tokens])
+        turned = paddle.multiply(partners.reshape(by_head), table[tokens:])
+        return paddle.add(kept, turned).reshape(x.shape)
+
+
+class WriteCache:
+    """The op that caches keys and values. With `finite`, the caller has taken out any NaN."""
+
+    def __init__(self, cache: Cache, layer: int, group: int, *, finite: bool = False) -> None:
+        self._cache, self._layer, self._group, self._finite = cache, layer, group, finite
+        self.kind = ("write cache", group)
+
+    def request(self, inputs: PassInputs) -> list[object]:
+        return [inputs.groups[self._group].write_index]
+
+    def __call__(self, keys: Tensor, values: Tensor, meta: ForwardMeta, /) -> None:
+        both = paddle.concat([keys, values])
+        if not self._finite:
+            both = without_nan(self._cache.device, both)
+        self._cache.write(self._layer, meta.device.groups[self._group].write_index.tensor, both)
+
+
+class MaskedAttention:
+    """One part's queries, packed as a batch of one, under a mask that keeps the rows apart.
+
+    With `output`, the result has been through that projection's weight, but not its bias.
+    """
+
+    def __init__(self, spec: AttendSpec, cache: Cache, scale: float, output: Linear | None) -> None:
+        self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
+        self._span, self._scale, self._output = spec.span, scale, output
+        self._position_bias: Tensor | None = None
+        if spec.position_bias is not None:
+            table = spec.position_bias.astype(np.float32)
+            key = (table.shape, table.tobytes())
+            self._position_bias = self._device.constant(key, lambda: table)
+        self.kind = (spec.cache_group, spec.span, spec.position_bias is None)
+
+    def request(self, part: PartInputs) -> list[object]:
+        biased = self._position_bias is not None
+        return [part.read_indices, part.opening(self._span), biased and part.own_keys]
+
+    def __call__(self, queries: Tensor, part: PartInputs) -> Tensor:
+        """[1, n, Nq, D] -> [n, Nq * D], or [n, H] with `output`."""
+        mask = part.once(("mask", self._span), lambda: part.bias(part.opening(self._span)))
+
+        def attend(index: Field) -> Tensor:
+            keys_values = self._cache.read(self._layer, index.tensor)
+            if self._output is None or self._position_bias is not None:
+                heads = plain_attention(
+                    self._device, queries, keys_values, mask, self._position_bias, part, self._scale
+                )
+                return heads if self._output is None else heads @ self._output.weight
+            # The mask has the rank of the op's scores, which gain an axis if heads are grouped.
+            grouped = keys_values.shape[3] != queries.shape[2]
+            shaped = mask.reshape([1] * (3 if grouped else 2) + [part.size, -1])
+            result: Tensor = self._device.vendor.fused_sdpa_proj_t(
+                queries, keys_values, shaped, None, self._output.weight, self._scale, False, 0
+            )
+            return result
+
+        return part.over_strips(part.read_indices, attend)
+
+
+class Attend:
+    """The contract's `attend`.
+
+    With `output` it is the second half of an attention block: it takes inputs that hold no NaN,
+    and applies that projection too.
+    """
+
+    def __init__(self, spec: AttendSpec, cache: Cache, output: Linear | None = None) -> None:
+        self._device, self._group, self._output = cache.device, spec.cache_group, output
+        self._by_head = [1, -1, spec.num_heads, spec.head_dim]
+        self._write = WriteCache(cache, spec.cache_layer, self._group, finite=output is not None)
+        self._attend = MaskedAttention(spec, cache, spec.scale, output)
+        self.kind = ("attend", self._attend.kind)
+
+    def request(self, inputs: PassInputs) -> list[object]:
+        return [self._write.request(inputs), *map(self._attend.request, self._parts(inputs))]
+
+    def __call__(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, meta: ForwardMeta, /
+    ) -> Tensor:
+        if keys is not None and values is not None:
+            self._write(keys, values, meta)
+        if self._output is None:
+            queries = without_nan(self._device, queries)
+        results = [
+            self._attend(queries[part.tokens].reshape(self._by_head), part)
+            for part in self._parts(meta.device)
+        ]
+        result = paddle.concat(results) if len(results) > 1 else results[0]
+        return result if self._output is None else self._output.add_bias(result)
+
+    def _parts(self, inputs: PassInputs) -> list[PartInputs]:
+        group = inputs.groups[self._group]
+        return [part for part in (group.prefill, group.decode) if part]
