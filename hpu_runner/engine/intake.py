@@ -1,4 +1,4 @@
-"""Makes a job of what a user asks for, or refuses it before it can touch its neighbours."""
+"""Makes a task of what a user asks for, or refuses it before it can touch its neighbours."""
 
 from __future__ import annotations
 

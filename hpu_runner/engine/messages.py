@@ -10,6 +10,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic import BaseModel
+
 from hpu_runner.errors import RequestError
 from hpu_runner.models.files.json_file import without_nulls
 
@@ -34,7 +36,13 @@ def for_template(messages: Sequence[object], template: str) -> list[Message]:
     return converted
 
 
+def _as_data(value: object) -> Any:
+    """A client's answer is a pydantic model, and programs append it to the chat as it is."""
+    return value.model_dump() if isinstance(value, BaseModel) else value
+
+
 def _converted(number: int, given: object) -> Message:
+    given = _as_data(given)
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise RequestError(f"message {number} should have a role and a content")
     message = without_nulls(dict(given))  # templates ask whether a key is there
@@ -76,8 +84,7 @@ def _joined(content: str | list[dict[str, str]]) -> str:
 
 def _tool_call(number: int, call: Any) -> Any:
     """Clients send a call's arguments as JSON text, and templates take an object."""
-    if hasattr(call, "model_dump"):  # straight from a client's answer
-        call = call.model_dump()
+    call = _as_data(call)
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         return call
     arguments = call["function"].get("arguments") or {}

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import psutil
+import pydantic
 import pytest
 
 from hpu_runner import Engine, RunnerError, SamplingParams
@@ -32,8 +33,10 @@ def chatting(engine_for, amended):
 
 def test_a_logged_tool_call_runs(chatting):
     *_, logged, converted = CHATS["a logged call"]
-    first, second = chatting(WITH_TOOLS).generate([logged, converted], BRIEF)
-    assert first.error is None and first == second
+    answer = pydantic.create_model("Answer", role=str, content=str | None, tool_calls=list)
+    appended = [logged[0], answer(**logged[1]), logged[2]]
+    first, *others = chatting(WITH_TOOLS).generate([converted, logged, appended], BRIEF)
+    assert first.error is None and others == [first] * 2
 
 
 @pytest.mark.parametrize("beams", [1, 2])
