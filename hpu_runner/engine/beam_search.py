@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hpu_runner.engine.generation import Generation
-from hpu_runner.engine.job import TokenRun
+from hpu_runner.engine.task import TokenRun
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.sampling import MAX_LOGPROBS

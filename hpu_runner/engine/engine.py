@@ -167,32 +167,34 @@ class Engine:
             if prompt is None:
                 yield None
                 continue
-            job = _or_refusal(self._intake.generation, prompt, next(params, None))
-            if isinstance(job, Generation):
-                job.streams = partial and job.width == 1  # the best beam is known only at the end
-            yield job
+            task = _or_refusal(self._intake.generation, prompt, next(params, None))
+            if isinstance(task, Generation):
+                task.streams = partial and task.width == 1  # the best beam is known only at the end
+            yield task
 
     def _deltas(
-        self, jobs: Iterable[Generation | RequestError | None]
+        self, tasks: Iterable[Generation | RequestError | None]
     ) -> Generator[Delta, None, None]:
-        with closing(self._loop.run(jobs)) as news:
-            for index, job in news:
-                if isinstance(job, RequestError):
+        with closing(self._loop.run(tasks)) as news:
+            for index, task in news:
+                if isinstance(task, RequestError):
                     result = Result(
-                        token_ids=[], text=None, finish_reason="error", error=job.reason
+                        token_ids=[], text=None, finish_reason="error", error=task.reason
                     )
                     yield Delta(index, [], None, result)
                 else:
-                    yield job.take_delta(index)
+                    yield task.take_delta(index)
 
     def _pool(
         self, inputs: Iterable[list[str]], truncate: bool
     ) -> list[tuple[list[float] | None, str | None]]:
-        jobs = (_or_refusal(self._intake.pooling, texts, truncate) for texts in inputs)
-        with closing(self._loop.run(jobs)) as news:
+        tasks = (_or_refusal(self._intake.pooling, texts, truncate) for texts in inputs)
+        with closing(self._loop.run(tasks)) as news:
             done = {
-                i: (None, job.reason) if isinstance(job, RequestError) else (job.values, job.error)
-                for i, job in news
+                i: (None, task.reason)
+                if isinstance(task, RequestError)
+                else (task.values, task.error)
+                for i, task in news
             }
         return [done[index] for index in range(len(done))]
 

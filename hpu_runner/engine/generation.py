@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from hpu_runner.engine.job import Job, TokenRun
 from hpu_runner.engine.results import Delta, Result
+from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.engine.text_stream import TextStream
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.model_runner.batch import FinishReason, ModelRunnerOutput, Request, TokenLogprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 
-class Generation(Job):
+class Generation(Task):
     """One prompt's output so far: its tokens, text and log-probabilities.
 
     `params` are the user's; `request` has what the runner should make of them. The output's text

@@ -11,7 +11,7 @@ from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.model_defaults import SamplingDefaults, wants_sigmoid
-from hpu_runner.engine.pooling import PoolingJob
+from hpu_runner.engine.pooling import PoolingTask
 from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.batch import Request
@@ -91,7 +91,7 @@ class Intake:
         max_len = min(max_len, self._pool.num_blocks * self._pool.block_size + 1)
         return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
-    def pooling(self, texts: list[str], truncate: bool) -> PoolingJob:
+    def pooling(self, texts: list[str], truncate: bool) -> PoolingTask:
         """`texts` is one text, or a pair."""
         tokenizer = self.tokenizer_for("text")
         texts = [self._bounded(text, truncate) for text in texts]
@@ -105,7 +105,7 @@ class Intake:
                 "shorten it, or ask to truncate"
             )
         typed = types if self._info.num_token_types > 1 else None
-        return PoolingJob(self._checked(Request("", tokens, token_type_ids=typed)), self._sigmoid)
+        return PoolingTask(self._checked(Request("", tokens, token_type_ids=typed)), self._sigmoid)
 
     def _prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):

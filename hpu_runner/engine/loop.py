@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from hpu_runner.engine import interrupt
-from hpu_runner.engine.job import Job
 from hpu_runner.engine.ranks.replicas import Replicas
+from hpu_runner.engine.task import Task
 from hpu_runner.errors import RequestError, RunnerError
 
 if TYPE_CHECKING:
@@ -18,21 +18,21 @@ if TYPE_CHECKING:
     from hpu_runner.engine.ranks.solo import Solo
     from hpu_runner.model_runner.pending import PendingStep
 
-J = TypeVar("J", bound=Job)
+J = TypeVar("J", bound=Task)
 
 _IDLE_SECONDS = 0.001
 
 
 @dataclass
 class _Call:
-    """One caller's unfinished jobs. Several callers' iterators can be open at once."""
+    """One caller's unfinished tasks. Several callers' iterators can be open at once."""
 
-    indices: dict[Job, int] = field(default_factory=dict)
-    news: dict[Job, None] = field(default_factory=dict)
+    indices: dict[Task, int] = field(default_factory=dict)
+    news: dict[Task, None] = field(default_factory=dict)
 
 
 class StepLoop:
-    """Runs steps for as long as some caller waits for a job."""
+    """Runs steps for as long as some caller waits for a task."""
 
     def __init__(self, ranks: Solo | Leader, scheduler: Replicas) -> None:
         self.ranks = ranks
@@ -41,19 +41,19 @@ class StepLoop:
         self._overlap = runner.config.enable_overlap
         self._max_waiting = runner.config.max_num_seqs
         self._unread: PendingStep | None = None
-        self._calls: dict[Job, _Call] = {}
-        self._abandoned: list[Job] = []
+        self._calls: dict[Task, _Call] = {}
+        self._abandoned: list[Task] = []
         self._in_step = False  # stays set if a step raises: the cache is then in an unknown state
         self._closed = False
 
     def run(
-        self, jobs: Iterable[J | RequestError | None]
+        self, tasks: Iterable[J | RequestError | None]
     ) -> Generator[tuple[int, J | RequestError], None, None]:
-        """Yields (index, job) when a job ends or has tokens to stream, and refusals as they are.
+        """Yields (index, task) when a task ends or has tokens to stream, and refusals as they are.
 
-        `jobs` is read only as far as the next step could use. None means that none is ready yet.
+        `tasks` is read only as far as the next step could use. None means that none is ready yet.
         """
-        call, source, count, more = _Call(), iter(jobs), 0, True
+        call, source, count, more = _Call(), iter(tasks), 0, True
         pid = os.getpid()
 
         def has_room() -> bool:
@@ -66,17 +66,17 @@ class StepLoop:
                 while has_room():
                     try:
                         with interrupt.interruptible():
-                            job = next(source)
+                            task = next(source)
                     except StopIteration:
                         more = False
                         break
-                    if job is None:
+                    if task is None:
                         break
-                    if isinstance(job, RequestError):
-                        yield count, job
+                    if isinstance(task, RequestError):
+                        yield count, task
                     else:
-                        call.indices[job], self._calls[job] = count, call
-                        self.scheduler.add(job)
+                        call.indices[task], self._calls[task] = count, call
+                        self.scheduler.add(task)
                     count += 1
                 if not self._step_until(lambda: bool(call.news) or has_room()) and more:
                     time.sleep(_IDLE_SECONDS)
@@ -114,17 +114,17 @@ class StepLoop:
             to_read, self._unread = self._unread, to_read
         if to_read is not None:
             # Reversed, because `run` pops the news from the end.
-            for job in reversed(self.scheduler.update(to_read.result())):
-                call = self._calls[job] if job.runs else self._calls.pop(job)
-                call.news[job] = None
+            for task in reversed(self.scheduler.update(to_read.result())):
+                call = self._calls[task] if task.runs else self._calls.pop(task)
+                call.news[task] = None
         self._in_step = False
         return bool(batches) or to_read is not None
 
     def _drop_abandoned(self) -> None:
         while self._abandoned:
-            job = self._abandoned.pop()
-            self._calls.pop(job, None)
-            self.scheduler.remove(job)
+            task = self._abandoned.pop()
+            self._calls.pop(task, None)
+            self.scheduler.remove(task)
 
     def _settle(self) -> None:
         """Leave nothing of a finished caller's behind, in the scheduler or in the runner."""
@@ -132,7 +132,7 @@ class StepLoop:
             return
         with interrupt.held():
             self._drop_abandoned()
-            while not self.scheduler.num_jobs and self._step():
+            while not self.scheduler.num_tasks and self._step():
                 pass
 
     def _check_usable(self) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hpu_runner.engine.job import Job, TokenRun
 from hpu_runner.engine.model_defaults import sigmoid
+from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 
 
-class PoolingJob(Job):
+class PoolingTask(Task):
     """One pass through an encoder. With `as_probability`, its values go through a sigmoid."""
 
     def __init__(self, request: Request, as_probability: bool) -> None:

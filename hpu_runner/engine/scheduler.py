@@ -1,6 +1,6 @@
 """Decides each step: first come, first served, within the token budget and the KV cache.
 
-The oldest job is served first and is never preempted, and every job fits the cache alone, so
+The oldest task is served first and is never preempted, and every task fits the cache alone, so
 each one ends.
 """
 
@@ -11,7 +11,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
-from hpu_runner.engine.job import Job, TokenRun
+from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput, Request
 
 _RUNNER_IDS = itertools.count()  # shared, so that data-parallel schedulers' ids differ
@@ -29,7 +29,7 @@ class _NextBatch:
 
 
 class Scheduler:
-    """The queue of one replica's jobs, and the maker of its batches.
+    """The queue of one replica's tasks, and the maker of its batches.
 
     `schedule` may be called once more before `update` has the last batch's output.
 
@@ -53,8 +53,8 @@ class Scheduler:
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
-        self._waiting: OrderedDict[Job, None] = OrderedDict()
-        self._running: dict[Job, None] = {}  # oldest first
+        self._waiting: OrderedDict[Task, None] = OrderedDict()
+        self._running: dict[Task, None] = {}  # oldest first
         self._joined: dict[str, TokenRun] = {}
         self._leaving: list[str] = []
 
@@ -63,20 +63,20 @@ class Scheduler:
         return len(self._waiting)
 
     @property
-    def num_jobs(self) -> int:
+    def num_tasks(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, job: Job) -> None:
-        self._waiting[job] = None
+    def add(self, task: Task) -> None:
+        self._waiting[task] = None
 
-    def remove(self, job: Job) -> None:
-        """End a job, if it is here."""
-        if job in self._running:
-            self._stop_running(job)
-            job.runs = []
-        elif job in self._waiting:
-            del self._waiting[job]
-            job.runs = []
+    def remove(self, task: Task) -> None:
+        """End a task, if it is here."""
+        if task in self._running:
+            self._stop_running(task)
+            task.runs = []
+        elif task in self._waiting:
+            del self._waiting[task]
+            task.runs = []
 
     def schedule(self) -> ModelForwardBatch | None:
         """The next step, or None if the runner has nothing to do or to learn."""
@@ -94,46 +94,46 @@ class Scheduler:
             num_scheduled_tokens=batch.counts,
         )
 
-    def update(self, output: ModelRunnerOutput) -> list[Job]:
-        """Give each job its tokens. Returns the jobs that ended, or have some to stream."""
+    def update(self, output: ModelRunnerOutput) -> list[Task]:
+        """Give each task its tokens. Returns the tasks that ended, or have some to stream."""
         news = []
         for runner_id, sampled in zip(output.req_ids, output.sampled_token_ids, strict=True):
             run = self._joined.get(runner_id)
             if run is None:  # it left while the step was unread
                 continue
-            job = run.job
-            successors = job.advance(run, sampled, output, runner_id)
+            task = run.task
+            successors = task.advance(run, sampled, output, runner_id)
             if successors is None:
-                if sampled and job.streams:
-                    news.append(job)
+                if sampled and task.streams:
+                    news.append(task)
             elif successors:
                 for successor in successors:
                     self.pool.hold(successor.blocks)
-                self._release(job)
-                job.runs = successors
+                self._release(task)
+                task.runs = successors
             else:
-                self.remove(job)
-                news.append(job)
+                self.remove(task)
+                news.append(task)
         return news
 
     def _serve_running(self, batch: _NextBatch) -> bool:
-        """Returns whether every running job got all that it wanted."""
+        """Returns whether every running task got all that it wanted."""
         preemptions = self.preemptions
-        for job in list(self._running):
-            if job not in self._running:
+        for task in list(self._running):
+            if task not in self._running:
                 break  # preempted just now, like all after it
-            for run in job.runs:
+            for run in task.runs:
                 if not self._serve(run, batch):
                     return False
         return self.preemptions == preemptions
 
     def _serve_waiting(self, batch: _NextBatch) -> None:
         while self._waiting:
-            job = next(iter(self._waiting))
-            least = len(job.request.prompt_token_ids) if self._whole_prompts else 1
-            if batch.budget < least or job.width > self._free_slots or not self._admit(job):
+            task = next(iter(self._waiting))
+            least = len(task.request.prompt_token_ids) if self._whole_prompts else 1
+            if batch.budget < least or task.width > self._free_slots or not self._admit(task):
                 return
-            if not all(self._serve(run, batch) for run in job.runs):
+            if not all(self._serve(run, batch) for run in task.runs):
                 return
 
     def _serve(self, run: TokenRun, batch: _NextBatch) -> bool:
@@ -146,11 +146,11 @@ class Scheduler:
             wanted = 1
         count = min(wanted, batch.budget)
         if not count or (
-            self._whole_prompts and start + count < len(run.job.request.prompt_token_ids)
+            self._whole_prompts and start + count < len(run.task.request.prompt_token_ids)
         ):
             return False
         if start == len(run.blocks) * size:
-            if not self._make_room(run.job):
+            if not self._make_room(run.task):
                 return False
             run.blocks.append(self.pool.allocate())
             if run.runner_id is not None:
@@ -167,7 +167,7 @@ class Scheduler:
         return count == wanted
 
     def _join(self, run: TokenRun, batch: _NextBatch) -> str:
-        runner_id, request = str(next(_RUNNER_IDS)), run.job.request
+        runner_id, request = str(next(_RUNNER_IDS)), run.task.request
         self._joined[runner_id] = run
         batch.joining.append(
             Request(
@@ -187,7 +187,7 @@ class Scheduler:
         index, filled = divmod(run.computed, self.pool.block_size)
         shared = run.blocks[index]
         if filled and self.pool.is_shared(shared):
-            if not self._make_room(run.job):
+            if not self._make_room(run.task):
                 return False
             run.blocks[index] = self.pool.allocate()
             batch.copies.append((shared, run.blocks[index]))
@@ -195,20 +195,20 @@ class Scheduler:
         return True
 
     def _cache_full_blocks(self, run: TokenRun) -> None:
-        """Done before they are filled, so that a later job in this very step can share them."""
+        """Done before they are filled, so that a later task in this very step can share them."""
         size = self.pool.block_size
         for index in range(run.cached_blocks, min(run.computed, len(run.tokens)) // size):
             tokens = run.tokens[index * size : (index + 1) * size]
             run.prefix = self.pool.cache(run.blocks[index], run.prefix, tokens)
             run.cached_blocks = index + 1
 
-    def _admit(self, job: Job) -> bool:
-        """Give the job blocks for all the tokens that it has, or nothing."""
-        pool, (first, *others) = self.pool, job.runs
-        limit = job.reusable_tokens(first) if self._prefix_caching else 0
+    def _admit(self, task: Task) -> bool:
+        """Give the task blocks for all the tokens that it has, or nothing."""
+        pool, (first, *others) = self.pool, task.runs
+        limit = task.reusable_tokens(first) if self._prefix_caching else 0
         hits, prefix = pool.find_prefix(first.tokens, limit)
         shares = [self._blocks_in_common(first, run) for run in others]
-        total = sum(pool.blocks_for(len(run.tokens)) for run in job.runs)
+        total = sum(pool.blocks_for(len(run.tokens)) for run in task.runs)
         if total - sum(shares) - len(hits) + pool.count_idle(hits) > pool.num_free:
             return False
 
@@ -217,18 +217,18 @@ class Scheduler:
         for run, count in zip(others, shares, strict=True):
             self._give_blocks(run, first.blocks[:count])
             run.cached_blocks, run.prefix = 0, EMPTY_PREFIX
-        del self._waiting[job]
-        self._running[job] = None
-        self._free_slots -= job.width
+        del self._waiting[task]
+        self._running[task] = None
+        self._free_slots -= task.width
         self.prefix_cache_hit_tokens += first.computed
-        job.resume(first.computed)
+        task.resume(first.computed)
         return True
 
     def _blocks_in_common(self, first: TokenRun, other: TokenRun) -> int:
         """Preempted beams share their start again: the first recomputes it for all."""
         pairs = enumerate(zip(first.tokens, other.tokens, strict=True))
         blocks = next(at for at, (a, b) in pairs if a != b) // self.pool.block_size
-        splits_prompt = blocks * self.pool.block_size < len(first.job.request.prompt_token_ids)
+        splits_prompt = blocks * self.pool.block_size < len(first.task.request.prompt_token_ids)
         return 0 if self._whole_prompts and splits_prompt else blocks
 
     def _give_blocks(self, run: TokenRun, shared: list[int]) -> None:
@@ -237,11 +237,11 @@ class Scheduler:
         run.blocks = shared + [self.pool.allocate() for _ in range(missing)]
         run.computed = len(shared) * self.pool.block_size
 
-    def _make_room(self, job: Job) -> bool:
-        """Preempt younger jobs until a block is free. None of them is in the batch yet."""
+    def _make_room(self, task: Task) -> bool:
+        """Preempt younger tasks until a block is free. None of them is in the batch yet."""
         while not self.pool.num_free:
             youngest = next(reversed(self._running))
-            if youngest is job:
+            if youngest is task:
                 return False
             self._stop_running(youngest)
             self._waiting[youngest] = None
@@ -249,13 +249,13 @@ class Scheduler:
             self.preemptions += 1
         return True
 
-    def _stop_running(self, job: Job) -> None:
-        del self._running[job]
-        self._free_slots += job.width
-        self._release(job)
+    def _stop_running(self, task: Task) -> None:
+        del self._running[task]
+        self._free_slots += task.width
+        self._release(task)
 
-    def _release(self, job: Job) -> None:
-        for run in job.runs:
+    def _release(self, task: Task) -> None:
+        for run in task.runs:
             if run.runner_id is not None:
                 del self._joined[run.runner_id]
                 self._leaving.append(run.runner_id)

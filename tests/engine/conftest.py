@@ -22,7 +22,7 @@ def engine_for(checkpoint):
         yield start
         for engine in engines:
             [scheduler] = engine._loop.scheduler.schedulers
-            assert scheduler.num_jobs == 0
+            assert scheduler.num_tasks == 0
             assert scheduler.pool.num_free == scheduler.pool.num_blocks
             assert not engine._loop.runner.not_need_stop()
 

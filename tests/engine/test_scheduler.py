@@ -2,11 +2,11 @@
 
 from hpu_runner import ModelRunnerOutput, Request
 from hpu_runner.engine.block_pool import BlockPool
-from hpu_runner.engine.job import Job
 from hpu_runner.engine.scheduler import Scheduler
+from hpu_runner.engine.task import Task
 
 
-class Counting(Job):
+class Counting(Task):
     def __init__(self, prompt_len, new_tokens):
         super().__init__(Request("", [1] * prompt_len), prompt_len + new_tokens)
 
@@ -16,19 +16,19 @@ class Counting(Job):
         return [] if len(run.tokens) == run.max_len else None
 
 
-def play(jobs, *, num_blocks=100, **options):
-    """Each step's token counts, and the jobs' indices in the order that they ended."""
+def play(tasks, *, num_blocks=100, **options):
+    """Each step's token counts, and the tasks' indices in the order that they ended."""
     options = {"max_num_seqs": 8, "token_budget": 8, "prefix_caching": False, **options}
     scheduler, steps, ended = Scheduler(BlockPool(num_blocks, 4), **options), [], []
-    for job in jobs:
-        scheduler.add(job)
-    while scheduler.num_jobs:
+    for task in tasks:
+        scheduler.add(task)
+    while scheduler.num_tasks:
         counts = scheduler.schedule().num_scheduled_tokens
         assert counts, "a step without progress"
         steps.append(list(counts.values()))
         ended += scheduler.update(ModelRunnerOutput(list(counts), [[9]] * len(counts)))
     assert scheduler.pool.num_free == num_blocks
-    return steps, [jobs.index(job) for job in ended]
+    return steps, [tasks.index(task) for task in ended]
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_decoding_request():

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from hpu_runner.engine.job import Job
 from hpu_runner.engine.scheduler import Scheduler
+from hpu_runner.engine.task import Task
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
 
 
 class Replicas:
-    """Deals jobs out to the replicas' schedulers, and gathers their batches. Often there is one."""
+    """Deals tasks to the replicas' schedulers, and gathers their batches. Often there is one."""
 
     def __init__(self, schedulers: list[Scheduler]) -> None:
         self.schedulers = schedulers
@@ -18,8 +18,8 @@ class Replicas:
         return min(scheduler.num_waiting for scheduler in self.schedulers)
 
     @property
-    def num_jobs(self) -> int:
-        return sum(scheduler.num_jobs for scheduler in self.schedulers)
+    def num_tasks(self) -> int:
+        return sum(scheduler.num_tasks for scheduler in self.schedulers)
 
     @property
     def preemptions(self) -> int:
@@ -29,17 +29,17 @@ class Replicas:
     def prefix_cache_hit_tokens(self) -> int:
         return sum(scheduler.prefix_cache_hit_tokens for scheduler in self.schedulers)
 
-    def add(self, job: Job) -> None:
-        min(self.schedulers, key=lambda each: (each.num_waiting, each.num_jobs)).add(job)
+    def add(self, task: Task) -> None:
+        min(self.schedulers, key=lambda each: (each.num_waiting, each.num_tasks)).add(task)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, task: Task) -> None:
         for scheduler in self.schedulers:
-            scheduler.remove(job)
+            scheduler.remove(task)
 
     def schedule(self) -> list[ModelForwardBatch]:
         """The next step's batch for each replica, or no batches if none has anything to do."""
         batches = [scheduler.schedule() for scheduler in self.schedulers]
         return [batch or ModelForwardBatch() for batch in batches] if any(batches) else []
 
-    def update(self, output: ModelRunnerOutput) -> list[Job]:
-        return [job for scheduler in self.schedulers for job in scheduler.update(output)]
+    def update(self, output: ModelRunnerOutput) -> list[Task]:
+        return [task for scheduler in self.schedulers for task in scheduler.update(output)]

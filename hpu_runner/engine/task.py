@@ -1,4 +1,4 @@
-"""What the scheduler schedules: a job, and the sequences of tokens that it runs."""
+"""What the scheduler schedules: a task, and the sequences of tokens that it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 class TokenRun:
     """One row of the runner: a request, or one of its beams."""
 
-    job: Job
+    task: Task
     tokens: list[int]  # the prompt, then the output that has been read
     max_len: int  # the runner has no more to do once there are this many
     # The rest is the scheduler's.
@@ -30,7 +30,7 @@ class TokenRun:
         )
 
 
-class Job:
+class Task:
     """One request of a user. Its runs are admitted and preempted together."""
 
     def __init__(self, request: Request, max_len: int, width: int = 1) -> None:
@@ -45,7 +45,7 @@ class Job:
     ) -> list[TokenRun] | None:
         """Take a run's part of a step's output.
 
-        Returns the runs that replace the job's present ones (none ends the job), or None.
+        Returns the runs that replace the task's present ones (none ends the task), or None.
         """
         raise NotImplementedError
 
@@ -54,4 +54,4 @@ class Job:
         return len(run.tokens) - 1
 
     def resume(self, computed: int) -> None:
-        """Called on admission, also after a preemption: the job goes on from this position."""
+        """Called on admission, also after a preemption: the task goes on from this position."""
