@@ -9,14 +9,14 @@ from hpu_runner.forward_meta.meta import ForwardMeta
 
 
 class Model(paddle.nn.Layer):
-    """Wires a back end's ops together, and does no arithmetic of its own."""
+    """A back end's ops, wired together. It does no arithmetic of its own."""
 
     def forward(self, ids_remove_padding: Tensor, forward_meta: ForwardMeta) -> Tensor:
-        """[T] int32 -> [T, hidden], after the last norm."""
+        """The hidden states after the last norm: [T] int32 -> [T, hidden]."""
         raise NotImplementedError
 
     def compute_logits(self, rows: Tensor) -> Tensor:
-        """[R, hidden] -> [R, vocab_size] float32. For the job "generate"."""
+        """The logits, for the job "generate": [R, hidden] -> [R, vocab_size] float32."""
         raise NotImplementedError
 
     def encode(self, ids_remove_padding: Tensor, forward_meta: ForwardMeta) -> Tensor:
@@ -24,5 +24,5 @@ class Model(paddle.nn.Layer):
         raise NotImplementedError
 
     def finish_pooled(self, rows: Tensor) -> Tensor:
-        """[R, hidden] -> embeddings [R, hidden] or scores [R, 1]. For the pooling jobs."""
+        """A pooling job's results: [R, hidden] -> embeddings [R, hidden] or scores [R, 1]."""
         return rows

@@ -20,6 +20,8 @@ class Pooling:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model's job, sizes and special tokens."""
+
     architecture: str  # as config.json names it
     job: Job
     vocab_size: int

@@ -77,7 +77,7 @@ class SpecialTokens(Fields):
 
 
 class ModelConfig(SpecialTokens):
-    """Defaults are those of transformers."""
+    """The keys of config.json that every architecture reads. Defaults are those of transformers."""
 
     architectures: tuple[str, ...] = ()
     vocab_size: Size

@@ -19,7 +19,7 @@ class Heads:
 
 
 def split_heads(heads: int, kv_heads: int, head_dim: int, group: Group) -> Heads:
-    """With fewer KV heads than ranks, the ranks whose queries read one each hold a copy of it."""
+    """This rank's heads. With fewer KV heads than ranks, each rank that reads one has a copy."""
     if heads % group.size or (kv_heads % group.size and group.size % kv_heads):
         sizes = [
             str(size)
@@ -48,6 +48,6 @@ def split_evenly(total: int, what: str, group: Group) -> slice:
 
 
 def split_vocabulary(vocab_size: int, group: Group) -> slice:
-    """Runs of one length, so the last ones may reach past the vocabulary."""
+    """This rank's tokens. Runs are of one length, so the last may reach past the vocabulary."""
     rows = -(-vocab_size // group.size)
     return slice(group.rank * rows, (group.rank + 1) * rows)

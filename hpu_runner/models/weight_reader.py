@@ -21,7 +21,10 @@ _COMPARED_AT_ONCE = 2**21
 
 
 class WeightReader:
-    """With `headers_only`, arrays have the right shapes and no data, and no file is touched."""
+    """One rank's reader of a checkpoint's tensors.
+
+    With `headers_only`, arrays have the right shapes and no data, and no file is touched.
+    """
 
     def __init__(
         self, folder: Path, tensors: Mapping[str, Stored], group: Group, *, headers_only: bool

@@ -50,7 +50,7 @@ class Embedding(Protocol):
     """The op that looks tokens up."""
 
     def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
-        """[T] int32 -> [T, H]"""
+        """The tokens' embeddings: [T] int32 -> [T, H]."""
 
     def tied_head(self) -> RowOp:
         """`Backend.head` over this op's own token table, without a second copy of it."""
@@ -60,7 +60,7 @@ class AddNorm(Protocol):
     """The op that adds to the residual and norms the sum."""
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, /) -> tuple[Tensor, Tensor]:
-        """[T, H] each -> (norm(x + residual), x + residual)"""
+        """The norm of x + residual, and that sum: [T, H] each."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class OpMaker(ABC):
 
     @abstractmethod
     def all_reduce(self, group: Group) -> RowOp:
-        """[T, H] -> the sum over `group`. The one op that may overwrite its input."""
+        """The sum of [T, H] over `group`. It is the one op that may overwrite its input."""
 
     @abstractmethod
     def across_ranks(self, op: RowOp, data: Group, world: Group) -> RowOp:
@@ -167,7 +167,7 @@ class OpMaker(ABC):
 
     @abstractmethod
     def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
-        """[R, V on this rank] float32 -> [R, vocab_size]: side by side, less the padding."""
+        """All ranks' logits, less the padding: [R, V on this rank] float32 -> [R, vocab_size]."""
 
 
 class Backend(OpMaker):

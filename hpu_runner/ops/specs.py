@@ -37,7 +37,7 @@ class Projection:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """(out, in)"""
+        """The number of outputs, and of inputs."""
         return self.format.shape(self.weight)
 
     def widened(self) -> Weights:

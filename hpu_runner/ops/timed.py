@@ -98,6 +98,8 @@ class _TimedBackend:
 
 @dataclass(frozen=True)
 class _Embedding:
+    """A timed embedding, whose tied head is timed too."""
+
     embed: PassOp
     make_head: Callable[[], RowOp]
 

@@ -86,7 +86,7 @@ def test_experts(make, rng, first, count, normalize):
 
 
 @pytest.mark.parametrize("width", ["bfloat16", "int8"])
-def test_experts_give_the_same_bits_in_any_company(make, rng, width):
+def test_experts_give_the_same_bits_in_any_batch(make, rng, width):
     backend, x = make(width), normal(rng, 40, 21)
     op = backend.experts(experts_spec(rng, 0, 7, True))
     alone = np.concatenate([run(backend, op, row[None]) for row in x])

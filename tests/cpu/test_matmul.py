@@ -25,7 +25,7 @@ def test_products_of_any_size(make, rng, width):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
-def test_a_row_has_the_same_bits_in_any_company(make, rng, width):
+def test_a_row_has_the_same_bits_in_any_batch(make, rng, width):
     spec, x = projection(rng, 421, 1100, bias=True), normal(rng, 300, 1100)
     single = make(width, threads=1)
     head = single.head(spec)

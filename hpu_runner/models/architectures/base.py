@@ -76,7 +76,7 @@ class DecoderOnly(Architecture[Config]):
 
     @abstractmethod
     def head(self) -> Projection | None:
-        """None ties it to the embedding."""
+        """The projection to logits, or None where it is tied to the embedding."""
 
     def read_all(self) -> None:
         self.embedding()

@@ -103,7 +103,7 @@ class Bert(Architecture[BertConfig]):
         return replace(info, job="embed", pooling=pooling)
 
     def cache_layout(self) -> CacheLayout:
-        """Nothing is kept between steps, so all layers take turns with one."""
+        """One cache layer, which all layers take in turn, as nothing is kept between steps."""
         return CacheLayout.uniform(1, self.config.num_attention_heads, self.config.head_size)
 
     def read_all(self) -> None:

@@ -104,7 +104,7 @@ class CrossBlock:
 
 
 class T5(Architecture[T5Config]):
-    """A decoder layer's cache holds the source's keys and values, then the target's."""
+    """T5. A decoder layer's cache holds the source's keys and values, then the target's."""
 
     names = ("T5ForConditionalGeneration", "T5WithLMHeadModel")
     config_type = T5Config
@@ -250,7 +250,7 @@ class T5(Architecture[T5Config]):
         return self.position_bias("decoder")
 
     def position_bias(self, stack: str) -> Weights:
-        """[heads, 2 * reach + 1]. A stack's first layer holds it for all."""
+        """The bias by distance, [heads, 2 * reach + 1]. A stack's first layer holds it for all."""
         count = self.config.relative_attention_num_buckets
         reach = self.config.relative_attention_max_distance
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"

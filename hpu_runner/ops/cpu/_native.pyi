@@ -45,7 +45,7 @@ class KvCache:
 class Op: ...
 
 class Linear(Op):
-    """`weights` are stacked, or with `gated`, are (gate, up). bfloat16 comes as uint16."""
+    """A projection. `weights` are stacked, or with `gated`, (gate, up). bfloat16 is uint16."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class Pass:
     def __init__(self, meta: ForwardMeta, group: int, block_size: int, /) -> None: ...
 
 class Program:
-    """Instructions are (op, inputs, outputs), with operands numbered as `run`'s buffers are."""
+    """Ops in order, as (op, inputs, outputs), with operands numbered as `run`'s buffers are."""
 
     def __init__(
         self, machine: Machine, instructions: Sequence[tuple[Op, Sequence[int], Sequence[int]]], /

@@ -21,6 +21,8 @@ _IN_PLACE = (_native.Add, _native.AddNorm, _native.Attention, _native.Mlp)
 
 
 class Captured:
+    """A model's forward that records its ops at the first call, and replays them from then on."""
+
     def __init__(self, launcher: Launcher, forward: PassOp) -> None:
         self._launcher, self._forward = launcher, forward
         self._segments: list[Segment] = []

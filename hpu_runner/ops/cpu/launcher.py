@@ -46,7 +46,7 @@ class Launcher:
         meta: ForwardMeta | None = None,
         ids: Tensor | None = None,
     ) -> list[Tensor]:
-        """Returns an output for each of `shapes`."""
+        """Run or record `op`, which has an output for each of `shapes`."""
         if self.tape is not None:
             values = [Value(*shape) for shape in shapes]
             self.tape.append(Instruction(op, cast("list[Value]", list(inputs)), values))

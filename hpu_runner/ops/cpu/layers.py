@@ -58,6 +58,8 @@ class Head(Layer):
 
 @dataclass
 class Embedding:
+    """The embedding, whose packed token table a tied head shares."""
+
     launcher: Launcher
     op: _native.Embedding
     tokens: _native.Linear
@@ -72,6 +74,8 @@ class Embedding:
 
 @dataclass
 class AddNorm:
+    """A norm, which first adds the residual if there is one."""
+
     launcher: Launcher
     op: _native.AddNorm
 
@@ -85,6 +89,8 @@ class AddNorm:
 
 @dataclass
 class WriteCache:
+    """The op that caches keys and values."""
+
     launcher: Launcher
     op: _native.WriteCache
 
@@ -94,6 +100,8 @@ class WriteCache:
 
 @dataclass
 class Attend:
+    """The contract's `attend`, as two native ops: write the cache, then read it."""
+
     write: WriteOp
     read: Layer
 

@@ -7,6 +7,7 @@ import importlib.util
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops.hpu.options import check_options
 
 _DEVICE_TYPE = "intel_hpu"
 _PACKAGE = "paddle_custom_device"
@@ -24,19 +25,6 @@ _FUSED_OPS = (
     "fused_mlp_bf16",
     "fused_gate_moe",
 )
-
-
-def check_options(options: BackendOptions) -> None:
-    if options.dtype != "bfloat16":
-        raise ConfigError(
-            f"a Gaudi cannot run {options.dtype}: the vendor's fused attention and MLP ops take "
-            "bfloat16 alone. Use --dtype bfloat16, or --backend cpu"
-        )
-    if options.quantization:
-        raise ConfigError(
-            f"a Gaudi cannot run {options.quantization}: the vendor's fused ops have no integer "
-            "matmul. Leave out --quantization, or use --backend cpu"
-        )
 
 
 def create(options: BackendOptions) -> Backend:

@@ -27,7 +27,7 @@ from hpu_runner.ops.contract import (
     WriteOp,
 )
 from hpu_runner.ops.groups import Group
-from hpu_runner.ops.hpu import check_options, collectives, layers
+from hpu_runner.ops.hpu import collectives, layers
 from hpu_runner.ops.hpu.activations import activate
 from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache, without_nan
 from hpu_runner.ops.hpu.attention import FusedAttention
@@ -35,12 +35,15 @@ from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.hpu.memory import GAUDI2_MEMORY, WORKSPACE_SHARE, StepMemory
+from hpu_runner.ops.hpu.options import check_options
 from hpu_runner.ops.hpu.qkv import rotary_table
 from hpu_runner.ops.hpu.rows import Gather, Pool
 from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
 
 
 class _ReadsInputs(Protocol):
+    """An op that needs inputs in the step's upload. Ops of one `kind` need the same."""
+
     @property
     def kind(self) -> Hashable: ...
 
@@ -199,7 +202,7 @@ class HpuBackend(ComposingBackend):
                 else Pool(packet, output.rows, output.lengths, most_rows),
                 self._sampling(packet, output),
             )
-        copies = self._cache.plan_copies(packet, step.block_copies)
+        copies = self._cache.request_copies(packet, step.block_copies)
 
         packet.send(blocking=not overlapped)
 

@@ -18,7 +18,7 @@ _COPIES_AT_ONCE = 8
 
 
 class Layer(NamedTuple):
-    """Views of one tensor [2, P, Z, Nk, D], so that one launch moves both keys and values."""
+    """One page of every block: views of [2, P, Z, Nk, D], so a launch moves keys and values."""
 
     keys: Tensor  # [P, Z, Nk, D]
     values: Tensor  # [P, Z, Nk, D]
@@ -42,7 +42,7 @@ class Cache:
         count, head = num_blocks + 1, [group.num_kv_heads, group.key_dim]
         try:
             for _ in range(layout.num_pages):
-                # Zeros, since the decode op would spread a NaN in a masked slot to every row.
+                # Zeros, since the decode op would spread a NaN in a masked key to every row.
                 blocks = paddle.full(
                     [2 * count, self.block_size, *head], 0.0, "bfloat16", device=self.device.place
                 )
@@ -55,25 +55,25 @@ class Cache:
             ) from error
 
     def block_index(self, blocks: Ints) -> Ints:
-        """[n] -> [2 * n] rows of `Layer.blocks`: the keys, then the values."""
+        """The rows of `Layer.blocks` for n blocks: [2 * n], the keys and then the values."""
         return np.concatenate([blocks, blocks + (self.pad_block + 1)])
 
     def slot_index(self, slots: Ints) -> Ints:
-        """[n] -> [2 * n] rows of `Layer.slots`."""
+        """The rows of `Layer.slots` for n cache slots: [2 * n]."""
         return np.concatenate([slots, slots + (self.pad_block + 1) * self.block_size])
 
     def write(self, layer: int, index: Tensor, keys_values: Tensor) -> None:
-        """`keys_values` holds [2, n, Nk, D], in any shape."""
+        """Cache `keys_values`, which holds [2, n, Nk, D] in any shape."""
         slots = self.layers[layer].slots
         self.device.vendor.index_copy_(slots, index, keys_values.reshape([-1, *slots.shape[1:]]), 0)
 
     def read(self, layer: int, index: Tensor) -> Tensor:
-        """-> [2, 1, n * Z, Nk, D]"""
+        """The keys and values of n blocks: [2, 1, n * Z, Nk, D]"""
         blocks = paddle.index_select(self.layers[layer].blocks, index, axis=0)
         return blocks.reshape([2, 1, -1, *blocks.shape[2:]])
 
-    def plan_copies(self, packet: Packet, copies: Ints) -> list[tuple[Field, Field]]:
-        """(from, to) in pieces of one size, which copies of the pad block to itself fill up."""
+    def request_copies(self, packet: Packet, copies: Ints) -> list[tuple[Field, Field]]:
+        """Add block copies to the packet, in pieces of one size that the pad block fills up."""
         if not len(copies):
             return []
         spare = np.full((-len(copies) % _COPIES_AT_ONCE, 2), self.pad_block, np.int32)

@@ -32,6 +32,8 @@ def bfloat16(values: Array) -> NDArray[np.uint16]:
 
 
 class Device:
+    """One card, and the vendor's fused ops that run on it."""
+
     def __init__(self, place: paddle.CustomPlace, vendor: Any) -> None:
         self.place, self.vendor = place, vendor
         self._in_flight: Tensor | None = None  # the host's side of a non-blocking upload
@@ -54,7 +56,7 @@ class Device:
         return self.put(bfloat16(values))
 
     def fetch(self, x: Tensor) -> Floats:
-        """Waits for all that was launched, as every copy to the host does."""
+        """Copy x to the host. That waits for all that was launched."""
         values: Array = x.numpy()
         self._in_flight = None
         if values.dtype == np.uint16:
@@ -67,7 +69,7 @@ class Device:
         self._in_flight = None
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
-        """Uploaded at its first use, which warmup sees to."""
+        """A tensor that is uploaded at its first use, which warmup sees to."""
         if key not in self._constants:
             self._constants[key] = self.put(make())
         return self._constants[key]
@@ -83,7 +85,7 @@ class Device:
         return self.constant(("number", value, dtype, rank), make)
 
     def arange(self, count: int, step: int = 1) -> Tensor:
-        """[count] int32"""
+        """Multiples of `step` from 0: [count] int32."""
         return self.constant(
             ("arange", count, step), lambda: np.arange(count, dtype=np.int32) * step
         )
@@ -108,7 +110,7 @@ class Device:
         return new
 
     def is_finite(self, x: Tensor) -> Tensor:
-        """For a normed [T, H], which may hold NaN but never -inf."""
+        """Which values of a normed [T, H] are finite. It may hold NaN but never -inf."""
         return paddle.less_than(x, self.number(math.inf, "bfloat16"))
 
 

@@ -1,6 +1,6 @@
 """A pass's metadata, in the forms that the vendor's attention ops take.
 
-The host sends one small number for each (query, block): how many of the block's slots are open.
+The host sends one small number for each (query, block): how many of its cache slots are open.
 The card expands those into masks by looking them up in a staircase of 0 and -inf.
 
 n: tokens in a part. W: blocks in a strip. Z: block size. K = W * Z.
@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 
 class Opening(NamedTuple):
-    """In each of some blocks, the slots from `first` up to `end` are open."""
+    """A short mask: in each of some blocks, the cache slots from `first` up to `end` are open."""
 
     first: Field | None  # None is all zeros
     end: Field
@@ -113,7 +113,7 @@ class PartInputs:
             self._picks = [packet.ints(pick) for pick in picks]
 
     def once(self, key: Hashable, make: Callable[[], _T]) -> _T:
-        """What the first layer makes, the others reuse."""
+        """A value that the first layer makes, and the others reuse."""
         if key not in self._memo:
             self._memo[key] = make()
         return cast("_T", self._memo[key])
@@ -126,7 +126,7 @@ class PartInputs:
         return result
 
     def bias(self, opening: Opening) -> Tensor:
-        """-> [blocks, Z] bfloat16: 0 for an open slot, else -inf."""
+        """The mask, [blocks, Z] bfloat16: 0 for an open cache slot, else -inf."""
         device, size = self._packet.device, self._cache.block_size
         below = device.constant("open below", lambda: _staircase(size, np.less))
         bias = paddle.index_select(below, opening.end.tensor)
@@ -183,11 +183,11 @@ class PartInputs:
         real = np.repeat(per_row, self._part.token_counts)
         return np.concatenate([real, np.zeros(self.size - len(real), np.int32)])
 
-    # For the decode op. A row at position L is rotated by L, written at L, and sees L + 1 slots.
+    # For the decode op. A row at position L is rotated by L, written at L, and sees L + 1 keys.
 
     @functools.cached_property
     def write_at(self) -> tuple[Field, Field]:
-        """[n] each: the block, and the slot in it."""
+        """Where each row is cached, [n] each: the block, and the offset in it."""
         blocks, offsets = np.divmod(self._slots, self._cache.block_size)
         return self._packet.ints(blocks), self._packet.ints(offsets)
 
@@ -213,7 +213,7 @@ class PartInputs:
         )
         lengths = edges[1:] - edges[:-1]
         runs = np.empty((2, len(lengths)), np.int32)
-        # Padding keeps its first slot open: a closed block gives NaN, which reaches every row.
+        # Padding keeps its first key open: a closed block gives NaN, which reaches every row.
         runs[0, ::2], runs[1, ::2] = self.size, 1
         runs[0, 1::2], runs[1, 1::2] = np.arange(len(starts)), size
         groups, end = runs.repeat(lengths, axis=1)
@@ -228,7 +228,7 @@ class PartInputs:
         ]
 
     def mapping(self, strip: BlockStrip) -> Tensor:
-        """-> [W, n] bfloat16: `groups` as one-hot rows, all zero for padding."""
+        """The strip's `groups` as one-hot rows, all zero for padding: [W, n] bfloat16."""
         rows = self._packet.device.constant(
             ("one-hot", self.size), lambda: bfloat16(np.eye(self.size + 1, self.size))
         )
@@ -236,6 +236,6 @@ class PartInputs:
 
 
 def _staircase(size: int, is_open: np.ufunc) -> Array:
-    """[Z + 1, Z]: row r opens each slot s for which `is_open(s, r)`."""
+    """A table of masks, [Z + 1, Z]: row r opens each offset s for which `is_open(s, r)`."""
     opened = is_open(np.arange(size), np.arange(size + 1)[:, None])
     return bfloat16(np.where(opened, np.float32(0), np.float32(-np.inf)))

@@ -26,6 +26,8 @@ _EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
 
 
 class Linear:
+    """A projection, as a matmul and an add."""
+
     def __init__(self, device: Device, spec: Projection) -> None:
         self.weight = device.weight(spec.widened().T)  # [in, out]
         self._bias = None if spec.bias is None else device.weight(spec.bias[None])
@@ -34,11 +36,13 @@ class Linear:
         return self.add_bias(paddle.matmul(x, self.weight))
 
     def add_bias(self, y: Tensor) -> Tensor:
-        """For after a fused op, which takes the weight and has no place for a bias."""
+        """Add the bias alone, after a fused op that took the weight and has no place for it."""
         return y if self._bias is None else paddle.add(y, self._bias)
 
 
 class Embedding:
+    """The token table, and any tables of positions and token types."""
+
     def __init__(self, device: Device, spec: EmbeddingSpec) -> None:
         self._device, self._count = device, len(spec.tokens)
         # The last row is zeros, for the ids of other ranks.
@@ -80,7 +84,7 @@ def head(device: Device, spec: Projection) -> RowOp:
 
 
 class Norm:
-    """The plugin has no LayerNorm, which is the RMS norm of what is left without the mean."""
+    """A norm. The plugin has no LayerNorm, so that is the RMS norm of x less its mean."""
 
     def __init__(self, device: Device, spec: NormSpec) -> None:
         def put(values: Array) -> Tensor:
@@ -187,7 +191,7 @@ class FusedExperts:
 
 
 def _gate_up(spec: MlpSpec, width: int) -> Array:
-    """[H, 2 * width], the gate first. Columns of zeros add nothing to the MLP's result."""
+    """The gate and up weights side by side: [H, 2 * width]. Columns of zeros add nothing."""
     assert spec.gate
     real, hidden = spec.up.shape
     packed = np.zeros((hidden, 2, width), np.uint16, like=spec.up.weight)

@@ -20,7 +20,7 @@ WORKSPACE_SHARE = 1 / 128
 
 @dataclass
 class StepMemory:
-    """Each figure is the most bytes that any op made so far needs at once."""
+    """A step's memory. Each figure is the most bytes that any op made so far needs at once."""
 
     limits: Limits
     activations: int = 0
@@ -42,7 +42,7 @@ class StepMemory:
         self.logits = max(self.logits, self.limits.max_output_rows * size * 4 * 8)
 
     def note_attention(self, spec: AttendSpec, *, fused: bool) -> None:
-        """`fused`: the vendor's op has the scores, unless there is a position bias."""
+        """Count an attention op. If `fused`, it holds no scores unless it has a position bias."""
         plain = not fused or spec.position_bias is not None
         limits = self.limits
         tokens, rows = limits.max_num_batched_tokens, most_decode_rows(limits)

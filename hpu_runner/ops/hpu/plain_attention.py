@@ -22,7 +22,7 @@ def plain_attention(
     part: PartInputs,
     scale: float,
 ) -> Tensor:
-    """-> [n, Nq * D]"""
+    """One part's attention over one strip of keys: [n, Nq * D]."""
     _, count, heads, size = queries.shape
     _, _, length, kv_heads, _ = keys_values.shape
     bias = part.once((id(table), id(mask)), lambda: _bias(device, table, mask, part, length))

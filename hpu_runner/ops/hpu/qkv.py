@@ -65,7 +65,7 @@ class PackedQkv:
 
 
 def rotary_table(rotary: Rotary | None, positions: int, head_dim: int) -> Array:
-    """[2, positions, D]: cos, then sin. With no rotary embedding, a rotation by zero."""
+    """The fused ops' table, [2, positions, D]: cos, then sin. None is a rotation by zero."""
     if rotary is None:
         return bfloat16(np.tile(np.array([1, 0], np.float32)[:, None, None], (positions, head_dim)))
     return np.tile(bfloat16(np.stack([rotary.cos, rotary.sin])), 2)

@@ -63,6 +63,8 @@ def rotate(rotary: Rotary, x: Tensor, meta: ForwardMeta) -> Tensor:
 
 
 class Attend:
+    """The contract's `attend`, with each row's scores held whole."""
+
     def __init__(self, spec: AttendSpec, cache: Cache) -> None:
         self.bias = None if spec.position_bias is None else spec.position_bias.astype(np.float32)
         self.cache, self.layer, self.group = cache, spec.cache_layer, spec.cache_group

@@ -49,6 +49,8 @@ def _matrix(weights: Weights, dtype: Dtype) -> Tensor:
 
 
 class Linear:
+    """A projection."""
+
     def __init__(self, spec: Projection, dtype: Dtype) -> None:
         self.weight = _matrix(spec.widened(), dtype)
         self.bias = None if spec.bias is None else floats(spec.bias)
@@ -59,6 +61,8 @@ class Linear:
 
 
 class Embedding:
+    """The token table, and any tables of positions and token types."""
+
     def __init__(self, spec: EmbeddingSpec, dtype: Dtype) -> None:
         self.tokens = Linear(Projection(spec.tokens), dtype)
         self.first_token = spec.first_token
@@ -81,6 +85,8 @@ class Embedding:
 
 
 class Norm:
+    """An RMS norm or a LayerNorm, which first adds the residual if there is one."""
+
     def __init__(self, spec: NormSpec) -> None:
         self.weight = floats(spec.weight)
         self.bias = None if spec.bias is None else floats(spec.bias)
@@ -99,6 +105,8 @@ def head_norm(spec: NormSpec) -> RowOp:
 
 
 class Route:
+    """The router."""
+
     def __init__(self, spec: RouteSpec) -> None:
         self.router = Linear(Projection(spec.router), "float32")
         self.bias = 0.0 if spec.routing_bias is None else spec.routing_bias.astype(np.float32)
