@@ -132,6 +132,7 @@ class ModelRunner:
         from hpu_runner.models.loader import load_model  # imports Paddle
 
         weights = self._checkpoint.weight_count(self._ranks)
+        sizing.check_cache_served(self._cache_layout, self.backend)
         sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
         self._model = load_model(self._checkpoint, self._ops, self._ranks)
 

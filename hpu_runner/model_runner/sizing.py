@@ -6,6 +6,9 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.models.info import ModelInfo
+from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
 
 _DEFAULT_MAX_MODEL_LEN = 8192
@@ -53,11 +56,19 @@ def _size(count: int) -> str:
 
 
 def check_weights_fit(config: RunnerConfig, weights: int, free: int) -> None:
-    needed = weights * (1 if config.quantization else 4 if config.dtype == "float32" else 2)
+    needed = count_bytes(weights, config.quantization or config.dtype)
     if needed > free:
         raise ConfigError(
             f"the weights need {_size(needed)}, and these limits leave {_size(max(free, 0))}: "
             "use a narrower dtype, quantization, more ranks, or a lower max_num_batched_tokens"
+        )
+
+
+def check_cache_served(layout: CacheLayout, backend: Backend) -> None:
+    backend.block_bytes(layout)  # which refuses a layout that the back end cannot serve
+    if len(layout.groups) > 1:
+        raise ConfigError(
+            f"the model has {len(layout.groups)} cache groups, and a request has one block table"
         )
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from hpu_runner import ModelRunner, RunnerConfig
 from hpu_runner.errors import ConfigError
+from hpu_runner.models.architectures.llama import Llama
 from hpu_runner.ops import registry
 from hpu_runner.ops.cache_layout import CacheGroup, CacheLayout
 from hpu_runner.ops.contract import BackendOptions
@@ -82,3 +84,14 @@ def test_what_a_back_end_cannot_serve_is_refused_by_name(name, group, reason):
         backend.block_bytes(layout)
     with pytest.raises(ConfigError, match=reason):
         backend.allocate_cache(layout, 4)
+
+
+@pytest.mark.parametrize(
+    ("groups", "reason"),
+    [((FIRST, SECOND), "2 cache groups"), ((replace(FIRST, window=16),), "a sliding window")],
+)
+def test_the_runner_refuses_a_layout_before_it_loads(checkpoint, monkeypatch, groups, reason):
+    monkeypatch.setattr(Llama, "cache_layout", lambda _: CacheLayout(groups))
+    monkeypatch.setattr(Llama, "build", None)
+    with pytest.raises(ConfigError, match=reason):
+        ModelRunner.from_config(RunnerConfig(model=str(checkpoint("llama")), backend="cpu"))
