@@ -21,8 +21,11 @@ from paddle.base import core
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.ops.groups import Group, Ranks, free_port
 from hpu_runner.ops.mesh import Mesh
+from hpu_runner.ops.sim.card import Card
+from hpu_runner.ops.sim.plugin import DEVICE_TYPE as SIM_DEVICE_TYPE
 
 _STORE_SECONDS = 300
+_SIM_VARIABLE = "HPU_RUNNER_SIM_PROCESS_GROUP"
 _card_groups = itertools.count(1_000_000)  # a host engine numbers its own groups from 0
 
 
@@ -30,10 +33,18 @@ def connect_groups(layout: Ranks, mesh: Mesh, backend: str) -> Ranks:
     """`layout`, with collectives that reach the other ranks."""
     size, stride = layout.world.size, layout.tensor.size
     first = layout.data.rank * stride
-    make = _CardGroup if backend == "hpu" else HostGroup
 
     def joined(members: range) -> Group:
-        return make(mesh, members) if len(members) > 1 else Group()
+        if len(members) == 1:
+            return Group()
+        if backend == "hpu":
+            return _CardGroup(mesh, members, "intel_hpu")
+        if backend != "sim":
+            return HostGroup(mesh, members)
+        # Only on request, since Paddle's group listens on all interfaces until the process ends.
+        if os.environ.get(_SIM_VARIABLE) == "1":
+            return _CardGroup(mesh, members, SIM_DEVICE_TYPE)
+        return _SimGroup(mesh, members)
 
     world = joined(range(size))
     return replace(
@@ -82,12 +93,25 @@ class HostGroup(Group):
         return [np.frombuffer(part, mine.dtype).reshape(mine.shape) for part in parts]
 
 
+class _SimGroup(HostGroup):
+    """A group of simulated cards, whose collectives are priced as those of `_CardGroup` are."""
+
+    def all_reduce(self, x: Tensor) -> None:
+        Card.in_use.collective("all_reduce", _memory_of(x).nbytes, self.size)
+        super().all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        Card.in_use.collective("all_gather", _memory_of(x).nbytes, self.size)
+        return super().all_gather(x)
+
+
 class _CardGroup(HostGroup):
     """A group of Gaudis. It is made directly, because `init_parallel_env` would change the default
     device and the default group of the engine that embeds the runner.
     """
 
-    def __init__(self, mesh: Mesh, members: range) -> None:
+    def __init__(self, mesh: Mesh, members: range, device_type: str) -> None:
         super().__init__(mesh, members)
         os.environ["PADDLE_TRAINER_ID"] = str(mesh.rank)  # Paddle's process groups read it
         # Paddle never frees a group's number, so it must be new to every member.
@@ -100,23 +124,24 @@ class _CardGroup(HostGroup):
             # it from waiting for the others.
             store = core.TCPStore("127.0.0.1", port, self.rank == 0, 0, _STORE_SECONDS)
             self._cards = core.ProcessGroupCustom.create(
-                store, "intel_hpu", self.rank, self.size, number
+                store, device_type, self.rank, self.size, number
             )
         except (RuntimeError, OSError, ValueError) as error:
             mesh.fail(_first_words(error))
 
     def all_reduce(self, x: Tensor) -> None:
-        self._run(self._cards.all_reduce, x, core.ReduceOp.SUM)
+        self._run(self._cards.all_reduce_on_calc_stream, x, core.ReduceOp.SUM)
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = _room_for(self.size, x)
-        self._run(self._cards.all_gather_into_tensor, gathered, x)
+        self._run(self._cards.all_gather_into_tensor_on_calc_stream, gathered, x)
         return gathered
 
     def _run(self, collective: Callable[..., Any], *arguments: object) -> None:
+        """On the compute stream. On another, Paddle would ask after an event, and since the
+        plugin cannot answer, stop the host until the card had caught up."""
         try:
-            # This orders the compute stream after the collective, and the host goes on.
-            collective(*arguments, False).wait()
+            collective(*arguments)
         except (RuntimeError, OSError, ValueError) as error:
             self._mesh.fail(_first_words(error))
 

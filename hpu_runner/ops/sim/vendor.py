@@ -96,7 +96,7 @@ def _signature(positional: Sequence[Any], named: dict[str, Any]) -> Hashable:
             parts.append(value)
         elif value.is_contiguous():
             parts += value.shape
-            parts.append(value.dtype.value)  # Paddle's own dtypes are slow to hash
+            parts.append(id(value.dtype))  # each exists once, and is slow to hash
         else:
             return None
     return tuple(parts)
