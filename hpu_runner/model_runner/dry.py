@@ -57,6 +57,7 @@ class DryRunner(ModelRunner):
         super().close()
         gc.collect()
         paddle.device.empty_cache()  # or Paddle would keep the card full
+        Card()  # whatever the process asks of the device next is computed
 
     def _create_backend(self, options: BackendOptions) -> Backend:
         from hpu_runner.ops.sim.backend import SimBackend

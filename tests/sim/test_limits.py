@@ -39,8 +39,7 @@ def memory_stats():
 
 @pytest.fixture
 def dry():
-    yield Card(dry=True)
-    paddle.device.empty_cache()
+    return Card(dry=True)
 
 
 def test_a_mask_of_2_gib_gives_nan(dry):
