@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "runtime/fork.h"
 #include "runtime/memory.h"
 #include "runtime/support.h"
 #include "runtime/thread_pool.h"
@@ -26,6 +27,7 @@ struct Machine {
   const Kernels& kernels;
   ThreadPool pool;
   std::mutex busy;  // held by the one call from Python that may use all this
+  AfterFork unlock_in_child{[this] { abandon(busy); }};
   Arena weights;
   Scratch tiles;       // lives for one stage: the input of a product, or attention's summaries
   Scratch inner;       // what an op's first product yields

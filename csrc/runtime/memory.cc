@@ -1,6 +1,7 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <new>
@@ -20,6 +21,12 @@ namespace {
 constexpr Index kHugePage = 2 << 20;
 constexpr Index kArenaBytes = 64 << 20;
 constexpr Index kGap = 128;  // between allocations: keeps them aligned, and shows an overrun
+
+bool addresses_are_limited() {
+  rlimit all, data;
+  getrlimit(RLIMIT_AS, &all), getrlimit(RLIMIT_DATA, &data);
+  return all.rlim_cur != RLIM_INFINITY || data.rlim_cur != RLIM_INFINITY;
+}
 
 }  // namespace
 
@@ -45,7 +52,9 @@ std::shared_ptr<Byte> Arena::allocate(Index bytes) {
   const Index taken = ceil_div(bytes + kGap, kGap) * kGap;
   if (used_ + taken > capacity_) {
     // Many times the request, so that the half-used huge page at the end is a small share.
-    const Index capacity = std::max(taken, std::clamp(16 * taken, kArenaBytes, 16 * kArenaBytes));
+    // Under `ulimit -v` untouched pages count too, so few are taken to spare.
+    const Index ample = std::clamp(16 * taken, kArenaBytes, 16 * kArenaBytes);
+    const Index capacity = std::max(taken, addresses_are_limited() ? kArenaBytes : ample);
     pages_ = map_pages(capacity);
     used_ = 0, capacity_ = capacity;
   }

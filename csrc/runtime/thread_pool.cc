@@ -51,9 +51,7 @@ void ThreadPool::Signal::notify() {
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back(&ThreadPool::serve, this, thread);
-    }
+    start();
   } catch (...) {
     stop();
     throw;
@@ -61,6 +59,17 @@ ThreadPool::ThreadPool(int threads) : shares_(threads) {
 }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::start() {
+  for (int thread = int(workers_.size()) + 1; thread < size(); ++thread) {
+    workers_.emplace_back(&ThreadPool::serve, this, thread);
+  }
+}
+
+void ThreadPool::forget_workers() {
+  abandon(workers_), abandon(posted_), abandon(finished_);
+  for (Share& share : shares_) share.unclaimed = Range{};  // another thread may have had a job out
+}
 
 void ThreadPool::stop() {
   stopping_ = true;
@@ -70,6 +79,7 @@ void ThreadPool::stop() {
 
 void ThreadPool::share_out(Index tasks, const void* work, Call call) {
   if (tasks > UINT32_MAX) throw std::length_error("too many tasks for one job");
+  if (workers_.empty()) start();
   unfinished_.store(tasks, std::memory_order_relaxed);
   const auto boundary = [&](int thread) {
     return uint32_t((tasks * thread + size() - 1) / size());

@@ -9,11 +9,13 @@
 #include <vector>
 
 #include "kernels/kernels.h"
+#include "runtime/fork.h"
 
 namespace hpu_runner {
 
 // Each thread gets a run of neighbouring tasks, then takes from the far end of the others' runs.
 // A job ends when its tasks are done, so nobody waits for a thread that has claimed none.
+// A forked child starts workers of its own when it first needs them.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);  // the caller of `run` is one of them
@@ -64,13 +66,16 @@ class ThreadPool {
   void share_out(Index tasks, const void* work, Call call);
   void work_off(int thread);
   void serve(int thread);
+  void start();
   void stop();
+  void forget_workers();
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<Index> unfinished_{0};
   Signal posted_, finished_;
+  AfterFork in_child_{[this] { forget_workers(); }};
 };
 
 }  // namespace hpu_runner

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hpu_runner.cli.jsonl import Line
-from hpu_runner.cli.output import printable, warn, write, write_json
+from hpu_runner.cli.output import one_line, printable, warn, write, write_json
 
 if TYPE_CHECKING:
     from hpu_runner.engine.results import Delta, Result
@@ -19,6 +19,8 @@ _LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs
 
 @dataclass
 class Answer:
+    """A request line, and what has come of it so far."""
+
     line: Line
     unwritten: list[str] = field(default_factory=list)  # its text so far
     started: bool = False
@@ -39,6 +41,8 @@ class Answer:
 
 
 class AnswerWriter:
+    """The answers that are yet to be written, in input order."""
+
     def __init__(self, *, as_json: bool, headings: bool, on_end: Callable[[], object]) -> None:
         self.ended = self.failed = 0
         self._as_json, self._headings, self._on_end = as_json, headings, on_end
@@ -65,6 +69,13 @@ class AnswerWriter:
             self.ended += 1
             self.failed += answer.error is not None
             self._on_end()
+
+    def close(self) -> None:
+        """For a run that is cut short: write the finished answers that wait behind unfinished."""
+        if self._queue and self._queue[0].started and not self._queue[0].has_ended:
+            write("\n")
+        self._queue = deque(answer for answer in self._queue if answer.has_ended)
+        self.flush()
 
     def _write_text(self, answer: Answer) -> None:
         text, answer.unwritten = "".join(answer.unwritten), []
@@ -100,6 +111,5 @@ def _logprobs(result: Result) -> dict[str, Any]:
 
 def _heading(line: Line) -> str:
     asked = line.fields.get("prompt") or line.fields.get("messages", [{}])[-1].get("content") or ""
-    return (
-        f"[{line.id}] {textwrap.shorten(str(asked)[:200], 80, placeholder=' ...')}".strip() + "\n"
-    )
+    start = textwrap.shorten(str(asked)[:200], 80, placeholder=" ...")
+    return one_line(f"[{line.id}] {start}".strip()) + "\n"

@@ -10,6 +10,7 @@ import click
 
 from hpu_runner.cli.options import config_options, json_option
 from hpu_runner.cli.output import write, write_json
+from hpu_runner.cli.output_files import check_outputs, writing
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
@@ -36,7 +37,9 @@ def buckets(settings: dict[str, Any], save: Path | None, as_json: bool) -> None:
     limits, saved = _limits(settings), settings.get("bucket_plan")
     plan = BucketPlan.load(saved, limits) if saved else plan_buckets(limits, os.environ)
     if save:
-        plan.save(save)
+        check_outputs(save)
+        with writing(save):
+            plan.save(save)
     if as_json:
         write_json(plan.to_json() | {"buckets": plan.bucket_counts()})
     else:

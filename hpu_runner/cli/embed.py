@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from functools import partial
 from typing import Any
 
 import click
@@ -21,4 +20,4 @@ from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_optio
 def embed(file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]) -> None:
     """Turn texts into vectors, with an embedding model."""
     with engine_for("embed", make_config(settings)) as engine:
-        answer_texts(file, partial(engine.embed, truncate=truncate), "embedding", as_json)
+        answer_texts(file, engine, None, truncate=truncate, as_json=as_json)

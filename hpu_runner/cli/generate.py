@@ -17,9 +17,11 @@ from hpu_runner.cli.answers import Answer, AnswerWriter
 from hpu_runner.cli.jsonl import Line, read_jsonl
 from hpu_runner.cli.options import config_options, json_option, make_config, sampling_options
 from hpu_runner.cli.output import exit_if_failed
+from hpu_runner.cli.output_files import writing
 from hpu_runner.cli.progress import progress_bar
 from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
 from hpu_runner.cli.start import engine_for
+from hpu_runner.engine import interrupt
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -59,18 +61,18 @@ def generate(
     if bool(prompts) == (file is not None):
         raise click.UsageError("give either --prompt or --input")
     config, flags = make_config(settings), SamplingParams(**sampling)
-    if stats is not None:
-        stats.touch()  # fail now, not after the work
-    with engine_for("generate", config) as engine, progress_bar(file, len(prompts)) as bar:
+    with engine_for("generate", config, stats) as engine, progress_bar(file, len(prompts)) as bar:
         writer = AnswerWriter(as_json=as_json, headings=len(prompts) != 1, on_end=bar.update)
         lines: Iterable[Line | None] = (
             [Line(None, index, {"prompt": text}) for index, text in enumerate(prompts)]
             if file is None
             else read_jsonl(file, REQUEST_KEYS, may_wait=writer.is_idle)
         )
-        _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
+        with interrupt.held(), closing(writer):
+            _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
         if stats is not None:
-            stats.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
+            with writing(stats):
+                stats.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
     exit_if_failed(writer.failed, writer.ended)
 
 
@@ -97,7 +99,8 @@ def _answer(
                 prompt, own = to_request(line, flags, chat)
             except RequestError as error:
                 answer.error = error.reason
-                writer.flush()
+                with interrupt.held():
+                    writer.flush()
                 continue
             running[next(indices)] = answer
             params.append(own)

@@ -6,12 +6,24 @@ import importlib
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
 
 from hpu_runner import __version__
-from hpu_runner.cli.output import EXIT_FAILED, EXIT_USAGE, reserve_stdout, warn
+from hpu_runner.cli.output import (
+    EXIT_FAILED,
+    EXIT_USAGE,
+    WriteError,
+    fill_closed_streams,
+    flush_or_discard,
+    reserve_stdout,
+    warn,
+    write,
+)
+from hpu_runner.engine.interrupt import Stopper, stopping_on
 from hpu_runner.errors import DeviceError, RunnerError
 
 # Each is a click command of that name in cli/<name>.py, imported when it is needed.
@@ -29,24 +41,28 @@ class _Commands(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        fill_closed_streams()
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:  # from click's own help and usage messages
+            _fail(f"cannot write standard output: {error.strerror}", EXIT_FAILED)
+        finally:
+            flush_or_discard(sys.stdout)
+            flush_or_discard(sys.stderr)
+
     def invoke(self, ctx: click.Context) -> Any:
         reserve_stdout()
         os.environ.setdefault("GLOG_minloglevel", "1")  # or Paddle narrates each rank's connections
         try:
-            super().invoke(ctx)
-            sys.stdout.flush()
-        except KeyboardInterrupt:
-            _interrupted()
-        except ImportError as error:  # what Ctrl-C turns into while Paddle's extension loads
-            if not isinstance(error.__cause__, KeyboardInterrupt):
-                raise
-            _interrupted()
+            with _ending_on_signals():
+                super().invoke(ctx)
+                write("")
         except BrokenPipeError:
-            _discard_stdout()
             sys.exit(128 + signal.SIGPIPE)
         except MemoryError:
             _fail("out of memory", EXIT_FAILED)
-        except DeviceError as error:
+        except (DeviceError, WriteError) as error:
             _fail(str(error), EXIT_FAILED)
         except RunnerError as error:
             _fail(str(error), EXIT_USAGE)
@@ -55,22 +71,28 @@ class _Commands(click.Group):
             _fail(f"{where}{error.strerror or error}", EXIT_USAGE)
 
 
-def _interrupted() -> NoReturn:
-    _fail("interrupted", 128 + signal.SIGINT)
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """A signal decides the status, whatever error it has turned into on its way up."""
+    stopper = Stopper()
+    try:
+        with stopping_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stopper:
+            yield
+    except BaseException as error:
+        by_key = isinstance(error, KeyboardInterrupt) or isinstance(
+            error.__cause__, KeyboardInterrupt
+        )
+        number = stopper.signal or (signal.SIGINT if by_key else None)
+        if number is None:
+            raise
+        if number == signal.SIGINT:
+            warn("Error: interrupted")
+        sys.exit(128 + number)
 
 
 def _fail(message: str, status: int) -> NoReturn:
     warn(f"Error: {message}")
-    try:
-        sys.stdout.flush()
-    except OSError:
-        _discard_stdout()
     sys.exit(status)
-
-
-def _discard_stdout() -> None:
-    """Python flushes once more as it exits, and would complain again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(
@@ -86,5 +108,5 @@ def main() -> None:
     hpu-runner generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hi
 
     Results go to standard output, progress and logs to standard error. Exit status: 0 done,
-    1 some request failed, 2 bad usage, configuration or model.
+    1 some request or a write failed, 2 bad usage, configuration or model.
     """

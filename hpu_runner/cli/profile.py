@@ -9,6 +9,7 @@ import click
 
 from hpu_runner.cli.options import json_option
 from hpu_runner.cli.output import EXIT_FAILED, printable, warn, write, write_json
+from hpu_runner.cli.output_files import writing
 from hpu_runner.errors import ConfigError
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -46,7 +47,9 @@ def report(logs: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
     figures = full_report(steps)
     if html:
         _refuse_overwrite(html, [*logs, *steps.files])
-        html.write_text(render_page(steps, figures), encoding="utf-8", errors="backslashreplace")
+        page = render_page(steps, figures)
+        with writing(html):
+            html.write_text(page, encoding="utf-8", errors="backslashreplace")
     if as_json:
         write_json(figures)
     else:
@@ -116,7 +119,8 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
     )
     if save:
         _refuse_overwrite(save, [*logs, *steps.files])
-        fitted.save(save)
+        with writing(save):
+            fitted.save(save)
     padding = {
         "recorded": traffic.recorded_padding,
         "default": traffic.replay(default),

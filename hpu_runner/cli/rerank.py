@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from functools import partial
 from typing import Any
 
 import click
@@ -24,4 +23,4 @@ def rerank(
 ) -> None:
     """Score texts against a query, with a cross-encoder."""
     with engine_for("rerank", make_config(settings)) as engine:
-        answer_texts(file, partial(engine.rerank, query, truncate=truncate), "score", as_json)
+        answer_texts(file, engine, query, truncate=truncate, as_json=as_json)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import gc
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hpu_runner.cli.output_files import check_outputs
 from hpu_runner.config import RunnerConfig
 
 if TYPE_CHECKING:
@@ -18,8 +18,14 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 @contextmanager
-def engine_for(job: str, config: RunnerConfig) -> Iterator[Engine]:
-    """A model that cannot do `job` is refused before its weights are read."""
+def engine_for(job: str, config: RunnerConfig, output: Path | None = None) -> Iterator[Engine]:
+    """An engine that can do `job`, for a command that will also write to `output`.
+
+    A model that cannot, and an `output` that will not do, are refused before weights are read.
+    """
+    check_outputs(output, also_read=[config.bucket_plan, *_checkpoint_files(config.model)])
+    if output is not None:
+        output.touch()
     with ExitStack() as stack:
         with _few_collections():
             from hpu_runner.engine.engine import Engine
@@ -29,10 +35,13 @@ def engine_for(job: str, config: RunnerConfig) -> Iterator[Engine]:
             engine = stack.enter_context(Engine(config))
         gc.freeze()
         stack.callback(gc.unfreeze)
-        # Paddle's own handler, set on import, reports `kill` as a crash and closes nothing.
-        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(signal.signal, signal.SIGTERM, before)
         yield engine
+
+
+def _checkpoint_files(model: str) -> list[Path]:
+    """The files of a local model that it cannot do without."""
+    patterns = ("*config.json", "tokenizer.json", "*.safetensors*")
+    return [file for pattern in patterns for file in Path(model).glob(pattern)]
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,9 +12,10 @@ import click
 from hpu_runner.cli.jsonl import Line, read_jsonl
 from hpu_runner.cli.output import exit_if_failed, printable, write, write_json
 from hpu_runner.cli.progress import progress_bar
+from hpu_runner.engine import interrupt
 
 if TYPE_CHECKING:
-    from hpu_runner.engine.results import Embedding, Score
+    from hpu_runner.engine.engine import Engine
 
 _GROUP = 256  # lines handed to the engine at a time
 
@@ -30,22 +32,26 @@ truncate_option = click.option(
 
 
 def answer_texts(
-    file: io.BufferedIOBase,
-    compute: Callable[[list[str]], Sequence[Embedding | Score]],
-    key: str,
-    as_json: bool,
+    file: io.BufferedIOBase, engine: Engine, query: str | None, *, truncate: bool, as_json: bool
 ) -> None:
-    """Write the `key` of what `compute` makes of each line's text."""
+    """Write each line's embedding, or with a `query`, its score."""
+    key, before = ("embedding", []) if query is None else ("score", [query])
     failed = total = 0
     with progress_bar(file) as bar:
         for lines in _groups(file):
             good = [line for line in lines if line.error is None]
+            inputs = [[*before, line.fields["text"]] for line in good]
             values = {}
-            for line, result in zip(good, compute([x.fields["text"] for x in good]), strict=True):
-                line.error, values[line.number] = result.error, getattr(result, key)
-            for line in lines:
-                _write(line, key, values.get(line.number), as_json)
-                failed += line.error is not None
+            with interrupt.held(), closing(engine._pool_as_done(inputs, truncate)) as news:
+                try:
+                    for index, found, error in news:
+                        good[index].error = error
+                        values[good[index].number] = found[0] if found and before else found
+                finally:  # a run that is cut short keeps what it has finished
+                    for line in lines:
+                        if line.error or line.number in values:
+                            _write(line, key, values.get(line.number), as_json)
+            failed += sum(line.error is not None for line in lines)
             total += len(lines)
             bar.update(len(lines))
     exit_if_failed(failed, total)

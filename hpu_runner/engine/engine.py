@@ -188,15 +188,21 @@ class Engine:
     def _pool(
         self, inputs: Iterable[list[str]], truncate: bool
     ) -> list[tuple[list[float] | None, str | None]]:
+        with closing(self._pool_as_done(inputs, truncate)) as news:
+            done = {index: (values, error) for index, values, error in news}
+        return [done[index] for index in range(len(done))]
+
+    def _pool_as_done(
+        self, inputs: Iterable[list[str]], truncate: bool
+    ) -> Generator[tuple[int, list[float] | None, str | None], None, None]:
+        """(index, values, error) for each input, as it ends. The commands write from this."""
         tasks = (_or_refusal(self._intake.pooling, texts, truncate) for texts in inputs)
         with closing(self._loop.run(tasks)) as news:
-            done = {
-                i: (None, task.reason)
-                if isinstance(task, RequestError)
-                else (task.values, task.error)
-                for i, task in news
-            }
-        return [done[index] for index in range(len(done))]
+            for index, task in news:
+                if isinstance(task, RequestError):
+                    yield index, None, task.reason
+                else:
+                    yield index, task.values, task.error
 
 
 def _start_ranks(config: RunnerConfig) -> Solo | Leader:

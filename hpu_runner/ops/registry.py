@@ -8,6 +8,7 @@ import os
 import warnings
 
 from hpu_runner.ops.contract import Backend, BackendOptions, Dtype
+from hpu_runner.ops.paddle_import import keeping_sigterm
 
 _ON_A_CARD = ("hpu", "sim")
 
@@ -22,7 +23,8 @@ def resolve_backend(name: str) -> str:
         os.environ.get("CUSTOM_DEVICE_ROOT") or importlib.util.find_spec("paddle_custom_device")
     ):
         return "cpu"
-    import paddle
+    with keeping_sigterm():
+        import paddle
 
     has_plugin = "intel_hpu" in (paddle.device.get_all_custom_device_type() or ())
     return "hpu" if has_plugin and paddle.base.core.get_custom_device_count("intel_hpu") else "cpu"
@@ -38,5 +40,6 @@ def default_dtype(name: str, stored: str) -> Dtype:
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:
-    backend: Backend = importlib.import_module(f"hpu_runner.ops.{name}").create(options)
+    with keeping_sigterm():
+        backend: Backend = importlib.import_module(f"hpu_runner.ops.{name}").create(options)
     return backend

@@ -30,10 +30,9 @@ def _part(path: Path, age: int) -> Path:
 
 
 class RotatingFile:
-    """Appends whole lines, unbuffered. A write that fails loses its own lines and no others.
+    """A file of bounded size that takes whole lines. A write that fails loses only its own.
 
-    Loguru's file sink would not do: its clean-up deletes by a pattern that matches other ranks'
-    files and the records, and it glues the next line to one that a full disk cut short.
+    A logging handler would glue the next line to one that a full disk cut short.
     """
 
     def __init__(self, path: Path, max_bytes: int, older_files: int) -> None:

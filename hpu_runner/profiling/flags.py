@@ -13,6 +13,8 @@ DEFAULT_LOG = "log/hpu_model_runner_profile.log"
 
 @dataclass(frozen=True)
 class Flags:
+    """What to record, and where. The paths hold whatever the current folder becomes."""
+
     log: Path | None
     sync: bool
     ops: bool
@@ -27,14 +29,15 @@ class Flags:
         ops = _switch(environ, "HPU_PROFILE_OPS")
         sync = _switch(environ, "HPU_PERF_BREAKDOWN_SYNC_MODE") or ops
         log = environ.get("HPU_PROFILE_LOG") or (DEFAULT_LOG if sync else None)
+        traces = environ.get("HPU_PROFILE_TRACE_DIR") or "profile"
         return cls(
-            log=Path(log).expanduser() if log else None,
+            log=Path(log).expanduser().absolute() if log else None,
             sync=sync,
             ops=ops,
             max_file_bytes=_number(environ, "HPU_PROFILE_MAX_MB", default=128, least=1) * 10**6,
             older_files=_number(environ, "HPU_PROFILE_KEEP", default=9, least=1),
-            trace_steps=_window(environ) if _switch(environ, "HABANA_PROFILE") else None,
-            trace_folder=Path(environ.get("HPU_PROFILE_TRACE_DIR") or "profile").expanduser(),
+            trace_steps=_traced_steps(environ) if _switch(environ, "HABANA_PROFILE") else None,
+            trace_folder=Path(traces).expanduser().absolute(),
         )
 
 
@@ -52,7 +55,7 @@ def _number(environ: Mapping[str, str], name: str, *, default: int, least: int) 
     return int(value)
 
 
-def _window(environ: Mapping[str, str]) -> range:
+def _traced_steps(environ: Mapping[str, str]) -> range:
     start = _number(environ, "PROFILE_START", default=0, least=0)
     end = _number(environ, "PROFILE_END", default=4, least=1)
     if end <= start:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from multiprocessing.util import Finalize
 from time import perf_counter_ns
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from hpu_runner.profiling.facts import MODEL, STAGES, StepFacts
 from hpu_runner.profiling.flags import Flags
 from hpu_runner.profiling.record import OpTime, Run, TimedStep
-from hpu_runner.profiling.trace import TraceWindow
+from hpu_runner.profiling.trace import Trace
 from hpu_runner.profiling.writer import ProfileWriter
 
 Counters = Callable[[], Mapping[str, int] | None]
@@ -35,16 +36,24 @@ _OFF = StepTimer()
 
 
 class StepProfiler:
+    """One runner's profiler: it hands out a timer for each step, and stores what they measured."""
+
     def __init__(
         self, flags: Flags, run: Run, wait: Callable[[], None], counters: Counters | None
     ) -> None:
         self.times_ops = flags.ops
         self._wait = wait if flags.sync else None
         self._counters = counters if flags.log and counters and counters() is not None else None
-        self._trace: TraceWindow | None = None
+        self._flags, self._run = flags, run
+        self._open()
+
+    def _open(self) -> None:
+        """Begin this process's run."""
+        flags, run = self._flags, self._run
+        self._trace: Trace | None = None
         self._writer: ProfileWriter | None = None
         if flags.trace_steps:
-            self._trace = TraceWindow(flags.trace_steps, flags.trace_folder, run.rank)
+            self._trace = Trace(flags.trace_steps, flags.trace_folder, run.rank)
         if flags.log:
             self._writer = ProfileWriter(flags.log, run, flags.max_file_bytes, flags.older_files)
         # Unlike atexit's, these also run when a worker of `multiprocessing` ends.
@@ -78,7 +87,12 @@ class StepProfiler:
         return cls(flags, run, wait, counters)
 
     def begin_step(self, warmup: bool = False) -> StepTimer:
-        return _Timer(self, warmup) if self._closers else _OFF
+        if not self._closers:
+            return _OFF
+        if self._run.pid != os.getpid():  # a fork: the writer's thread and queue are the parent's
+            self._run = replace(self._run, pid=os.getpid())
+            self._open()
+        return _Timer(self, warmup)
 
     def op_range(self, name: str) -> AbstractContextManager[Any]:
         """A named range in the trace, if the running stage is being traced."""
@@ -108,8 +122,8 @@ class _Timer(StepTimer):
         self._profiler = profiler
         self._warmup = warmup
         self._launched = warmup
-        window = profiler._trace
-        self.trace = window if window and not warmup and window.covers(profiler._launched) else None
+        trace = profiler._trace
+        self.trace = trace if trace and not warmup and trace.covers(profiler._launched) else None
         self.ops: list[OpTime] | None = [] if profiler.times_ops and not warmup else None
         self._stage_ns = dict.fromkeys(STAGES, 0)
         self._device: dict[str, dict[str, int]] = {}

@@ -1,4 +1,4 @@
-"""A window of steps, traced by Paddle's profiler into a file that Perfetto opens."""
+"""A range of steps, traced by Paddle's profiler into a file that Perfetto opens."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 import os
 import re
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +22,13 @@ _LENGTH = re.compile(r"\[[\d.]+ [num]?s\]$")
 _log = logging.getLogger(__name__)
 
 
-class TraceWindow:
+class Trace:
+    """The trace of one runner's `steps`, written when the last of them ends."""
+
     def __init__(self, steps: range, folder: Path, rank: int) -> None:
         self.steps = steps
         stamp = time.strftime("%Y%m%d_%H%M%S")
-        self._path = folder.absolute() / f"rank{rank}_{stamp}_pid{os.getpid()}.paddle_trace.json"
+        self._folder, self._name = folder, f"rank{rank}_{stamp}_pid{os.getpid()}"
         self._profiler: Profiler | None = None
         self._over = False
         try:
@@ -76,12 +78,24 @@ class TraceWindow:
         profiler, self._profiler = self._profiler, None  # Paddle allows one at a time
         profiler.stop()
         try:
-            self._path.touch()  # Paddle would not say why it cannot write
-            profiler.export(str(self._path), "json")
-            trace = json.loads(self._path.read_bytes())
-            self._path.write_text(json.dumps(for_perfetto(trace)), encoding="utf-8")
+            path = self._new_file()  # Paddle would not say why it cannot write
+            profiler.export(str(path), "json")
+            trace = json.loads(path.read_bytes())
+            path.write_text(json.dumps(for_perfetto(trace)), encoding="utf-8")
         except (OSError, ValueError) as error:
-            _log.warning("The trace in %s is missing or incomplete: %s", self._path, error)
+            where = self._folder / self._name
+            _log.warning("The trace %s is missing or incomplete: %s", where, error)
+
+    def _new_file(self) -> Path:
+        """Runners that one process made in the same second get _2, _3 and so on."""
+        name, copy = self._name, 1
+        while True:
+            path = self._folder / f"{name}.paddle_trace.json"
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                return path
+            copy += 1
+            name = f"{self._name}_{copy}"
 
 
 def for_perfetto(trace: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,10 @@ import logging
 import threading
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.profiling.files import RotatingFile, rank_path, records_path
 from hpu_runner.profiling.record import Run, TimedStep, json_line, text_lines
-
-if TYPE_CHECKING:
-    from loguru import Logger
 
 FLUSH_SECONDS = 0.5  # about what a killed process loses
 MAX_WAITING = 20_000  # steps; behind a stalled disk, later ones are dropped
@@ -24,6 +20,8 @@ _log = logging.getLogger(__name__)
 
 
 class ProfileWriter:
+    """One rank's text log and records, and the thread that appends to them."""
+
     def __init__(self, log: Path, run: Run, max_file_bytes: int, older_files: int) -> None:
         self._run = run
         self._records: RotatingFile | None = None
@@ -36,8 +34,6 @@ class ProfileWriter:
             self._text = RotatingFile(log, max_file_bytes, older_files)
         except OSError as error:
             raise ConfigError(f"cannot write the profile log (HPU_PROFILE_LOG): {error}") from None
-        self._logger = _own_logger().opt(raw=True)
-        self._logger.add(lambda text: self._text.append(text.encode()), level=0, filter=None)
         self._waiting: deque[TimedStep] = deque()
         self._dropped = 0
         self._closing = threading.Event()
@@ -69,29 +65,5 @@ class ProfileWriter:
             steps = [self._waiting.popleft() for _ in range(count)]
             if self._records:
                 self._records.append(b"".join(json_line(step, self._run) for step in steps))
-            # One call for the batch: a call for each line would cost more than all the rest.
             if text := "".join(text_lines(step, self._run) for step in steps if not step.warmup):
-                self._logger.info(text)
-
-
-def _own_logger() -> Logger:
-    """A loguru logger that shares no handler with the host program's.
-
-    Loguru's own recipe, a deep copy, first removes the host's handlers.
-    """
-    import loguru._logger
-
-    internals: Any = loguru._logger
-    logger: Logger = internals.Logger(
-        core=internals.Core(),
-        exception=None,
-        depth=0,
-        record=False,
-        lazy=False,
-        colors=False,
-        raw=False,
-        capture=True,
-        patchers=[],
-        extra={},
-    )
-    return logger
+                self._text.append(text.encode())

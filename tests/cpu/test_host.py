@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from hpu_runner.errors import ConfigError
+from hpu_runner.ops import host_limits
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.cpu import _native, host
 from hpu_runner.ops.specs import Projection
@@ -49,13 +50,13 @@ VERSION_2 = {
 )
 def test_limits_of_control_groups(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert host.usable_cores(tmp_path) == 8
+    assert host_limits.usable_cores(tmp_path) == 8
     tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (tree | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert host.usable_cores(tmp_path) == 3
-    assert host.available_memory(tmp_path) == 4000
+    assert host_limits.usable_cores(tmp_path) == 3
+    assert host_limits.available_memory(tmp_path) == 4000
 
 
 @linux_only

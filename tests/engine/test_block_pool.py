@@ -66,3 +66,14 @@ def test_a_long_run_touches_few_blocks():
         pool.release(blocks)
     assert len(touched) <= 10 + 4
     assert len(found(pool, [198, 1, 2, 3])) == 4
+
+
+def test_prefixes_that_come_back_earn_the_memory_to_keep_them():
+    pool, hits = BlockPool(10**6, 1, max_idle=10), []
+    for _ in range(4):
+        for chat in range(6):
+            tokens = [100 + chat, *range(7)]
+            hits.append(len(found(pool, tokens)))
+            pool.release(fill(pool, tokens))
+    assert hits[-6:] == [8] * 6
+    assert pool.allocate() < 2 * 6 * 8

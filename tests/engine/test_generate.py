@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from hpu_runner import ConfigError, Engine, RequestError, RunnerError, SamplingParams
+from hpu_runner import ConfigError, Engine, ModelRunner, RequestError, RunnerError, SamplingParams
 from hpu_runner.engine.tokenizer import Tokenizer
 from tests.support.byte_tokenizer import END, START, VOCAB_SIZE
 
@@ -269,3 +269,12 @@ def test_an_engine_that_is_closed_or_was_interrupted_twice_says_so(checkpoint, p
             engine.generate(["a"])
     with pytest.raises(RunnerError, match="closed"):
         engine.generate(["a"])
+
+
+def test_chats_that_take_turns_find_their_prefixes(engine_for, monkeypatch):
+    # Llama 3 8B has 128 KiB of keys and values for each token.
+    monkeypatch.setattr(ModelRunner, "block_bytes", 16 * 2**17)
+    engine, chats = engine_for("llama"), [[20 + chat, *tokens(819)] for chat in range(3)]
+    for chat in 2 * chats:
+        engine.generate([chat], exactly(1))
+    assert engine.stats()["prefix_cache_hit_tokens"] == 3 * 816

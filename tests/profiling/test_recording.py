@@ -1,5 +1,6 @@
 """The timer and its files, driven by hand."""
 
+import logging
 import os
 import re
 import subprocess
@@ -9,7 +10,6 @@ import threading
 import time
 from pathlib import Path
 
-import loguru
 import numpy as np
 import pytest
 
@@ -167,14 +167,13 @@ def test_overlapping_steps_each_keep_their_own_time_and_counts(spend):
     assert a["overlapped"] and b["overlapped"]
 
 
-def test_the_hosts_loguru_and_ours_do_not_meet():
-    heard = []
-    handler = loguru.logger.add(heard.append, format="{message}")
-    run(make()).close()
-    loguru.logger.info("the host's own")
-    loguru.logger.remove(handler)
-    assert heard == ["the host's own\n"]
-    assert "host" not in LOG.read_text()
+def test_the_hosts_logging_and_the_profile_do_not_meet(caplog):
+    with caplog.at_level(logging.DEBUG):
+        profiler = run(make())
+        logging.getLogger().info("the host's own")
+        profiler.close()
+    assert caplog.messages == ["the host's own"]
+    assert len(LOG.read_text().splitlines()) == 7
 
 
 @pytest.mark.parametrize(
@@ -272,7 +271,7 @@ def test_lines_reach_the_file_however_the_process_ends():
             worker.start()
             worker.join()
         serve(0)
-        loguru.logger.remove()
+        logging.shutdown()
         run(kept)
         assert "paddle" not in sys.modules
     """)

@@ -201,6 +201,14 @@ def test_stopping_the_trace_twice(runner, tmp_path):
     assert traced_stages(tmp_path) == dict.fromkeys(STAGES, 3)
 
 
+def test_two_traces_of_one_second_are_both_kept(runner, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "20260101_120000")
+    for _ in range(2):
+        serve(runner({"HABANA_PROFILE": "1"}))
+    traces = list((tmp_path / "profile").glob("rank0_*.paddle_trace.json"))
+    assert [bool(json.loads(path.read_text())["traceEvents"]) for path in traces] == [True, True]
+
+
 def test_a_second_runner_goes_untraced_and_says_so(runner, caplog):
     first, second = (runner({"HABANA_PROFILE": "1"}) for _ in range(2))
     first.execute_model([request("a", prompt_of(9))])

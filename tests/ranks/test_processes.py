@@ -1,7 +1,9 @@
 """Real processes, against transformers' greedy tokens."""
 
+import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpu_runner import ConfigError, DeviceError, Engine, RunnerError, SamplingParams
+from hpu_runner import ConfigError, DeviceError, Engine, ModelRunner, RunnerError, SamplingParams
 from hpu_runner.ops.groups import free_port
 from tests.oracle import expected
 from tests.support.driving import make_runner
@@ -155,3 +157,55 @@ def test_what_cannot_run_is_refused_before_any_rank_starts(checkpoint):
     with pytest.raises(ConfigError, match="2 ranks need a process each"):
         make_runner(checkpoint("llama"), **TENSOR)
     assert not followers()
+
+
+def test_ranks_ignore_the_current_folder_and_leave_nothing_behind(
+    checkpoint, tmp_path, monkeypatch
+):
+    def held():
+        process = psutil.Process()
+        return process.num_fds(), process.num_threads(), process.children(), dict(os.environ)
+
+    settings = ON_CPU | {"threads": 1}
+    Engine.from_pretrained(checkpoint("llama"), **settings).close()  # libraries start up
+    for name in ("secrets.py", "json.py", "hpu_runner.py"):
+        (tmp_path / name).write_text("raise SystemExit('imported from the current folder')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    gc.collect()
+    before = held()
+    with Engine.from_pretrained(checkpoint("llama"), **settings, **TENSOR) as engine:
+        for process in (psutil.Process(), *followers()):
+            assert psutil.CONN_LISTEN not in [each.status for each in process.net_connections()]
+    assert held() == before
+    with pytest.raises(RunnerError, match="closed"):
+        engine.generate([[5]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
+def test_a_rank_waits_out_a_long_pause_of_rank_0(checkpoint, tmp_path, monkeypatch):
+    library = tmp_path / "impatient.so"
+    source = Path(__file__).with_name("impatient.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    prompts, tokens = cases_of("llama")
+    with Engine.from_pretrained(checkpoint("llama"), **ON_CPU, **TENSOR) as engine:
+        (rank,), submit = followers(), ModelRunner.submit
+
+        def pause_then_submit(runner, batch):
+            """Rank 1 has the batch by now, and runs into its first collective."""
+            monkeypatch.setattr(ModelRunner, "submit", submit)
+            asleep = 0
+            while asleep < 10 and rank.status() != psutil.STATUS_ZOMBIE:
+                asleep = asleep + 1 if rank.status() == psutil.STATUS_SLEEPING else 0
+                time.sleep(0.05)
+            return submit(runner, batch)
+
+        monkeypatch.setattr(ModelRunner, "submit", pause_then_submit)
+        assert [result.token_ids for result in engine.generate(prompts, GREEDY)] == tokens
+
+
+def test_a_rank_that_dies_before_it_calls_is_named(checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(DeviceError, match=r"rank 1 \(process \d+\) has ended"):
+        Engine.from_pretrained(checkpoint("llama"), **ON_CPU, **TENSOR)

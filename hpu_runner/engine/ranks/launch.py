@@ -51,7 +51,8 @@ class ChildRanks(Rendezvous):
             assert child.stdin
             given = config.model_dump(exclude_unset=True)
             settings = {"config": given, "rank": rank, "rendezvous": address}
-            child.stdin.write(json.dumps(settings).encode() + b"\n")
+            with suppress(BrokenPipeError):  # `check_others` will name it
+                child.stdin.write(json.dumps(settings).encode() + b"\n")
 
     def check_others(self) -> None:
         for rank, child in self._children.items():

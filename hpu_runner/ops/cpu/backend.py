@@ -32,6 +32,7 @@ from hpu_runner.ops.cpu.tensors import Results, view, wrap
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
+from hpu_runner.ops.host_limits import memory_for_rank, usable_cores
 
 # A step's buffers together hold less than this many matrices of its widest layer's size.
 _LIVE_MATRICES = 8
@@ -50,7 +51,7 @@ class CpuBackend(ComposingBackend):
     def __init__(self, options: BackendOptions) -> None:
         super().__init__(options)
         self.path = host.choose_path()
-        self.threads = options.threads or max(1, host.usable_cores() // options.local_ranks)
+        self.threads = options.threads or max(1, usable_cores() // options.local_ranks)
         self._machine = _native.Machine(self.path, self.threads)
         self._block_size = options.limits.block_size
         self._cache = _native.KvCache(
@@ -149,7 +150,7 @@ class CpuBackend(ComposingBackend):
         limits = self.options.limits
         activations = _LIVE_MATRICES * limits.max_num_batched_tokens * self._widest_layer
         logits = (2 * limits.max_output_rows + _LIVE_MATRICES * self.threads) * self._widest_head
-        share = host.available_memory() // self.options.local_ranks
+        share = memory_for_rank(self.options.local_ranks)
         return max(0, share - count_bytes(activations + logits, "float32"))
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:

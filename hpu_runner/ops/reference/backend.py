@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import paddle
-import psutil
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
@@ -29,6 +28,7 @@ from hpu_runner.ops.contract import (
 )
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
+from hpu_runner.ops.host_limits import memory_for_rank
 from hpu_runner.ops.reference import layers, sampler
 from hpu_runner.ops.reference.attention import Attend, Cache, rotate
 from hpu_runner.ops.reference.layers import floats, ints, take
@@ -110,7 +110,7 @@ class ReferenceBackend(ComposingBackend):
         return layout.block_bytes(self.options.limits.block_size, "float32")
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available) // (2 * self.options.local_ranks)
+        return memory_for_rank(self.options.local_ranks) // 2
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         self._require_served(layout)
