@@ -83,7 +83,7 @@ def flush_or_discard(stream: TextIO) -> None:
 
 def reserve_stdout() -> None:
     """Keep standard output for `sys.stdout`: native code and child processes get standard error."""
-    if sys.stdout is sys.__stdout__:
+    if sys.stdout is sys.__stdout__ and sys.stdout is not None:
         sys.stdout = os.fdopen(
             os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace"
         )
