@@ -23,7 +23,7 @@ constexpr int kMaxLanes = 16;
 constexpr int kMaxTileRows = 12;
 constexpr int kMaxStreams = 4;
 constexpr Index kSegment = 256;  // keys that share one softmax
-constexpr Index kStrip = 128;    // logits that share one maximum
+constexpr Index kSlice = 128;    // logits that share one maximum
 
 // One output's weights, as the checkpoint has them. Null data is a row of zeros.
 struct StoredRow {
@@ -160,7 +160,7 @@ struct Kernels {
   Index (*summary_bytes)(Index head_dim);
 
   // Sampling. Outputs have room for one vector more than they get.
-  bool (*strip_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf
+  bool (*slice_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf
   void (*exponentiate)(const float* x, Index n, float largest, float temperature, float* out);
   Tally (*tally_above)(const float* x, Index n, float floor);
   Index (*keep_between)(const float* x, Index n, float low, float high, float* out);  // exclusive

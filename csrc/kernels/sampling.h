@@ -7,19 +7,19 @@
 namespace hpu_runner {
 namespace {
 
-inline bool strip_maxima(const float* x, Index n, float* maxima) {
-  Ints sound = ~Ints{};
-  for (Index strip = 0; strip < n; strip += kStrip) {
+inline bool slice_maxima(const float* x, Index n, float* maxima) {
+  Ints finite = ~Ints{};
+  for (Index slice = 0; slice < n; slice += kSlice) {
     Floats peak = splat(-kInfinity);
-    UNROLL for (Index i = strip; i < strip + kStrip; i += kLanes) {
+    UNROLL for (Index i = slice; i < slice + kSlice; i += kLanes) {
       prefetch(x, 4 * i + 4096);
       const Floats logits = load_first(x + i, n - i, -kInfinity);
-      sound &= logits < kInfinity;
+      finite &= logits < kInfinity;
       peak = max(peak, logits);
     }
     *maxima++ = max_lanes(peak);
   }
-  return sum_lanes(sound) == -kLanes;
+  return sum_lanes(finite) == -kLanes;
 }
 
 inline void exponentiate(const float* x, Index n, float largest, float temperature, float* out) {

@@ -8,7 +8,7 @@ namespace hpu_runner {
 namespace {
 
 // Floats in a scratch array of about n.
-Index room(Index n) { return (ceil_div(n, kStrip) + 1) * kStrip; }
+Index room(Index n) { return (ceil_div(n, kSlice) + 1) * kSlice; }
 
 // The floor of a test for "above" that lets `least` itself pass.
 float just_below(float least) { return std::nextafter(least, -INFINITY); }
@@ -16,58 +16,58 @@ float just_below(float least) { return std::nextafter(least, -INFINITY); }
 }  // namespace
 
 Index LogitRow::scratch_floats(Index size) {
-  return 3 * room(ceil_div(size, kStrip)) + 4 * room(size);
+  return 3 * room(ceil_div(size, kSlice)) + 4 * room(size);
 }
 
 LogitRow::LogitRow(const Kernels& kernels, const float* logits, Index size, float* scratch)
-    : kernels_(kernels), logits_(logits), size_(size), strips_(ceil_div(size, kStrip)) {
+    : kernels_(kernels), logits_(logits), size_(size), slices_(ceil_div(size, kSlice)) {
   const auto take = [&](Index n) { return std::exchange(scratch, scratch + room(n)); };
-  maxima_ = take(strips_), peaks_ = take(strips_);
-  is_copied_ = reinterpret_cast<Byte*>(take(strips_));
+  maxima_ = take(slices_), peaks_ = take(slices_);
+  is_copied_ = reinterpret_cast<Byte*>(take(slices_));
   copies_ = take(size), weights_ = take(size), partitions_[0] = take(size),
   partitions_[1] = take(size);
-  std::fill_n(is_copied_, strips_, false);
-  finite_ = kernels.strip_maxima(logits, size, maxima_);
+  std::fill_n(is_copied_, slices_, false);
+  finite_ = kernels.slice_maxima(logits, size, maxima_);
   find_largest();
 }
 
 void LogitRow::find_largest() {
-  largest_ = *std::max_element(maxima_, maxima_ + strips_);
+  largest_ = *std::max_element(maxima_, maxima_ + slices_);
   finite_ &= largest_ > -INFINITY;
 }
 
-Index LogitRow::strip_size(Index strip) const { return std::min(kStrip, size_ - strip * kStrip); }
+Index LogitRow::slice_size(Index slice) const { return std::min(kSlice, size_ - slice * kSlice); }
 
-const float* LogitRow::strip_logits(Index strip) const {
-  return (is_copied_[strip] ? copies_ : logits_) + strip * kStrip;
+const float* LogitRow::slice_logits(Index slice) const {
+  return (is_copied_[slice] ? copies_ : logits_) + slice * kSlice;
 }
 
 float& LogitRow::edit(Index token) {
-  const Index strip = token / kStrip;
-  if (!std::exchange(is_copied_[strip], true)) {
-    std::copy_n(logits_ + strip * kStrip, strip_size(strip), copies_ + strip * kStrip);
+  const Index slice = token / kSlice;
+  if (!std::exchange(is_copied_[slice], true)) {
+    std::copy_n(logits_ + slice * kSlice, slice_size(slice), copies_ + slice * kSlice);
   }
   return copies_[token];
 }
 
 void LogitRow::ban_all() {
-  std::fill_n(is_copied_, strips_, true);
+  std::fill_n(is_copied_, slices_, true);
   std::fill_n(copies_, size_, -INFINITY);
 }
 
 void LogitRow::settle_edits() {
-  for (Index strip = 0; strip < strips_; ++strip) {
-    if (is_copied_[strip]) {
-      finite_ &= kernels_.strip_maxima(strip_logits(strip), strip_size(strip), maxima_ + strip);
+  for (Index slice = 0; slice < slices_; ++slice) {
+    if (is_copied_[slice]) {
+      finite_ &= kernels_.slice_maxima(slice_logits(slice), slice_size(slice), maxima_ + slice);
     }
   }
   find_largest();
 }
 
 Index LogitRow::argmax() const {
-  const Index strip = std::find(maxima_, maxima_ + strips_, largest_) - maxima_;
-  const float* logits = strip_logits(strip);
-  return strip * kStrip + (std::find(logits, logits + strip_size(strip), largest_) - logits);
+  const Index slice = std::find(maxima_, maxima_ + slices_, largest_) - maxima_;
+  const float* logits = slice_logits(slice);
+  return slice * kSlice + (std::find(logits, logits + slice_size(slice), largest_) - logits);
 }
 
 // Of the values above `floor`, those stay whose betters do not yet amount to `enough`, in number or
@@ -97,17 +97,17 @@ Index LogitRow::draw(const Truncation& truncation, float noise) {
   const auto [temperature, min_p, top_p, top_k] = truncation;
   const bool has_top_k = top_k > 0 && top_k < size_;
 
-  // Each strip's peak is one of the weights, so the k-th peak is a floor for the k-th weight.
+  // Each slice's peak is one of the weights, so the k-th peak is a floor for the k-th weight.
   float floor = min_p > 0 ? just_below(std::min(min_p, 1.0f)) : 0;
-  kernels_.exponentiate(maxima_, strips_, largest_, temperature, peaks_);
-  if (has_top_k) floor = cutoff(peaks_, strips_, floor, top_k, false);
+  kernels_.exponentiate(maxima_, slices_, largest_, temperature, peaks_);
+  if (has_top_k) floor = cutoff(peaks_, slices_, floor, top_k, false);
   const float least_peak = floor;
   Index n = 0;
-  for (Index strip = 0; strip < strips_; ++strip) {
-    if (!(peaks_[strip] > least_peak)) continue;
-    kernels_.exponentiate(strip_logits(strip), strip_size(strip), largest_, temperature,
+  for (Index slice = 0; slice < slices_; ++slice) {
+    if (!(peaks_[slice] > least_peak)) continue;
+    kernels_.exponentiate(slice_logits(slice), slice_size(slice), largest_, temperature,
                           weights_ + n);
-    n += strip_size(strip);
+    n += slice_size(slice);
   }
 
   if (has_top_k) floor = cutoff(weights_, n, floor, top_k, false);
@@ -122,25 +122,25 @@ Index LogitRow::draw(const Truncation& truncation, float noise) {
 }
 
 // The token at which the running sum of the weights above `floor` exceeds `noise` times their
-// total. `weights_` holds the strips whose peak is above `least_peak`.
+// total. `weights_` holds the slices whose peak is above `least_peak`.
 Index LogitRow::walk(float least_peak, float floor, float noise) {
   float* masses = partitions_[0];
   double total = 0;
-  for (Index strip = 0, at = 0; strip<strips_; at += peaks_[strip++]> least_peak ? kStrip : 0) {
-    const Index n = peaks_[strip] > floor ? strip_size(strip) : 0;
-    total += masses[strip] = n ? kernels_.tally_above(weights_ + at, n, floor).sum : 0;
+  for (Index slice = 0, at = 0; slice<slices_; at += peaks_[slice++]> least_peak ? kSlice : 0) {
+    const Index n = peaks_[slice] > floor ? slice_size(slice) : 0;
+    total += masses[slice] = n ? kernels_.tally_above(weights_ + at, n, floor).sum : 0;
   }
   double left = noise * total;
-  Index strip = 0, at = 0;
-  for (; strip < strips_ && masses[strip] <= left; ++strip) {
-    left -= masses[strip];
-    if (peaks_[strip] > least_peak) at += kStrip;
+  Index slice = 0, at = 0;
+  for (; slice < slices_ && masses[slice] <= left; ++slice) {
+    left -= masses[slice];
+    if (peaks_[slice] > least_peak) at += kSlice;
   }
-  if (strip == strips_ || masses[strip] == 0) return argmax();  // the options made no sense
+  if (slice == slices_ || masses[slice] == 0) return argmax();  // the options made no sense
 
-  Index token = 0;  // if rounding leaves a little over, it is the strip's last
-  for (Index i = 0; i < strip_size(strip) && !(left < 0); ++i) {
-    if (weights_[at + i] > floor) token = strip * kStrip + i, left -= weights_[at + i];
+  Index token = 0;  // if rounding leaves a little over, it is the slice's last
+  for (Index i = 0; i < slice_size(slice) && !(left < 0); ++i) {
+    if (weights_[at + i] > floor) token = slice * kSlice + i, left -= weights_[at + i];
   }
   return token;
 }
@@ -153,12 +153,12 @@ float LogitRow::log_total() {
 void LogitRow::find_top(std::span<int32_t> tokens) {
   const Index wanted = tokens.size();
   if (wanted == 0) return;
-  const float floor = cutoff(maxima_, strips_, -INFINITY, wanted, false);
+  const float floor = cutoff(maxima_, slices_, -INFINITY, wanted, false);
   const auto likelier = [&](int32_t a, int32_t b) { return logits_[a] > logits_[b]; };
   Index found = 0;
-  for (Index strip = 0; strip < strips_; ++strip) {
-    if (maxima_[strip] < floor) continue;
-    for (Index id = strip * kStrip; id < strip * kStrip + strip_size(strip); ++id) {
+  for (Index slice = 0; slice < slices_; ++slice) {
+    if (maxima_[slice] < floor) continue;
+    for (Index id = slice * kSlice; id < slice * kSlice + slice_size(slice); ++id) {
       if (found == wanted && !likelier(id, tokens.back())) continue;
       found = std::min(found + 1, wanted);
       const auto last = tokens.begin() + found - 1;

@@ -1,4 +1,4 @@
-// Questions about one row of logits. None sorts it: each first rules out most strips of the row by
+// Questions about one row of logits. None sorts it: each first rules out most slices of the row by
 // their maxima, and a cutoff is found by partitioning.
 #pragma once
 
@@ -27,7 +27,7 @@ class LogitRow {
   float log_total();                         // of exp(logit - largest)
   void find_top(std::span<int32_t> tokens);  // likeliest first, then lowest id
 
-  // Edits go to a copy of the token's strip, and count once they are settled.
+  // Edits go to a copy of the token's slice, and count once they are settled.
   float& edit(Index token);
   void ban_all();
   void settle_edits();
@@ -36,17 +36,17 @@ class LogitRow {
   Index draw(const Truncation& truncation, float noise);
 
  private:
-  Index strip_size(Index strip) const;
-  const float* strip_logits(Index strip) const;
+  Index slice_size(Index slice) const;
+  const float* slice_logits(Index slice) const;
   void find_largest();
   float cutoff(const float* values, Index n, float floor, double enough, bool by_mass);
   Index walk(float least_peak, float floor, float noise);
 
   const Kernels& kernels_;
   const float* logits_;
-  Index size_, strips_;
-  float *maxima_, *peaks_;                     // by strip: the largest logit, and its weight
-  Byte* is_copied_;                            // by strip
+  Index size_, slices_;
+  float *maxima_, *peaks_;                     // by slice: the largest logit, and its weight
+  Byte* is_copied_;                            // by slice
   float *copies_, *weights_, *partitions_[2];  // each as long as the row
   float largest_;
   bool finite_;
