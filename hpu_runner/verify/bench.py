@@ -38,7 +38,7 @@ class Case:
     run: Callable[[Bench], Results]
     roundings: int  # along the longest path from an input to a result
     in_float32: bool = False  # its results owe nothing to the dtype or the quantization
-    has_matrices: bool = True  # without any, quantization earns it no wider tolerance
+    has_matrices: bool = True  # that quantization changes; without any it gets no wider tolerance
 
 
 def limits_for(block_size: int) -> Limits:

@@ -83,7 +83,7 @@ def _check_tokens(
 ) -> Check:
     """Each token that the back end chose is the reference's choice, or at a near tie with it."""
     equal, near_ties, wrong = 0, 0, []
-    allowances = _allowed_errors(sensitivity)
+    allowances = 2 * _allowed_errors(sensitivity)  # each of the two tokens has its error
     for prediction, (request, at), allowed in zip(exact, places, allowances, strict=True):
         if at < 0:
             continue
@@ -109,20 +109,25 @@ def _check_errors(
     unit: float = 1.0,
 ) -> Check:
     """The error and the group's mean error that come closest to their tolerances, in `unit`s."""
-    errors, allowed = row_sizes(found)[:, 0], _allowed_errors(sensitivity)
+    # The reference is as right with its near ties settled the other way.
+    errors = np.minimum(row_sizes(found), row_sizes(found - sensitivity.to_rerouting))[:, 0]
+    rounding, allowed = row_sizes(sensitivity.to_rounding)[:, 0], _allowed_errors(sensitivity)
     ties, worst_rounding = sensitivity.router_ties, _worst_rounding(sensitivity)
     at = (errors / allowed).argmax()
     error, tolerance = float(errors[at]) / unit, float(allowed[at]) / unit
     if ties.all():
         error, tolerance = 0.0, _WORST_FACTOR * worst_rounding / unit
 
-    def mean(rows: Floats, group: Mask) -> float:
-        """A near tie still counts, up to the most that rounding alone does."""
-        sizes = row_sizes(rows)[:, 0]
-        return float(np.where(ties, np.minimum(sizes, worst_rounding), sizes)[group].mean()) / unit
+    capped = ties | (row_sizes(sensitivity.to_rerouting)[:, 0] > worst_rounding)
+
+    def mean(sizes: Floats, group: Mask) -> float:
+        """What a near tie upsets still counts, up to the most that rounding alone does."""
+        return (
+            float(np.where(capped, np.minimum(sizes, worst_rounding), sizes)[group].mean()) / unit
+        )
 
     means = {
-        label: (mean(found, group), _MEAN_FACTOR * mean(sensitivity.to_rounding, group))
+        label: (mean(errors, group), _MEAN_FACTOR * mean(rounding, group))
         for label, group in groups.items()
     }
     label, mean_error, mean_tolerance = _closest(means)

@@ -30,16 +30,17 @@ def row_sizes(x: Floats) -> Floats:
 
 
 class Noise:
-    """Wraps the ops that `backend` makes from now on. They are exact except within `of`."""
+    """Wraps the small ops that `backend` makes from now on. They are exact except within `of`."""
 
     def __init__(self, backend: Backend) -> None:
         self._precision: Precision | None = None
         self._backend, self._random = backend, np.random.default_rng(0)
         wrap_ops(backend, "embedding", lambda make, spec: _NoisyEmbedding(make(spec), self))
         wrap_ops(backend, "add_norm", lambda make, spec: self._norm(make(spec)))
-        wrap_ops(backend, "head", lambda make, spec: self.head(make(spec)))
-        for kind in ("attention", "mlp", "experts"):
-            wrap_ops(backend, kind, lambda make, spec: self._layer(make(spec)))
+        for kind in ("linear", "head"):
+            wrap_ops(backend, kind, lambda make, spec: self.product(make(spec)))
+        for kind in ("head_norm", "rotate", "attend", "activation"):
+            wrap_ops(backend, kind, lambda make, spec: self._after(make(spec)))
 
     @contextmanager
     def of(self, precision: Precision) -> Iterator[None]:
@@ -49,29 +50,33 @@ class Noise:
         finally:
             self._precision = None
 
-    def add_to(self, x: Tensor, *, quantized: bool = False) -> Tensor:
+    def rounded(self, x: Tensor) -> Tensor:
         if self._precision is None:
             return x
         values = self._backend.to_host(x)
-        spread = self._precision.of_value * values
-        if quantized:
-            spread = np.hypot(spread, self._precision.of_row * row_sizes(values))
+        return self._disturbed(values, self._precision.of_value * values)
+
+    def quantized(self, x: Tensor) -> Tensor:
+        """Noise on a matrix's input stands for the error of its weights too."""
+        if self._precision is None or not self._precision.of_row:
+            return x
+        values = self._backend.to_host(x)
+        return self._disturbed(values, self._precision.of_row * row_sizes(values))
+
+    def product(self, op: RowOp) -> RowOp:
+        return lambda x: self.rounded(op(self.quantized(x)))
+
+    def _disturbed(self, values: Floats, spread: Floats) -> Tensor:
         noise = spread * self._random.standard_normal(values.shape, np.float32)
         return self._backend.from_host(values + noise)
 
-    def head(self, op: RowOp) -> RowOp:
-        return lambda x: self.add_to(op(self.add_to(x, quantized=True)))
-
-    def _layer(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """An op with a matrix at each end."""
-        return lambda x, *meta: self.add_to(
-            op(self.add_to(x, quantized=True), *meta), quantized=True
-        )
+    def _after(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *inputs: self.rounded(op(*inputs))
 
     def _norm(self, op: AddNorm) -> AddNorm:
         def noisy(x: Tensor, residual: Tensor | None = None, /) -> tuple[Tensor, Tensor]:
             normed, total = op(x, residual)
-            return self.add_to(normed), self.add_to(total)
+            return self.rounded(normed), self.rounded(total)
 
         return noisy
 
@@ -82,7 +87,7 @@ class _NoisyEmbedding:
     noise: Noise
 
     def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
-        return self.noise.add_to(self.op(ids, meta), quantized=True)
+        return self.noise.quantized(self.op(ids, meta))
 
     def tied_head(self) -> RowOp:
-        return self.noise.head(self.op.tied_head())
+        return self.noise.product(self.op.tied_head())

@@ -14,13 +14,14 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.model_runner.batch import Request, TokenLogprobs
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.model_runner.sampling_params import SamplingParams
-from hpu_runner.verify.noise import Noise, wrap_ops
+from hpu_runner.verify.noise import Noise, row_sizes, wrap_ops
 from hpu_runner.verify.precision import precision_of
 from hpu_runner.verify.predictions import REPORTED, Prediction, Transcript, differences
 from hpu_runner.verify.routers import Mask, watch_routers
 from hpu_runner.verify.steps import pool, run_whole
 
 SCALE_CHANGE = 0.05
+_SUSPECT = 2.0  # times the median error under noise
 _BLOCK_SIZE = 16
 
 
@@ -30,7 +31,9 @@ class Sensitivity:
 
     to_rounding: Floats  # [P, n] noise of the size of the precision's rounding errors
     to_scale: Floats  # [P, n] every attention scale larger by SCALE_CHANGE
-    to_rerouting: Floats  # [P, n] another expert at every near tie of a router
+    to_rerouting: (
+        Floats  # [P, n] the other expert, at the near ties where the back end may have had it
+    )
     router_ties: Mask  # [P] whether the token that predicts is itself at such a tie
 
 
@@ -43,14 +46,24 @@ def expect_predictions(
         exact, exact_shares = reference.predict(transcripts)
         with reference.noise.of(precision_of(config.dtype, config.quantization)):
             noisy, noisy_shares = reference.predict(transcripts)
+        to_rounding = differences(noisy, exact)
+        shares = list(zip(reference.routers, exact_shares, noisy_shares, strict=True))
+        predicting = _predicting_tokens(transcripts)
+
+        # Where a prediction is as close as rounding leaves it, the back end had the same experts.
+        actual = [prediction for each in transcripts for prediction in each.predictions]
+        errors = row_sizes(differences(actual, exact))[:, 0]
+        suspect = np.ones(sum(lengths), np.bool_)
+        suspect[predicting] = errors > _SUSPECT * np.median(row_sizes(to_rounding))
+        for router, plain, disturbed in shares:
+            router.reroute(suspect & router.near_ties(plain, disturbed, plain), plain)
+        rerouted = reference.predict(transcripts)[0] if shares else exact
         ties = np.zeros(len(exact), np.bool_)
-        for router, *shares in zip(reference.routers, exact_shares, noisy_shares, strict=True):
-            router.rerouted = router.near_ties(*shares)
-            ties |= router.rerouted[_predicting_tokens(transcripts)]
-        rerouted = reference.predict(transcripts)[0] if reference.routers else exact
+        for router, plain, disturbed in shares:
+            ties |= router.near_ties(plain, disturbed, router.shares)[predicting]
     with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
         scaled, _ = reference.predict(transcripts)
-    to_rounding, to_scale, to_rerouting = (differences(x, exact) for x in (noisy, scaled, rerouted))
+    to_scale, to_rerouting = differences(scaled, exact), differences(rerouted, exact)
     return exact, Sensitivity(to_rounding, to_scale, to_rerouting, ties)
 
 
@@ -94,7 +107,6 @@ class _Reference:
 
     def close(self) -> None:
         self.runner.close()
-        self.routers.clear()  # they hold the experts' weights
 
     def predict(self, transcripts: Sequence[Transcript]) -> tuple[list[Prediction], list[Floats]]:
         """The predictions, and each router's shares."""
@@ -105,7 +117,7 @@ class _Reference:
             for transcript, entries in zip(transcripts, by_request, strict=True)
             for entry in entries[-len(transcript.predictions) :]
         ]
-        return predictions, [router.take_shares() for router in self.routers]
+        return predictions, [router.shares for router in self.routers]
 
     def _score(self, transcripts: Sequence[Transcript]) -> list[list[TokenLogprobs]]:
         """In one prefill, which shares no mistake with the decode steps that it is held against."""

@@ -38,7 +38,7 @@ def test_decodes(checkpoint, name):
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_moe-fused", "ernie4_5_moe"])
 def test_experts(checkpoint, name):
     engine = card_engine(checkpoint(name), max_num_seqs=4)
-    results = engine.generate(PROMPTS, GREEDY)
+    results = engine.generate(PROMPTS, GREEDY.replace(logprobs=20))
     errors, gaps = disagreements(reference_engine(checkpoint(name)), PROMPTS, results)
     # A near tie in the router sends a token to another expert, which is no small change.
     clear = ~router_ties(engine, PROMPTS, results)

@@ -68,8 +68,8 @@ def disagreements(reference, prompts, results):
 def router_ties(engine, prompts, results):
     """For each new token: whether a router of the reference is at a near tie where it is made."""
     transcripts = [
-        Transcript(prompt, result.token_ids, [Prediction(x, {}) for x in result.logprobs])
-        for prompt, result in zip(prompts, results, strict=True)
+        Transcript(prompt, x.token_ids, list(map(Prediction, x.logprobs, x.top_logprobs)))
+        for prompt, x in zip(prompts, results, strict=True)
     ]
     return expect_predictions(engine.config, transcripts)[1].router_ties
 
