@@ -6,28 +6,32 @@ import _thread
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+
+_ECHO_SECONDS = 2  # `timeout` and others send one SIGTERM to a process and one to its group
 
 
 class Stopper:
     """A signal handler that raises `KeyboardInterrupt`, at once or at the end of a `held` block.
 
-    It raises once, so that the clean-up is not cut short. Only a second Ctrl-C waits for nothing.
+    It raises once, so that the clean-up is not cut short. Only a signal that is repeated in earnest
+    waits for nothing.
     """
 
     def __init__(self) -> None:
         self.signal: int | None = None  # the first that came
         self.holding = False
         self.due = False  # a signal came, and is yet to be raised
+        self._came_at = 0.0
 
     def __call__(self, number: int, _: object) -> None:
         if self.signal is None:
-            self.signal, self.due = number, True
-        elif number == signal.SIGINT and not self.due:
-            raise KeyboardInterrupt
-        elif number == signal.SIGINT and self.holding:
+            self.signal, self.due, self._came_at = number, True, time.monotonic()
+        elif number == signal.SIGINT or time.monotonic() - self._came_at > _ECHO_SECONDS:
+            self.due = True
             self.raise_if_due()
         if not self.holding:
             self.raise_if_due()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -114,8 +115,9 @@ def fail_the_device():
 
 def terminate_twice():
     """As `timeout` does, which signals the process and then its group."""
-    signal.raise_signal(signal.SIGTERM)
-    signal.raise_signal(signal.SIGTERM)
+    with mock.patch("time.monotonic", return_value=time.monotonic()):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
 
 
 # The first request outlasts the run. The third step ends the request with the id 3.
@@ -139,6 +141,19 @@ def test_finished_answers_outlive_the_run(run, monkeypatch, act, status, finishe
     done = run("generate", "--input", "-", stdin=REQUESTS)
     assert (done.exit_code, [row["id"] for row in done.rows]) == (status, finished)
     assert [len(row["token_ids"]) for row in done.rows] == [2, 1, 3][: len(finished)]
+
+
+def test_a_later_sigterm_ends_a_step_that_is_stuck(run, monkeypatch):
+    def stuck():
+        signal.raise_signal(signal.SIGTERM)
+        monkeypatch.setattr("hpu_runner.engine.interrupt._ECHO_SECONDS", -1)
+        signal.raise_signal(signal.SIGTERM)
+        waited.append(True)
+
+    waited = []
+    before_call(monkeypatch, "submit", stuck, number=3)
+    done = run("generate", "--input", "-", stdin=REQUESTS)
+    assert (done.exit_code, [row["id"] for row in done.rows], waited) == (143, [1, 2], [])
 
 
 def test_finished_answers_for_reading_start_on_a_line_of_their_own(cli, checkpoint, monkeypatch):
