@@ -52,6 +52,10 @@ void bind_machine(nb::module_& m) {
           if (path.name == name) return void(new (self) Machine(*path.kernels, threads));
         }
         require(false, "this CPU has no such path");
+      })
+      .def("stop_threads", [](Machine& machine) {
+        Exclusive scope(machine);
+        machine.pool.stop();
       });
 
   nb::enum_<Format>(m, "Format")

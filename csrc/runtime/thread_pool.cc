@@ -75,6 +75,8 @@ void ThreadPool::stop() {
   stopping_ = true;
   posted_.notify();
   for (std::thread& worker : workers_) worker.join();
+  workers_.clear();
+  stopping_ = false;
 }
 
 void ThreadPool::share_out(Index tasks, const void* work, Call call) {

@@ -35,6 +35,8 @@ class ThreadPool {
     });
   }
 
+  void stop();  // ends the workers; a later `run` starts new ones
+
  private:
   using Call = void (*)(const void* work, Index task, int thread);
 
@@ -67,7 +69,6 @@ class ThreadPool {
   void work_off(int thread);
   void serve(int thread);
   void start();
-  void stop();
   void forget_workers();
 
   std::vector<Share> shares_;

@@ -25,6 +25,7 @@ from hpu_runner.cli.output import (
 )
 from hpu_runner.engine.interrupt import Stopper, stopping_on
 from hpu_runner.errors import DeviceError, RunnerError
+from hpu_runner.paddle_import import keeping_signals
 
 # Each is a click command of that name in cli/<name>.py, imported when it is needed.
 COMMANDS = ("generate", "bench", "perplexity", "embed", "rerank", "profile", "buckets", "verify")
@@ -55,7 +56,7 @@ class _Commands(click.Group):
         reserve_stdout()
         os.environ.setdefault("GLOG_minloglevel", "1")  # or Paddle narrates each rank's connections
         try:
-            with _ending_on_signals():
+            with _ending_on_signals(), keeping_signals():
                 super().invoke(ctx)
                 write("")
         except BrokenPipeError:

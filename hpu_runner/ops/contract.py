@@ -255,6 +255,9 @@ class Backend(OpMaker):
     def from_host(self, x: Floats) -> Tensor:
         """An activation with these values, for checking one op against another back end's."""
 
+    def close(self) -> None:
+        """End whatever threads the back end has."""
+
     def synchronize(self) -> None:
         """Wait for all that was launched."""
 

@@ -8,7 +8,7 @@ import os
 import warnings
 
 from hpu_runner.ops.contract import Backend, BackendOptions, Dtype
-from hpu_runner.ops.paddle_import import keeping_sigterm
+from hpu_runner.paddle_import import keeping_signals
 
 _ON_A_CARD = ("hpu", "sim")
 
@@ -23,7 +23,7 @@ def resolve_backend(name: str) -> str:
         os.environ.get("CUSTOM_DEVICE_ROOT") or importlib.util.find_spec("paddle_custom_device")
     ):
         return "cpu"
-    with keeping_sigterm():
+    with keeping_signals():
         import paddle
 
     has_plugin = "intel_hpu" in (paddle.device.get_all_custom_device_type() or ())
@@ -40,6 +40,6 @@ def default_dtype(name: str, stored: str) -> Dtype:
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:
-    with keeping_sigterm():
+    with keeping_signals():
         backend: Backend = importlib.import_module(f"hpu_runner.ops.{name}").create(options)
     return backend

@@ -92,19 +92,25 @@ def test_an_ignored_hangup_stays_ignored(run, monkeypatch):
     assert (done.exit_code, len(done.rows)) == (0, 1)
 
 
-def test_sigterm_in_the_middle_of_paddles_import_is_no_crash(checkpoint):
+@pytest.mark.parametrize("module", ["paddle.base.libpaddle", "paddle.optimizer.adam"])
+def test_sigterm_in_the_middle_of_paddles_import_is_no_crash(checkpoint, module):
     program = """if True:
         import signal, sys
         from hpu_runner.cli.main import main
 
+        module = sys.argv.pop(1)
+
         def watch(event, arguments):
-            if event == "import" and arguments[0] == "paddle.optimizer.adam":
-                signal.raise_signal(signal.SIGTERM)
+            if event == "import" and arguments[0] == module:
+                try:
+                    signal.raise_signal(signal.SIGTERM)
+                except KeyboardInterrupt as error:  # as an extension reports it
+                    raise ImportError("initialization failed") from error
 
         sys.addaudithook(watch)
         main()
     """
-    arguments = ["generate", "--model", checkpoint("llama"), "--backend=cpu", "--prompt=a"]
+    arguments = [module, "generate", "--model", checkpoint("llama"), "--backend=cpu", "--prompt=a"]
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (143, b"", b"")
 

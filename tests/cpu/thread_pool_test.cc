@@ -11,6 +11,7 @@ int main() {
     std::vector<int> runs(40), by_thread(threads);
     for (int job = 0; job < 5000; ++job) {
       const int tasks = job * 7 % 40;
+      if (job % 700 == 699) pool.stop();
       if (job % 100 == 0) std::this_thread::sleep_for(3ms);  // the workers fall asleep
       pool.run(tasks, [&](hpu_runner::Index task, int thread) {
         if (job % 50 == 0) std::this_thread::sleep_for(thread * 500us);  // and so does the caller

@@ -19,6 +19,8 @@ class Machine:
     """One path's kernels, the threads, and the memory that ops share."""
 
     def __init__(self, path: str, threads: int, /) -> None: ...
+    def stop_threads(self) -> None:
+        """End the worker threads. An op that runs later starts new ones."""
 
 class Format(Enum):
     float32 = ...
