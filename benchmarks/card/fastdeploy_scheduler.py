@@ -21,8 +21,8 @@ SETTINGS = [
     FINE._replace(block_size=128, max_num_batched_tokens=2048, prefill_rows=1),
     *(
         FINE._replace(max_num_batched_tokens=tokens, prefill_rows=rows)
-        for tokens in (1024, 2048, 8192)
-        for rows in (1, 3)
+        for tokens in (1024, 2048, 4096)
+        for rows in (1, 2)
     ),
 ]
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -155,7 +154,6 @@ def waits_a_step(ranks):
     A dry card's collectives never wait, so this runs real ranks, with Paddle's own process group
     and a tiny model. The count does not depend on the model's width.
     """
-    os.environ["HPU_WARMUP_BUCKET"] = "0"
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}
     limits = {"max_model_len": 128, "max_num_seqs": 2, "max_num_batched_tokens": 128}
