@@ -27,14 +27,16 @@ Bools = NDArray[np.bool_]
 class BlockView:
     """The blocks that a part's rows use in one cache group. b: real rows.
 
-    Position p of row r lives in block `block_list[block_starts[r] + p // block_size]`. The list is
-    whole strips of the bucket's length, and no row's blocks cross from one strip to the next.
+    Position p of row r is in `block_list[block_starts[r] + p // block_size - first_columns[r]]`.
+    The list is whole strips of the bucket's length, and no row's blocks cross from one to the next.
     """
 
     block_starts: Ints  # [b]
-    block_counts: Ints  # [b] blocks up to the row's last position in this pass
+    block_counts: Ints  # [b] blocks listed, up to the row's last position in this pass
     block_list: Ints  # [strips * strip] blocks to read; padding names the pad block
     block_indices: Ints  # blocks written, row by row; a padded decode row names the pad block
+    # [b] blocks left out at the row's start, which lie before a sliding window; None is all zeros
+    first_columns: Ints | None = None
 
 
 @dataclass(slots=True)

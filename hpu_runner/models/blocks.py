@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.ops.contract import Backend, RowOp
+from hpu_runner.ops.contract import Backend, PassOp, RowOp
 from hpu_runner.ops.groups import Group, Ranks
-from hpu_runner.ops.specs import AttentionSpec, ExpertsSpec, MlpSpec, NormSpec
+from hpu_runner.ops.specs import AttentionSpec, ExpertsSpec, LatentAttentionSpec, MlpSpec, NormSpec
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -35,14 +35,14 @@ class PreNormBlock:
     """Norm, attention, norm, feed-forward, each half added to the residual."""
 
     attention_norm: NormSpec
-    attention: AttentionSpec
+    attention: AttentionSpec | LatentAttentionSpec
     mlp_norm: NormSpec
     mlp: MlpSpec | None  # beside `experts`, the shared experts
     experts: ExpertsSpec | None = None
 
     def build(self, backend: Backend, ranks: Ranks) -> Block:
         attention_norm, mlp_norm = map(backend.add_norm, (self.attention_norm, self.mlp_norm))
-        attention, total = backend.attention(self.attention), sum_over(ranks.tensor, backend)
+        attention, total = attention_op(self.attention, backend), sum_over(ranks.tensor, backend)
         mlp = feed_forward(self.mlp, self.experts, backend, ranks)
 
         def block(x: Tensor, residual: Tensor | None, meta: ForwardMeta) -> Hidden:
@@ -73,6 +73,13 @@ class PostNormBlock:
             return x, None
 
         return block
+
+
+def attention_op(spec: AttentionSpec | LatentAttentionSpec, backend: Backend) -> PassOp:
+    """The op of an attention block of either kind."""
+    if isinstance(spec, LatentAttentionSpec):
+        return backend.latent_attention(spec)
+    return backend.attention(spec)
 
 
 def sum_over(group: Group, backend: Backend) -> RowOp:

@@ -22,6 +22,7 @@ class CacheNeed(Enum):
     UNEQUAL_WIDTHS = "keys and values of different widths"
     OWN_DTYPE = "a dtype other than the model's"
     WINDOW = "a sliding window"
+    LATENT = "latents in place of keys and values"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class CacheGroup:
     num_layers: int
     num_kv_heads: int
     key_dim: int  # of one head
-    value_dim: int
+    value_dim: int  # 0: the keys are latents, which hold the values too
     dtype: str | None = None  # None: the back end's own
     window: int | None = None  # how many of its last positions a request keeps; None: all
 
@@ -52,6 +53,11 @@ class CacheLayout:
         """One group, whose keys and values are alike."""
         return cls((CacheGroup(num_layers, num_kv_heads, head_dim, head_dim),))
 
+    @classmethod
+    def latent(cls, num_layers: int, width: int) -> CacheLayout:
+        """One group, with one vector a position for all heads."""
+        return cls((CacheGroup(num_layers, 1, width, 0),))
+
     @property
     def num_pages(self) -> int:
         """The pages in a block."""
@@ -64,9 +70,11 @@ class CacheLayout:
     def require_served(self, backend: str, dtype: str, served: Collection[CacheNeed] = ()) -> None:
         """Refuse this layout if it needs more than the back end of that name serves."""
         groups = self.groups
+        shapes = {(g.num_kv_heads, g.key_dim, g.value_dim) for g in groups}
         needs = {
-            CacheNeed.MIXED_WIDTHS: len({(g.num_kv_heads, g.key_dim) for g in groups}) > 1,
-            CacheNeed.UNEQUAL_WIDTHS: any(g.key_dim != g.value_dim for g in groups),
+            CacheNeed.MIXED_WIDTHS: len(shapes) > 1,
+            CacheNeed.UNEQUAL_WIDTHS: any(g.value_dim not in (0, g.key_dim) for g in groups),
+            CacheNeed.LATENT: any(g.value_dim == 0 for g in groups),
             CacheNeed.OWN_DTYPE: any(g.dtype not in (None, dtype) for g in groups),
             CacheNeed.WINDOW: any(g.window is not None for g in groups),
         }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.ops import specs
+from hpu_runner.ops import latent, specs
 from hpu_runner.ops.contract import Backend, PairOp, PassOp, RowOp
 
 if TYPE_CHECKING:
@@ -34,6 +34,15 @@ class ComposingBackend(Backend):
     def attention(self, spec: specs.AttentionSpec) -> PassOp:
         project, attend, output = self._qkv(spec), self.attend(spec), self.linear(spec.output)
         return lambda x, meta: output(attend(*project(x, meta), meta))
+
+    def head_linear(self, weights: specs.Weights) -> RowOp:
+        raise ConfigError("this back end does not have latent attention")
+
+    def join_heads(self, heads: int) -> PairOp:
+        raise ConfigError("this back end does not have latent attention")
+
+    def latent_attention(self, spec: specs.LatentAttentionSpec) -> PassOp:
+        return latent.compose(self, spec)
 
     def cache_writer(self, spec: specs.KeyValueSpec, layer: int, group: int = 0) -> PassOp:
         keys, values = self._heads(spec.key, spec.key_norm, None), self.linear(spec.value)

@@ -28,11 +28,13 @@ from hpu_runner.ops.specs import (
     EmbeddingSpec,
     ExpertsSpec,
     KeyValueSpec,
+    LatentAttentionSpec,
     MlpSpec,
     NormSpec,
     Projection,
     Rotary,
     RouteSpec,
+    Weights,
 )
 
 if TYPE_CHECKING:
@@ -100,6 +102,14 @@ class OpMaker(ABC):
         """A projection: [T or R, in] -> [T or R, out]."""
 
     @abstractmethod
+    def head_linear(self, weights: Weights) -> RowOp:
+        """A projection for each head, [heads, out, in]: [T, heads * in] -> [T, heads * out]."""
+
+    @abstractmethod
+    def join_heads(self, heads: int) -> PairOp:
+        """The op that joins each head's parts: [T, heads * A], [T, heads * B] -> A + B a head."""
+
+    @abstractmethod
     def head(self, spec: Projection) -> RowOp:
         """The projection to logits: [R, H] -> [R, V on this rank] float32."""
 
@@ -120,6 +130,7 @@ class OpMaker(ABC):
         """Attention: queries [T, Nq * D], keys and values [T, Nk * D] -> [T, Nq * D].
 
         It caches the keys and values first. With None for both, it reads what is there.
+        With `latent_dim` L, the values are always None, and the result is [T, Nq * L].
         """
 
     @abstractmethod
@@ -135,6 +146,10 @@ class OpMaker(ABC):
     @abstractmethod
     def attention(self, spec: AttentionSpec) -> PassOp:
         """An attention block: [T, H] -> [T, H]."""
+
+    @abstractmethod
+    def latent_attention(self, spec: LatentAttentionSpec) -> PassOp:
+        """An attention block that caches latents: [T, H] -> [T, H]."""
 
     @abstractmethod
     def cache_writer(self, spec: KeyValueSpec, layer: int, group: int = 0) -> PassOp:

@@ -47,24 +47,23 @@ class Costs:
     head = linear
 
     def attend(self, spec: specs.AttendSpec) -> CostOf:
-        key_bytes = count_bytes(2 * spec.num_kv_heads * spec.head_dim, self._dtype)
-        pair_flops, span = 4 * spec.num_heads * spec.head_dim, spec.span
+        cached = spec.num_kv_heads * spec.head_dim * (1 if spec.latent_dim else 2)
+        key_bytes, span, window = count_bytes(cached, self._dtype), spec.span, spec.window
+        pair_flops = 2 * spec.num_heads * (spec.head_dim + spec.value_dim)
 
         def cost(*arguments: Any) -> Cost:
-            keys, pairs = _attended(arguments[-1], span)
+            keys, pairs = _attended(arguments[-1], span, window)
             return keys * key_bytes, pairs * pair_flops
 
         return cost
 
     def attention(self, spec: specs.AttentionSpec) -> CostOf:
         written = [spec.key_value.key, spec.key_value.value] if spec.key_value else []
-        projections, attend = self._matmuls(spec.query, *written, spec.output), self.attend(spec)
+        return _both(self._matmuls(spec.query, *written, spec.output), self.attend(spec))
 
-        def cost(x: Tensor, meta: ForwardMeta) -> Cost:
-            first, second = projections(x), attend(meta)
-            return first[0] + second[0], first[1] + second[1]
-
-        return cost
+    def latent_attention(self, spec: specs.LatentAttentionSpec) -> CostOf:
+        weights = (spec.latent, spec.query_down, spec.query, spec.key_value, spec.output)
+        return _both(self._matmuls(*weights), self.attend(spec.attend))
 
     def cache_writer(self, spec: specs.KeyValueSpec, *_: int, **__: int) -> CostOf:
         return self._matmuls(spec.key, spec.value)
@@ -117,11 +116,19 @@ class Costs:
         return cost
 
 
+def _both(one: CostOf, other: CostOf) -> CostOf:
+    def cost(*arguments: Any) -> Cost:
+        first, second = one(*arguments), other(*arguments)
+        return first[0] + second[0], first[1] + second[1]
+
+    return cost
+
+
 def _count_weights(*projections: specs.Projection | None) -> int:
     return sum(p.shape[0] * p.shape[1] for p in projections if p)
 
 
-def _attended(meta: ForwardMeta, span: specs.Span) -> tuple[int, int]:
+def _attended(meta: ForwardMeta, span: specs.Span, window: int | None) -> tuple[int, int]:
     """The cached positions that the real rows read, and their (query, key) pairs."""
     keys = pairs = 0
     for part in (meta.prefill, meta.decode):
@@ -133,6 +140,12 @@ def _attended(meta: ForwardMeta, span: specs.Span) -> tuple[int, int]:
         else:
             seen = part.context_lens + queries - part.source_lens
             unseen = int(queries @ (queries - 1)) // 2
+        if window:
+            # The last query loses `beyond` keys, and each one before it a key fewer.
+            beyond = np.maximum(seen - window, 0)
+            never_read = np.maximum(beyond - queries + 1, 0)
+            unseen += int(beyond @ (beyond + 1) - never_read @ (never_read - 1)) // 2
+            keys -= int(never_read.sum())
         keys += int(seen.sum())
         pairs += int(queries @ seen) - unseen
     return keys, pairs

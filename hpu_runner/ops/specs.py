@@ -115,6 +115,16 @@ class AttendSpec:
     # [Nq, 2 * M + 1], read at M + clip(key position - query position, -M, M).
     # Layers that share a table pass the same object.
     position_bias: Weights | None = None
+    # A causal query sees this many positions, its own included. Earlier blocks may be gone.
+    window: int | None = None
+    soft_cap: float | None = None  # c: scale * q . k becomes c * tanh(scale * q . k / c)
+    sinks: Weights | None = None  # [Nq] one more score in each head's softmax, whose value is zero
+    # L: no values are cached. A key's first L channels serve as its value, and a head yields L.
+    latent_dim: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
 
 @dataclass(frozen=True)
@@ -126,6 +136,41 @@ class AttentionSpec(AttendSpec):
     output: Projection  # [H, Nq * D]
     rotary: Rotary | None = None
     query_norm: NormSpec | None = None  # RMS over D, before the rotation
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec:
+    """A causal attention block whose keys and values are all made of one latent, as in DeepSeek.
+
+    A head's query and key are Dn plain channels, then Dr rotated ones, which all keys share. Its
+    value has Dv. The cache holds the normed latent and the rotated channels: L + Dr a position.
+    """
+
+    num_heads: int
+    scale: float
+    cache_layer: int
+    cache_group: int = 0
+    query_down: Projection | None = None  # [Q, H]; with `query_norm`, it comes before `query`
+    query_norm: NormSpec | None = None
+    query: Projection  # [Nq * (Dn + Dr), Q or H]
+    latent: Projection  # [L + Dr, H]
+    latent_norm: NormSpec  # over L
+    key_value: Projection  # [Nq * (Dn + Dv), L], without a bias
+    output: Projection  # [H, Nq * Dv]
+    rotary: Rotary  # over Dr
+
+    @property
+    def attend(self) -> AttendSpec:
+        """Its attention over the cached latents, once the queries have absorbed `key_value`."""
+        return AttendSpec(
+            num_heads=self.num_heads,
+            num_kv_heads=1,
+            head_dim=self.latent.shape[0],
+            latent_dim=self.key_value.shape[1],
+            scale=self.scale,
+            cache_layer=self.cache_layer,
+            cache_group=self.cache_group,
+        )
 
 
 @dataclass(frozen=True)

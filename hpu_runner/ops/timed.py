@@ -27,6 +27,7 @@ _UNTIMED = frozenset(
 # The ops that a layer has one of, and the place in the layer that each fills.
 _PLACES = {
     "attention": "attention",
+    "latent_attention": "attention",
     "attend": "attention",
     "cache_writer": "cache_writer",
     "mlp": "mlp",

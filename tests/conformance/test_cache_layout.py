@@ -65,7 +65,6 @@ def test_a_block_is_as_large_as_the_deepest_group_needs(name, value_bytes):
 
 
 REFUSED = {
-    "a sliding window": replace(SECOND, window=16),
     "keys and values of different widths": replace(SECOND, value_dim=8),
     "a dtype other than the model's": replace(SECOND, dtype="int8"),
 }
@@ -75,6 +74,7 @@ REFUSED = {
     ("name", "group", "reason"),
     [
         *((name, group, reason) for name in BACKENDS for reason, group in REFUSED.items()),
+        ("sim", replace(SECOND, window=16), "a sliding window"),
         ("sim", NARROW, "groups that differ"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import paddle
 from paddle import Tensor
 
+from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
@@ -102,6 +103,12 @@ class HpuBackend(ComposingBackend):
         self._step_memory.note_width(spec.shape[0])
         return layers.Linear(self._device, spec)
 
+    def head_linear(self, weights: specs.Weights) -> RowOp:
+        raise ConfigError("the hpu back end does not have latent attention")
+
+    def join_heads(self, heads: int) -> PairOp:
+        raise ConfigError("the hpu back end does not have latent attention")
+
     def head(self, spec: specs.Projection) -> RowOp:
         self._step_memory.note_vocabulary(spec.shape[0])
         return layers.head(self._device, spec)
@@ -118,6 +125,8 @@ class HpuBackend(ComposingBackend):
         return self._reading(WriteCache(self._cache, layer, group))
 
     def attend(self, spec: specs.AttendSpec) -> AttendOp:
+        if lacking := specs.options_in_use(spec) & {"window", "soft_cap", "sinks", "latent_dim"}:
+            raise ConfigError(f"the hpu back end's attention does not have {min(lacking)}")
         self._note_attention(spec, fused=False)
         return self._reading(Attend(spec, self._cache))
 

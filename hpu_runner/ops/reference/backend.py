@@ -31,6 +31,7 @@ from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.host_limits import memory_for_rank
 from hpu_runner.ops.reference import layers, sampler
 from hpu_runner.ops.reference.attention import Attend, Cache, rotate
+from hpu_runner.ops.reference.heads import head_linear, join_heads
 from hpu_runner.ops.reference.layers import floats, ints, take
 
 
@@ -55,6 +56,12 @@ class ReferenceBackend(ComposingBackend):
 
     def linear(self, spec: specs.Projection) -> RowOp:
         return layers.Linear(spec, self.options.dtype)
+
+    def head_linear(self, weights: specs.Weights) -> RowOp:
+        return head_linear(weights, self.options.dtype)
+
+    def join_heads(self, heads: int) -> PairOp:
+        return partial(join_heads, heads)
 
     def head(self, spec: specs.Projection) -> RowOp:
         return layers.Linear(spec, self.options.dtype)
@@ -146,4 +153,5 @@ class ReferenceBackend(ComposingBackend):
         return floats(x)
 
     def _require_served(self, layout: CacheLayout) -> None:
-        layout.require_served("reference", "float32", [CacheNeed.MIXED_WIDTHS])
+        served = [CacheNeed.MIXED_WIDTHS, CacheNeed.WINDOW, CacheNeed.LATENT]
+        layout.require_served("reference", "float32", served)

@@ -1,0 +1,55 @@
+"""Latent attention, composed of small ops. No head's key or value is ever made.
+
+With K and V a head's two parts of `key_value`, and c a latent, q . (K c) = (K' q) . c, and a
+weighted sum of V c is V times that of c. So all heads attend to the latents themselves. Prefill
+does so too: expanding them would take fewer flops there, but would give other bits than decode.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.contract import OpMaker, PassOp
+from hpu_runner.ops.specs import LatentAttentionSpec, Projection, Weights
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+
+def compose(ops: OpMaker, spec: LatentAttentionSpec) -> PassOp:
+    """The contract's `latent_attention`. Sizes are named as in the spec."""
+    heads, latent_dim = spec.num_heads, spec.key_value.shape[1]
+    plain_dim = (spec.key_value.shape[0] - spec.output.shape[1]) // heads
+    narrow = ops.linear(spec.query_down) if spec.query_down else None
+    query_norm = ops.head_norm(spec.query_norm) if spec.query_norm else None
+    plain_queries, rotary_queries = map(ops.linear, _split_heads(spec.query, heads, plain_dim))
+    latents, rotary_keys = map(ops.linear, _split_heads(spec.latent, 1, latent_dim))
+    latent_norm, rotate = ops.head_norm(spec.latent_norm), ops.rotate(spec.rotary)
+    up = spec.key_value.widened().reshape(heads, -1, latent_dim)
+    absorb = ops.head_linear(up[:, :plain_dim].transpose(0, 2, 1))
+    expand = ops.head_linear(up[:, plain_dim:])
+    join_queries, join_keys = ops.join_heads(heads), ops.join_heads(1)
+    attend, output = ops.attend(spec.attend), ops.linear(spec.output)
+
+    def attention(x: Tensor, meta: ForwardMeta) -> Tensor:
+        keys = join_keys(latent_norm(latents(x)), rotate(rotary_keys(x), meta))
+        x = narrow(x) if narrow else x
+        x = query_norm(x) if query_norm else x
+        queries = join_queries(absorb(plain_queries(x)), rotate(rotary_queries(x), meta))
+        return output(expand(attend(queries, keys, None, meta)))
+
+    return attention
+
+
+def _split_heads(spec: Projection, heads: int, at: int) -> list[Projection]:
+    """The projection to each head's first `at` outputs, and that to the rest."""
+    weight = spec.widened()
+
+    def part(x: Weights, outputs: slice) -> Weights:
+        return x.reshape(heads, -1, *x.shape[1:])[:, outputs].reshape(-1, *x.shape[1:])
+
+    return [
+        Projection(part(weight, outputs), None if spec.bias is None else part(spec.bias, outputs))
+        for outputs in (slice(at), slice(at, None))
+    ]
