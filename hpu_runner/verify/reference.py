@@ -62,6 +62,9 @@ def expect_predictions(
         for router, plain, disturbed in shares:
             ties |= router.near_ties(plain, disturbed, router.shares)[predicting]
     with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
+        # Or it would tip the same ties as rounding does, and rounding would pass for a scale.
+        for router, plain in zip(reference.routers, exact_shares, strict=True):
+            router.hold(plain)
         scaled, _ = reference.predict(transcripts)
     to_scale, to_rerouting = differences(scaled, exact), differences(rerouted, exact)
     return exact, Sensitivity(to_rounding, to_scale, to_rerouting, ties)

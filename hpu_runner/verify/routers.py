@@ -51,6 +51,10 @@ class Router:
         own = self._backend.to_host(self._op(x))
         return self._backend.from_host(np.where(tokens[:, None], forced, own))
 
+    def hold(self, exact: Floats) -> None:
+        """From now on every token gets the experts that the shares `exact` give it."""
+        self._forced = np.ones(len(exact), np.bool_), self._ranking(exact)[:, : self._top_k]
+
     def reroute(self, tokens: Mask, exact: Floats) -> None:
         """From now on these tokens [T] get, for their last expert, the first that was left out."""
         if tokens.any():

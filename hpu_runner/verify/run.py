@@ -59,10 +59,12 @@ def verify(settings: dict[str, Any]) -> Report:
         costs = device.not_checked("needs --model")
         head_sizes = []
         if checkpoint:
+            sizes = config.tensor_parallel_size, config.data_parallel_size
+            ranks = Ranks.laid_out(0, *sizes, config.enable_expert_parallel)
+            head_sizes.append(checkpoint.cache_layout(ranks).groups[0].key_dim)
             text = Text.for_model(checkpoint)
             setup["text"] = text.origin
             model, costs = _check_model(config, checkpoint.info, text, recipes)
-            head_sizes.append(checkpoint.cache_layout(Ranks()).groups[0].key_dim)
         if backend.compiles_shapes:
             trusted = unproven(backend.options.limits.block_size, head_sizes)
         else:

@@ -186,3 +186,13 @@ def test_a_worse_back_end_is_compared_at_as_many_positions(checkpoint, plant, mo
 def test_a_router_with_no_choice_to_make_excuses_nothing(tmp_path, model_checks):
     folder = write_variant("qwen3_moe", tmp_path, num_experts=2)
     assert model_checks(folder)["log-probabilities"].figures["router_ties"] == 0
+
+
+@pytest.mark.parametrize("target", [TARGETS["sim"]], ids=["sim"])
+@pytest.mark.parametrize("seed", ["qwen3_moe+7", "ernie4_5_moe+10"])
+def test_what_follows_from_a_near_tie_is_no_fault(tmp_path, model_checks, seed):
+    """With these weights the card picks other experts, and the tokens that follow move too."""
+    (tmp_path / seed).mkdir()
+    checks = model_checks(write_variant(seed.partition("+")[0], tmp_path / seed))
+    assert not failed(checks)
+    assert checks["log-probabilities"].figures["router_ties"] > 0

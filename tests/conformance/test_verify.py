@@ -18,6 +18,7 @@ from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.unproven import unproven
+from tests.support.on_card import write_variant
 
 SMALL = "--block-size 8 --max-model-len 64 --max-num-seqs 4 --max-num-batched-tokens 16"
 BY_NAME = {case.name: case for case in CASES}
@@ -64,6 +65,26 @@ def test_a_right_back_end_passes(checkpoint, backend, name, result):
     assert (status, names["failed"]) == (0, set())
     assert {"add", result} <= names["passed"]
     assert names["not checked"] == (set() if backend == "sim" else set(device.NAMES))
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_without_a_tokenizer_the_texts_bytes_are_its_tokens(tmp_path, name):
+    result = verify("--backend", "cpu", "--model", write_variant(name, tmp_path), *SMALL.split())
+    assert result.exit_code == 0
+    assert "there is no tokenizer" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "t5", "bert-rerank"])
+def test_the_requests_fit_the_smallest_limits(checkpoint, name):
+    limits = "--max-model-len 4 --max-num-seqs 1 --max-num-batched-tokens 3 --num-blocks 1"
+    result = verify("--backend", "cpu", "--model", checkpoint(name), *limits.split())
+    assert result.exit_code == 0, result.output
+
+
+def test_ranks_that_a_model_cannot_use_are_refused_for_that_reason(checkpoint):
+    result = verify("--backend", "cpu", "--model", checkpoint("bert"), "--tensor-parallel-size", 2)
+    assert result.exit_code == 2
+    assert "BertModel" in result.stderr
 
 
 def test_the_report_says_what_was_not_checked_and_what_is_unproven():
