@@ -1,4 +1,4 @@
-// The rotary embedding: each head is turned by its token's position.
+// The rotary embedding: each head, less its last `unrotated` values, is turned by its position.
 #pragma once
 
 #include "ops/op.h"
@@ -8,16 +8,18 @@ namespace hpu_runner {
 class Rotary final : public Op {
  public:
   Rotary(std::shared_ptr<Machine> owner, std::span<const float> cos, std::span<const float> sin,
-         Index pairs, bool interleaved)
+         Index pairs, bool interleaved, Index unrotated)
       : Op(std::move(owner)),
         cos_(cos.begin(), cos.end()),
         sin_(sin.begin(), sin.end()),
         pairs_(pairs),
+        unrotated_(unrotated),
         interleaved_(interleaved) {
     require(pairs > 0 && cos.size() == sin.size(), "the rotary tables differ in size");
+    require(0 <= unrotated && unrotated <= INT32_MAX, "a head's unrotated part is out of range");
   }
 
-  Index head_dim() const { return 2 * pairs_; }
+  Index head_dim() const { return 2 * pairs_ + unrotated_; }
 
   void require_fits(const Pass& pass) const {
     require(pass.position_limit <= std::ssize(cos_) / pairs_,
@@ -43,7 +45,7 @@ class Rotary final : public Op {
 
  private:
   std::vector<float> cos_, sin_;
-  Index pairs_;
+  Index pairs_, unrotated_;
   bool interleaved_;
 };
 

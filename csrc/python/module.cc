@@ -138,8 +138,8 @@ void bind_ops(nb::module_& m) {
 void bind_attention(nb::module_& m) {
   nb::class_<Rotary, Op>(m, "Rotary")
       .def("__init__", [](Rotary* self, Shared<Machine> machine, const In<float, nb::ndim<2>>& cos,
-                          const In<float>& sin, bool interleaved) {
-        new (self) Rotary(machine, span_of(cos), span_of(sin), cos.shape(1), interleaved);
+                          const In<float>& sin, bool interleaved, Index rest) {
+        new (self) Rotary(machine, span_of(cos), span_of(sin), cos.shape(1), interleaved, rest);
       });
 
   nb::class_<WriteCache, Op>(m, "WriteCache")

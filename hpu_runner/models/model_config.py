@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
@@ -50,11 +50,14 @@ class Fields(Settings):
 
     model_config = ConfigDict(extra="ignore", protected_namespaces=())
     _error = ModelError
+    # The keys that null turns off. For any other, null stands for the default.
+    nullable: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls: type[_Fields], values: dict[str, Any], where: object) -> _Fields:
+        off = {key: None for key in cls.nullable if key in values}
         try:
-            return cls(**without_nulls(values))
+            return cls(**off | without_nulls(values))
         except ModelError as error:
             raise ModelError(f"{where}: {error}") from None
 

@@ -13,18 +13,22 @@ from hpu_runner.models.model_config import Fields, Positive, Size
 from hpu_runner.ops.specs import Rotary
 from hpu_runner.validation import Float
 
-_REQUIRED = {"linear": ["factor"], "llama3": ["factor", "low_freq_factor", "high_freq_factor"]}
-Frequencies = NDArray[np.floating[Any]]  # [D / 2] radians per position
+_REQUIRED = {
+    "linear": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+    "longrope": ["short_factor", "long_factor"],
+}
+Frequencies = NDArray[np.floating[Any]]  # radians per position, for each rotated pair
 
 
 class RotaryConfig(Fields):
     """`rope_parameters`, or its older spelling: `rope_scaling` and top-level keys."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: Annotated[Float, Field(gt=1, le=1e30)]
-    partial_rotary_factor: Float = 1.0
+    partial_rotary_factor: Annotated[Float, Field(gt=0, le=1)] = 1.0
     max_position_embeddings: Size
     original_max_position_embeddings: Size
     factor: Positive | None = None
@@ -36,11 +40,13 @@ class RotaryConfig(Fields):
     mscale: Float | None = None
     mscale_all_dim: Float | None = None
     truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()  # longrope's stretch of each pair
+    long_factor: tuple[Positive, ...] = ()
 
     @model_validator(mode="after")
     def _check_together(self) -> RotaryConfig:
-        if self.partial_rotary_factor != 1:
-            raise ValueError("a partial_rotary_factor other than 1 is not implemented")
+        if self.rope_type == "longrope" and self.original_max_position_embeddings < 2:
+            raise ValueError("original_max_position_embeddings should be at least 2")
         for key in _REQUIRED.get(self.rope_type, ()):
             if key not in self.model_fields_set:
                 raise ValueError(f"{self.rope_type} scaling needs {key}")
@@ -62,16 +68,41 @@ class RotaryConfig(Fields):
         stretched = int(self.original_max_position_embeddings * self.stretch)
         return max(self.max_position_embeddings, stretched)
 
+    def rotated_size(self, head_dim: int) -> int:
+        """How many of a head's values are turned. Refuses a head that these settings do not fit."""
+        size = int(head_dim * self.partial_rotary_factor)
+        if head_dim % 2 or not head_dim:
+            raise ValueError(f"rotary positions need an even head_dim, got {head_dim}")
+        if size % 2 or not size:
+            raise ValueError(f"partial_rotary_factor should give whole pairs, not {size} values")
+        lengths = {len(self.short_factor), len(self.long_factor)}
+        if self.rope_type == "longrope" and lengths != {size // 2}:
+            raise ValueError(f"short_factor and long_factor should each have {size // 2} numbers")
+        return size
+
+    def yarn_gain(self, weight: float) -> float:
+        """YaRN's gain on queries and on keys, at `mscale` or `mscale_all_dim`."""
+        return 1 + 0.1 * weight * math.log(max(self.stretch, 1))
+
 
 def rotary_table(config: RotaryConfig, head_dim: int, length: int, *, interleaved: bool) -> Rotary:
+    """The tables for `length` positions, which is max_model_len."""
+    size = config.rotated_size(head_dim)
     # Rounded to float32 wherever transformers rounds: at long range it shows in the angles.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    plain = 1 / (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-    kept = _kept_share(config, plain)
-    frequencies = (plain * kept + plain / config.stretch * (1 - kept)).astype(np.float32)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    periods = (config.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    if config.rope_type == "longrope":
+        # transformers goes by a sequence's length so far, which would outdate its cached keys.
+        is_long = length > config.original_max_position_embeddings
+        factors = config.long_factor if is_long else config.short_factor
+        frequencies = 1 / (np.array(factors, np.float32) * periods)
+    else:
+        plain = 1 / periods
+        kept = _kept_share(config, plain)
+        frequencies = (plain * kept + plain / config.stretch * (1 - kept)).astype(np.float32)
     angles = np.outer(np.arange(length, dtype=np.float32), frequencies)
-    gain = np.float32(_yarn_gain(config) if config.rope_type == "yarn" else 1)
-    return Rotary(np.cos(angles) * gain, np.sin(angles) * gain, interleaved)
+    gain = np.float32(_table_gain(config))
+    return Rotary(np.cos(angles) * gain, np.sin(angles) * gain, interleaved, head_dim - size)
 
 
 def _kept_share(config: RotaryConfig, frequencies: Frequencies) -> Frequencies:
@@ -96,12 +127,14 @@ def _kept_share(config: RotaryConfig, frequencies: Frequencies) -> Frequencies:
     return np.zeros_like(frequencies)
 
 
-def _yarn_gain(config: RotaryConfig) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(config.stretch, 1))
-
+def _table_gain(config: RotaryConfig) -> float:
+    if config.rope_type not in ("yarn", "longrope"):
+        return 1.0
     if config.attention_factor is not None:
         return config.attention_factor
+    if config.rope_type == "longrope":
+        trained = config.original_max_position_embeddings
+        return math.sqrt(1 + math.log(max(config.stretch, 1), trained))
     if config.mscale and config.mscale_all_dim:
-        return gain(config.mscale) / gain(config.mscale_all_dim)
-    return gain(1)
+        return config.yarn_gain(config.mscale) / config.yarn_gain(config.mscale_all_dim)
+    return config.yarn_gain(1)

@@ -69,12 +69,14 @@ class NormSpec:
 class Rotary:
     """The tables of a rotary embedding, with any scaling folded in.
 
-    Layers share one object, so that a back end can pack it once.
+    Layers share one object, so that a back end can pack it once. It turns each head's first R
+    values.
     """
 
-    cos: NDArray[np.float32]  # [max_model_len, D / 2]
-    sin: NDArray[np.float32]  # [max_model_len, D / 2]
-    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + D / 2)
+    cos: NDArray[np.float32]  # [max_model_len, R / 2]
+    sin: NDArray[np.float32]  # [max_model_len, R / 2]
+    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + R / 2)
+    unrotated: int = 0  # D - R, which is even
 
 
 class Span(Enum):

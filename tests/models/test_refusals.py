@@ -51,7 +51,7 @@ def assert_refused(model, *words):
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, ["partial_rotary_factor"]),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, ["layer type"]),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, ["rope_parameters", "longrope"]),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, ["needs short_factor"]),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, ["rope_scaling", "dynamic"]),
         ("llama", {"rope_scaling": {"type": "linear"}}, ["needs factor"]),
         ("llama3", {"tie_word_embeddings": False}, ["lacks the tensor lm_head.weight"]),

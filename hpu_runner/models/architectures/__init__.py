@@ -10,6 +10,7 @@ from hpu_runner.models.architectures.ernie4_5 import Ernie
 from hpu_runner.models.architectures.ernie4_5_moe import ErnieMoe
 from hpu_runner.models.architectures.gpt2 import Gpt2
 from hpu_runner.models.architectures.llama import Llama
+from hpu_runner.models.architectures.mistral import Mistral
 from hpu_runner.models.architectures.qwen2 import Qwen2
 from hpu_runner.models.architectures.qwen3 import Qwen3
 from hpu_runner.models.architectures.qwen3_moe import Qwen3Moe
@@ -22,6 +23,8 @@ BY_MODEL_TYPE: dict[str, type[Architecture[Any]]] = {
     "qwen3_moe": Qwen3Moe,
     "ernie4_5": Ernie,
     "ernie4_5_moe": ErnieMoe,
+    "mistral": Mistral,
+    "ministral": Mistral,
     "gpt2": Gpt2,
     "bert": Bert,
     "t5": T5,

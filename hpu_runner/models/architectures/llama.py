@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import model_validator
 
+from hpu_runner.errors import ModelError
 from hpu_runner.models.architectures.base import DecoderOnly
 from hpu_runner.models.blocks import BlockSpec, PreNormBlock
 from hpu_runner.models.files.json_file import without_nulls
@@ -36,6 +37,11 @@ class Biases(NamedTuple):
 
 
 class LlamaConfig(ModelConfig):
+    nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)
+    # Whether the family has these. Where transformers would ignore their keys, they are refused.
+    windows: ClassVar[bool] = False
+    partial_rotary: ClassVar[bool] = False
+
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size
@@ -68,14 +74,22 @@ class LlamaConfig(ModelConfig):
     def biases(self) -> Biases:
         return Biases(self.attention_bias, self.attention_bias, self.mlp_bias)
 
-    @property
-    def has_window(self) -> bool:
-        return self.layer_types is None or "sliding_attention" in self.layer_types
+    def is_sliding(self, index: int) -> bool:
+        """Whether `sliding_window` applies to this layer."""
+        return self.layer_types is None or self.layer_types[index] == "sliding_attention"
+
+    def window(self, index: int) -> int | None:
+        """How many keys a query of this layer sees, its own among them. None: all."""
+        return self.sliding_window if self.is_sliding(index) else None
 
     @cached_property
     def rope(self) -> RotaryConfig:
         where = "rope_scaling" if self.rope_scaling else "rope_parameters"
-        given = without_nulls(self.rope_scaling or self.rope_parameters or {})
+        return self.parse_rope(self.rope_scaling or self.rope_parameters or {}, where)
+
+    def parse_rope(self, given: dict[str, Any], where: str) -> RotaryConfig:
+        """The rotary settings in `given`, and the top-level ones that it leaves out."""
+        given = without_nulls(given)
         if any(isinstance(value, dict) for value in given.values()) or "mrope_section" in given:
             raise ValueError(f"{where} by layer type or by section are not implemented")
         values = {
@@ -87,19 +101,24 @@ class LlamaConfig(ModelConfig):
         }
         if self.original_max_position_embeddings:
             values["original_max_position_embeddings"] = self.original_max_position_embeddings
-        return RotaryConfig.parse(values, where)
+        rope = RotaryConfig.parse(values, where)
+        if rope.partial_rotary_factor != 1 and not self.partial_rotary:
+            raise ValueError("a partial_rotary_factor other than 1 is not implemented")
+        rope.rotated_size(self.head_size)
+        return rope
 
     @model_validator(mode="after")
     def _check_attention(self) -> LlamaConfig:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads should be a multiple of num_key_value_heads")
-        if self.head_size % 2 or not self.head_size:
-            raise ValueError(f"rotary positions need an even head_dim, got {self.head_size}")
         for kind in self.layer_types or ():
             if kind not in ("full_attention", "sliding_attention"):
                 raise ValueError(f"layer_types: {kind!r} is not implemented")
+        if self.layer_types is not None and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types should name every one of num_hidden_layers")
         longest = self.rope.max_positions
-        if self.has_window and (self.sliding_window or longest) < longest:
+        slides = self.layer_types is None or "sliding_attention" in self.layer_types
+        if slides and not self.windows and (self.sliding_window or longest) < longest:
             raise ValueError(f"a sliding_window ({self.sliding_window}) is not implemented")
         return self
 
@@ -151,34 +170,51 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
         )
 
     def attention(self, name: str, index: int) -> AttentionSpec:
-        config, heads, biases = self.config, self.heads, self.config.biases
+        config, heads = self.config, self.heads
         hidden, size = config.hidden_size, config.head_size
-        width, kv_width = config.num_attention_heads * size, config.kv_heads * size
-
-        def project(part: str, width: int, rows: slice) -> Projection:
-            return self.read.linear(f"{name}.{part}", width, hidden, bias=biases.qkv, rows=rows)
+        width = config.num_attention_heads * size
+        if (config.window(index) or config.rope.max_positions) < config.rope.max_positions:
+            raise ModelError(f"a sliding_window ({config.sliding_window}) is not implemented")
+        query, key, value = self.qkv(name)
 
         def head_norm(part: str) -> NormSpec | None:
             return self.norm(f"{name}.{part}", size) if self.norms_heads else None
 
         return AttentionSpec(
-            query=project("q_proj", width, heads.rows),
+            query=query,
             query_norm=head_norm("q_norm"),
-            key_value=KeyValueSpec(
-                key=project("k_proj", kv_width, heads.kv_rows),
-                value=project("v_proj", kv_width, heads.kv_rows),
-                key_norm=head_norm("k_norm"),
-            ),
+            key_value=KeyValueSpec(key, value, head_norm("k_norm")),
             output=self.read.summed_linear(
-                f"{name}.o_proj", hidden, width, bias=biases.output, columns=heads.rows
+                f"{name}.o_proj", hidden, width, bias=config.biases.output, columns=heads.rows
             ),
             num_heads=heads.count,
             num_kv_heads=heads.kv_count,
             head_dim=size,
-            scale=size**-0.5,
-            rotary=self.rotary,
+            scale=self.score_scale,
+            rotary=self.layer_rotary(index),
             cache_layer=index,
         )
+
+    def qkv(self, name: str) -> tuple[Projection, Projection, Projection]:
+        """This rank's part of the query, key and value projections."""
+        config, heads = self.config, self.heads
+
+        def project(part: str, count: int, rows: slice) -> Projection:
+            sizes = count * config.head_size, config.hidden_size
+            return self.read.linear(f"{name}.{part}", *sizes, bias=config.biases.qkv, rows=rows)
+
+        return (
+            project("q_proj", config.num_attention_heads, heads.rows),
+            project("k_proj", config.kv_heads, heads.kv_rows),
+            project("v_proj", config.kv_heads, heads.kv_rows),
+        )
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.config.head_size**-0.5)
+
+    def layer_rotary(self, index: int) -> Rotary | None:
+        return self.rotary
 
     def feed_forward(self, name: str, index: int) -> tuple[MlpSpec | None, ExpertsSpec | None]:
         return self.mlp(name, self.config.intermediate_size), None

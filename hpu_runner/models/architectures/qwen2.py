@@ -7,6 +7,8 @@ from hpu_runner.models.model_config import Count, Size
 
 
 class Qwen2Config(LlamaConfig):
+    windows = True
+
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
     sliding_window: Size | None = 4096
@@ -16,11 +18,10 @@ class Qwen2Config(LlamaConfig):
     def biases(self) -> Biases:
         return Biases(qkv=True)
 
-    @property
-    def has_window(self) -> bool:
-        if self.layer_types is None:
-            return self.use_sliding_window and self.max_window_layers < self.num_hidden_layers
-        return self.use_sliding_window and "sliding_attention" in self.layer_types
+    def is_sliding(self, index: int) -> bool:
+        if self.layer_types is None and index < self.max_window_layers:
+            return False
+        return self.use_sliding_window and super().is_sliding(index)
 
 
 class Qwen2(Llama[Qwen2Config]):

@@ -24,8 +24,7 @@ class Qwen3MoeConfig(Qwen3Config):
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[Count, ...] = ()
 
-    @property
-    def has_window(self) -> bool:
+    def is_sliding(self, index: int) -> bool:
         return self.use_sliding_window
 
     @model_validator(mode="after")

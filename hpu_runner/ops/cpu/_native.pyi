@@ -98,7 +98,7 @@ class MixExperts(Op):
 
 class Rotary(Op):
     def __init__(
-        self, machine: Machine, cos: Floats, sin: Floats, interleaved: bool, /
+        self, machine: Machine, cos: Floats, sin: Floats, interleaved: bool, unrotated: int, /
     ) -> None: ...
 
 class WriteCache(Op):

@@ -44,7 +44,7 @@ class CpuBackend(ComposingBackend):
     threads: int
     fused_options = frozenset(
         {"bias", "format", "scales", "centered", "gate", "activation"}
-        | {"cache_group", "span", "position_bias", "rotary", "interleaved"}
+        | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm"}
     )
 

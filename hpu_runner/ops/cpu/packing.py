@@ -91,7 +91,7 @@ class Packer:
 
     def rotary(self, spec: specs.Rotary) -> _native.Rotary:
         if spec not in self._rotaries:
-            tables = (spec.cos, spec.sin, spec.interleaved)
+            tables = (spec.cos, spec.sin, spec.interleaved, spec.unrotated)
             self._rotaries[spec] = _native.Rotary(self._machine, *tables)
         return self._rotaries[spec]
 

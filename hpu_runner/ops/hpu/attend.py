@@ -15,7 +15,10 @@ from hpu_runner.ops.hpu.device import Device, Field
 from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
 from hpu_runner.ops.hpu.layers import Linear
 from hpu_runner.ops.hpu.plain_attention import plain_attention
+from hpu_runner.ops.hpu.qkv import pair_order, rotary_table
 from hpu_runner.ops.specs import AttendSpec, Rotary
+
+_SIGN_BIT = 0x8000  # of a bfloat16
 
 
 def without_nan(device: Device, x: Tensor) -> Tensor:
@@ -32,15 +35,12 @@ class Rotate:
     kind = "rotate"
 
     def __init__(self, device: Device, spec: Rotary) -> None:
-        pairs = spec.cos.shape[1]
-        places = np.arange(2 * pairs, dtype=np.int32)
-        if spec.interleaved:
-            pair, is_second, partners = places // 2, places % 2, places ^ 1
-        else:
-            pair, is_second, partners = places % pairs, places // pairs, np.roll(places, pairs)
-        sin = spec.sin[:, pair] * (2 * is_second - 1).astype(np.float32)
-        self._table = device.weight(np.stack([spec.cos[:, pair], sin]))  # [2, positions, D]
-        self._partners, self._size = device.put(partners), 2 * pairs
+        self._size = 2 * spec.cos.shape[1] + spec.unrotated
+        order, table = pair_order(spec), rotary_table(spec, len(spec.cos), self._size)
+        table[1, :, : self._size // 2] ^= _SIGN_BIT
+        places = np.argsort(order)
+        self._table = device.put(table[:, :, places])  # [2, positions, D]
+        self._partners = device.put(np.roll(order, self._size // 2)[places].astype(np.int32))
 
     def request(self, inputs: PassInputs) -> list[object]:
         return [inputs.positions]

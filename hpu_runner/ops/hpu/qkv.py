@@ -32,8 +32,8 @@ class PackedQkv:
     ) -> None:
         size = spec.head_dim
         # Reordering a head's values in both queries and keys leaves their product as it was.
-        interleaved = spec.rotary is not None and spec.rotary.interleaved
-        order = np.r_[0:size:2, 1:size:2] if interleaved else None
+        rotary = spec.rotary
+        order = pair_order(rotary) if rotary and (rotary.interleaved or rotary.unrotated) else None
 
         self.query_norm: Tensor | None = None
         self.key_norm: Tensor | None = None
@@ -68,7 +68,17 @@ def rotary_table(rotary: Rotary | None, positions: int, head_dim: int) -> Array:
     """The fused ops' table, [2, positions, D]: cos, then sin. None is a rotation by zero."""
     if rotary is None:
         return bfloat16(np.tile(np.array([1, 0], np.float32)[:, None, None], (positions, head_dim)))
-    return np.tile(bfloat16(np.stack([rotary.cos, rotary.sin])), 2)
+    rest = ((0, 0), (0, rotary.unrotated // 2))  # turned by zero too
+    cos, sin = np.pad(rotary.cos, rest, constant_values=1), np.pad(rotary.sin, rest)
+    return np.tile(bfloat16(np.stack([cos, sin])), 2)
+
+
+def pair_order(rotary: Rotary) -> Array:
+    """A head's places in the order that makes each pair (i, i + D / 2), the turned ones first."""
+    size = 2 * rotary.cos.shape[1]
+    places = np.arange(size)
+    turned = places.reshape(-1, 2).T if rotary.interleaved else places.reshape(2, -1)
+    return np.hstack([turned, size + np.arange(rotary.unrotated).reshape(2, -1)]).ravel()
 
 
 def _folded(values: Array, order: Array | None, gain: float) -> Array:

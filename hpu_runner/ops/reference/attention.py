@@ -61,10 +61,16 @@ class Cache:
 def rotate(rotary: Rotary, x: Tensor, meta: ForwardMeta) -> Tensor:
     """The rotary embedding of x [T, heads * D]."""
     cos, sin = floats(rotary.cos[meta.positions, None]), floats(rotary.sin[meta.positions, None])
+    tokens, pairs = x.shape[0], cos.shape[-1]
+    heads = x.reshape([tokens, -1, 2 * pairs + rotary.unrotated])
     axis = 3 if rotary.interleaved else 2  # the one that runs over a pair
-    head = [cos.shape[-1], 2] if rotary.interleaved else [2, cos.shape[-1]]
-    a, b = (half.contiguous() for half in paddle.unbind(x.reshape([x.shape[0], -1, *head]), axis))
-    return paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape)
+    shape = [tokens, -1, pairs, 2] if rotary.interleaved else [tokens, -1, 2, pairs]
+    paired = heads[:, :, : 2 * pairs].contiguous().reshape(shape)
+    a, b = (half.contiguous() for half in paddle.unbind(paired, axis))
+    turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
+    if rotary.unrotated:
+        turned = paddle.concat([turned, heads[:, :, 2 * pairs :].contiguous()], axis=2)
+    return turned.reshape(x.shape)
 
 
 class Attend:

@@ -41,6 +41,7 @@ class _Layer:
     biases: bool = False
     position_bias: bool = False
     scale: float | None = None
+    unrotated: int = 0
 
     def cache(self, layers: int) -> CacheLayout:
         return CacheLayout.uniform(layers, self.kv_heads, self.head_dim)
@@ -71,9 +72,9 @@ class _Layer:
     def _rotary(self, length: int) -> Rotary | None:
         if self.rotary is None:
             return None
-        speeds = 100.0 ** -np.linspace(0, 1, self.head_dim // 2)
+        speeds = 100.0 ** -np.linspace(0, 1, (self.head_dim - self.unrotated) // 2)
         angles = (np.arange(length)[:, None] * speeds).astype(np.float32)
-        return Rotary(np.cos(angles), np.sin(angles), interleaved=self.rotary == "pairs")
+        return Rotary(np.cos(angles), np.sin(angles), self.rotary == "pairs", self.unrotated)
 
 
 def _serving(bench: Bench) -> Iterator[tuple[str, Step]]:
@@ -210,6 +211,7 @@ CASES = tuple(
         ("grouped heads, rotary", _causal, _GROUPED),
         ("one KV head, paired rotary", _causal, _Layer(152, 3, 1, 24, "pairs", biases=True)),
         ("q and k norms, own scale", _causal, _Layer(160, 6, 2, 80, "halves", True, scale=0.1)),
+        ("partial rotary", _causal, _Layer(184, 4, 2, 48, "halves", True, True, unrotated=12)),
         ("no rotary, biases", _causal, _PLAIN),
         ("position bias", _causal, _BIASED),
         ("in a captured pass", _captured, _GROUPED),

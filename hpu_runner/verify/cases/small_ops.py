@@ -50,9 +50,9 @@ def _head_norm(bench: Bench) -> Results:
             yield "its input", bench.read(x)
 
 
-def _rotate(bench: Bench, *, interleaved: bool) -> Results:
-    angles = bench.values(bench.limits.max_model_len, _HEAD // 2, scale=3)
-    rotate = bench.backend.rotate(Rotary(np.cos(angles), np.sin(angles), interleaved))
+def _rotate(bench: Bench, *, interleaved: bool, unrotated: int = 0) -> Results:
+    angles = bench.values(bench.limits.max_model_len, (_HEAD - unrotated) // 2, scale=3)
+    rotate = bench.backend.rotate(Rotary(np.cos(angles), np.sin(angles), interleaved, unrotated))
     bench.allocate_cache(CacheLayout.uniform(1, 1, 64))
     meta = bench.upload([(0, 0, 9), (1, 7, 12)], [(2, 30, 1)])
     for width in (_HEAD, _HIDDEN):
@@ -142,6 +142,7 @@ CASES = (
     Case("head norm", _head_norm, 4, has_matrices=False),
     Case("rotate", partial(_rotate, interleaved=False), 3, has_matrices=False),
     Case("rotate: pairs", partial(_rotate, interleaved=True), 3, has_matrices=False),
+    Case("rotate: part", partial(_rotate, interleaved=False, unrotated=6), 3, has_matrices=False),
     Case("attend", partial(_attend, position_bias=False), 4, has_matrices=False),
     Case("attend: position bias", partial(_attend, position_bias=True), 4, has_matrices=False),
     Case("write cache", _write_cache, 4, has_matrices=False),
