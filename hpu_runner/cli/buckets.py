@@ -27,7 +27,7 @@ from hpu_runner.forward_meta.shapes import Limits
 def buckets(settings: dict[str, Any], save: Path | None, as_json: bool) -> None:
     """Print the shapes that warmup compiles on a Gaudi.
 
-    Needs no card and reads no weights. --max-model-len can stand in for --model.
+    Needs no card, and of the model only config.json. --max-model-len can stand in for --model.
     """
     from hpu_runner.forward_meta.buckets.plan import BucketPlan
     from hpu_runner.forward_meta.buckets.planner import plan_buckets
@@ -51,10 +51,10 @@ def _limits(settings: dict[str, Any]) -> Limits:
     from hpu_runner.ops.registry import default_block_size
 
     if settings.get("model"):
-        from hpu_runner.models.checkpoint import Checkpoint
+        from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 
         config = RunnerConfig(**settings)
-        return limits_of(resolve_config(config, Checkpoint.open(config.model).info))
+        return limits_of(resolve_config(config, ConfigOnlyCheckpoint.open(config.model).info))
     config = RunnerConfig(**settings | {"model": "none"})
     if config.max_model_len is None:
         raise ConfigError("give --model, or --max-model-len")

@@ -28,7 +28,10 @@ from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.paddle_import import keeping_signals
 
 # Each is a click command of that name in cli/<name>.py, imported when it is needed.
-COMMANDS = ("generate", "bench", "perplexity", "embed", "rerank", "profile", "buckets", "verify")
+COMMANDS = (
+    *("generate", "bench", "perplexity", "embed", "rerank"),
+    *("estimate", "profile", "buckets", "verify"),
+)
 
 
 class _Commands(click.Group):

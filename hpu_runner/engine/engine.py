@@ -211,8 +211,9 @@ def _start_ranks(config: RunnerConfig) -> Solo | Leader:
 
         return Leader(config)
     from hpu_runner.engine.ranks.solo import Solo
+    from hpu_runner.model_runner.runner import ModelRunner
 
-    return Solo(config)
+    return Solo(ModelRunner.from_config(config))
 
 
 def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 from typing import TYPE_CHECKING
 
 from hpu_runner.config import RunnerConfig
+from hpu_runner.model_runner.folding import fold
+from hpu_runner.model_runner.remedies import empty_card
 from hpu_runner.model_runner.runner import ModelRunner
+from hpu_runner.models.architectures.base import DecoderOnly
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 from hpu_runner.ops import sim
 from hpu_runner.ops.contract import Backend, BackendOptions
@@ -15,6 +17,7 @@ from hpu_runner.ops.rendezvous import Rendezvous
 from hpu_runner.ops.sim.card import Card
 
 if TYPE_CHECKING:
+    from hpu_runner.ops.sim.backend import SimBackend
     from hpu_runner.ops.sim.figures import Figures
 
 
@@ -51,12 +54,19 @@ class DryRunner(ModelRunner):
         nobody = _DryRendezvous(self.card)
         super().__init__(config, apply_stop_rules=apply_stop_rules, rank=0, rendezvous=nobody)
 
-    def close(self) -> None:
-        import paddle
+    def load_model(self) -> None:
+        from hpu_runner.models.layers.decoder import Decoder
 
+        super().load_model()
+        architecture = self._checkpoint.specs(self._ranks, self._limits.max_model_len)
+        if isinstance(self._model, Decoder) and isinstance(architecture, DecoderOnly):
+            specs = map(architecture.block, range(architecture.num_layers))
+            self._model.blocks = fold(self._model.blocks, specs, self.card)
+
+    def close(self) -> None:
         super().close()
-        gc.collect()
-        paddle.device.empty_cache()  # or Paddle would keep the card full
+        self._ops = self.backend = self._create_backend(self.backend.options)  # it held weights
+        empty_card()
         Card()  # whatever the process asks of the device next is computed
 
     def _create_backend(self, options: BackendOptions) -> Backend:
@@ -65,12 +75,24 @@ class DryRunner(ModelRunner):
         return SimBackend(options, self.card)
 
 
+def dry_backend(options: BackendOptions) -> SimBackend:
+    """On a dry card of its own."""
+    sim.install()
+    from hpu_runner.ops.sim.backend import SimBackend
+
+    return SimBackend(options, Card(dry=True))
+
+
 def dry_runner(
     config: RunnerConfig, figures: Figures | None = None, *, apply_stop_rules: bool = True
 ) -> DryRunner:
     """Loaded, with its cache, and warmed up."""
     runner = DryRunner(config, figures, apply_stop_rules=apply_stop_rules)
-    runner.load_model()
-    runner.allocate_cache()
-    runner.warm_up()
+    try:
+        runner.load_model()
+        runner.allocate_cache()
+        runner.warm_up()
+    except BaseException:
+        runner.close()
+        raise
     return runner

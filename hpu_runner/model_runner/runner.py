@@ -13,7 +13,7 @@ from hpu_runner.errors import ConfigError, RunnerError
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
 from hpu_runner.forward_meta.share_inputs import share_inputs
-from hpu_runner.model_runner import sizing
+from hpu_runner.model_runner import remedies, sizing
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.executor import Executor
@@ -29,7 +29,7 @@ from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.registry import create_backend
+from hpu_runner.ops.registry import ON_A_CARD, create_backend
 from hpu_runner.ops.rendezvous import Rendezvous
 from hpu_runner.ops.timed import time_ops
 from hpu_runner.profiling.step_profiler import StepProfiler
@@ -73,16 +73,7 @@ class ModelRunner:
         self._cache_layout = self._checkpoint.cache_layout(self._ranks)
 
         world = self._ranks.world
-        assert config.dtype != "auto"
-        options = BackendOptions(
-            limits=self._limits,
-            dtype=config.dtype,
-            quantization=config.quantization,
-            threads=config.threads,
-            local_ranks=world.size,
-            device_id=config.device_id + world.rank,
-        )
-        self.backend = self._create_backend(options)
+        self.backend = self._create_backend(sizing.backend_options(config, world.rank))
         self.config = config.replace(threads=self.backend.threads or config.threads)
         self.buckets = self._plan_buckets()
         self._profiler = StepProfiler.from_env(
@@ -133,7 +124,10 @@ class ModelRunner:
 
         weights = self._checkpoint.weight_count(self._ranks)
         sizing.check_cache_served(self._cache_layout, self.backend)
-        sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
+        try:
+            sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
+        except sizing.NoRoomError as error:
+            raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
         self._model = load_model(self._checkpoint, self._ops, self._ranks)
 
     @property
@@ -152,9 +146,11 @@ class ModelRunner:
         config = self.config if num_blocks is None else self.config.replace(num_blocks=num_blocks)
         self._drop_cache()  # or it would count as taken
         free = self.backend.free_memory()
-        count = self._lockstep.fewest(
-            sizing.count_blocks(config.num_blocks, self._limits, self.block_bytes, free)
-        )
+        try:
+            count = sizing.count_blocks(config.num_blocks, self._limits, self.block_bytes, free)
+        except sizing.NoRoomError as error:
+            raise sizing.NoRoomError(f"{error}. {self._advice(config)}") from None
+        count = self._lockstep.fewest(count)
         self._ops.allocate_cache(self._cache_layout, count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
@@ -253,6 +249,20 @@ class ModelRunner:
         if self._has_cache:
             self._has_cache = False
             self.backend.allocate_cache(self._cache_layout, 0)
+
+    def _advice(self, config: RunnerConfig) -> str:
+        """What would make room. A model that leaves a card no room at all is unloaded for this."""
+        loaded, free = self._model is not None, self.backend.free_memory()
+        if loaded and (most := sizing.most_blocks(self._limits, self.block_bytes, free)):
+            return remedies.advise(config, [{"num_blocks": most}, {"num_blocks": None}])
+        if config.backend in ON_A_CARD:
+            self._model = None
+            self._ops = self.backend = self._create_backend(self.backend.options)
+            rank = self._ranks.world.rank
+            room = remedies.room_on_card(self._checkpoint, self._create_backend, rank)
+        else:
+            room = remedies.room_on_host(self._checkpoint, self.backend, self._ranks, loaded=loaded)
+        return remedies.advise(config, remedies.find_remedies(config, room))
 
     def _create_backend(self, options: BackendOptions) -> Backend:
         return create_backend(self.config.backend, options)

@@ -7,7 +7,7 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
 
@@ -15,6 +15,10 @@ _DEFAULT_MAX_MODEL_LEN = 8192
 _DEFAULT_SOURCE_BUDGET = 2048
 _CACHE_SHARE = 0.9  # of the memory left after the weights
 _MAX_CACHE_SLOTS = 2**31 - 1  # slots are numbered in int32
+
+
+class NoRoomError(ConfigError):
+    """The weights or the cache do not fit. The runner adds the remedies to its message."""
 
 
 def resolve_config(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
@@ -51,6 +55,18 @@ def limits_of(resolved: RunnerConfig) -> Limits:
     )
 
 
+def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
+    assert resolved.dtype != "auto"
+    return BackendOptions(
+        limits=limits_of(resolved),
+        dtype=resolved.dtype,
+        quantization=resolved.quantization,
+        threads=resolved.threads,
+        local_ranks=resolved.tensor_parallel_size * resolved.data_parallel_size,
+        device_id=resolved.device_id + rank,
+    )
+
+
 def _size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
@@ -58,10 +74,7 @@ def _size(count: int) -> str:
 def check_weights_fit(config: RunnerConfig, weights: int, free: int) -> None:
     needed = count_bytes(weights, config.quantization or config.dtype)
     if needed > free:
-        raise ConfigError(
-            f"the weights need {_size(needed)}, and these limits leave {_size(max(free, 0))}: "
-            "use a narrower dtype, quantization, more ranks, or a lower max_num_batched_tokens"
-        )
+        raise NoRoomError(f"the weights need {_size(needed)}, and {_size(max(free, 0))} is free")
 
 
 def check_cache_served(layout: CacheLayout, backend: Backend) -> None:
@@ -76,18 +89,27 @@ def cache_budget(free: int) -> int:
     return max(int(free * _CACHE_SHARE), 0)
 
 
+def most_blocks(limits: Limits, block_bytes: int, free: int) -> int:
+    """How many blocks the cache's share of `free` holds, beside the pad block."""
+    return max(min(cache_budget(free) // block_bytes - 1, _addressable(limits)), 0)
+
+
 def count_blocks(wanted: int | None, limits: Limits, block_bytes: int, free: int) -> int:
     """`wanted` if it fits. Without it, all that the limits can use, or as many as fit."""
-    addressable = _MAX_CACHE_SLOTS // limits.block_size - 1
-    if wanted is None:
-        usable = limits.max_num_seqs * limits.max_blocks_per_seq
-        wanted = max(min(usable, cache_budget(free) // block_bytes - 1, addressable), 1)
-    needed = (wanted + 1) * block_bytes  # with the pad block
+    usable = limits.max_num_seqs * limits.max_blocks_per_seq
+    count = wanted or max(min(usable, most_blocks(limits, block_bytes, free)), 1)
+    needed = (count + 1) * block_bytes  # with the pad block
+    if needed > free and wanted is None:
+        raise NoRoomError("the weights and a step of these limits leave no room for a KV cache")
     if needed > free:
-        raise ConfigError(
-            f"{wanted} KV blocks of {limits.block_size} tokens need {_size(needed)}, and "
-            f"{_size(max(free, 0))} is free: lower num_blocks, or leave it unset"
+        raise NoRoomError(
+            f"{count} KV blocks of {limits.block_size} tokens need {_size(needed)}, and "
+            f"{_size(max(free, 0))} is free"
         )
-    if wanted > addressable:
-        raise ConfigError(f"num_blocks is {wanted}, and must be at most {addressable}")
-    return wanted
+    if count > _addressable(limits):
+        raise ConfigError(f"num_blocks is {count}, and must be at most {_addressable(limits)}")
+    return count
+
+
+def _addressable(limits: Limits) -> int:
+    return _MAX_CACHE_SLOTS // limits.block_size - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,18 @@ class Checkpoint:
         name = self.info.architecture
         if ranks.tensor.size > 1 and not self._architecture.splits_over_ranks:
             raise ConfigError(f"{name} runs on one rank: tensor_parallel_size must be 1")
-        shard = self._specs(ranks)
-        shard.read_all()
-        return shard
+        tensor, world = ranks.tensor, ranks.world
+        place = (tensor.rank, tensor.size, world.rank, world.size, ranks.expert_parallel)
+        if place not in self._shards:
+            shard = self._specs(ranks)
+            shard.read_all()
+            self._shards[place] = shard
+        return self._shards[place]
+
+    @cached_property
+    def _shards(self) -> dict[tuple[int, ...], Architecture[Any]]:
+        """Kept, since one rehearsal of a large mixture of experts takes a second."""
+        return {}
 
     def _general_info(self, read: WeightReader) -> ModelInfo:
         config = self._config

@@ -10,7 +10,7 @@ import warnings
 from hpu_runner.ops.contract import Backend, BackendOptions, Dtype
 from hpu_runner.paddle_import import keeping_signals
 
-_ON_A_CARD = ("hpu", "sim")
+ON_A_CARD = ("hpu", "sim")
 
 # Paddle says this on import, about a compiler cache that nothing here uses.
 warnings.filterwarnings("ignore", message="No ccache found")
@@ -31,12 +31,12 @@ def resolve_backend(name: str) -> str:
 
 
 def default_block_size(name: str) -> int:
-    return 128 if name in _ON_A_CARD else 16
+    return 128 if name in ON_A_CARD else 16
 
 
 def default_dtype(name: str, stored: str) -> Dtype:
     """float16 weights widen to float32, which loses nothing. A card computes in bfloat16 alone."""
-    return "bfloat16" if stored == "bfloat16" or name in _ON_A_CARD else "float32"
+    return "bfloat16" if stored == "bfloat16" or name in ON_A_CARD else "float32"
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from hpu_runner.config import RunnerConfig
 from hpu_runner.model_runner.batch import ModelForwardBatch
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
@@ -14,8 +13,8 @@ from hpu_runner.model_runner.runner import ModelRunner
 class Solo:
     """A single runner, with the methods of a `Leader`."""
 
-    def __init__(self, config: RunnerConfig) -> None:
-        self.runner = ModelRunner.from_config(config)
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
 
     def submit(self, batches: Sequence[ModelForwardBatch]) -> PendingStep | None:
         [batch] = batches

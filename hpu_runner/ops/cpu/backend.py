@@ -151,7 +151,7 @@ class CpuBackend(ComposingBackend):
         activations = _LIVE_MATRICES * limits.max_num_batched_tokens * self._widest_layer
         logits = (2 * limits.max_output_rows + _LIVE_MATRICES * self.threads) * self._widest_head
         share = memory_for_rank(self.options.local_ranks)
-        return max(0, share - count_bytes(activations + logits, "float32"))
+        return share - count_bytes(activations + logits, "float32")
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         try:

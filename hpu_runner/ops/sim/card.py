@@ -7,7 +7,7 @@ import itertools
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from hpu_runner.ops.sim.timeline import Timeline
 
 RECIPE_CACHE_SIZE = 10240  # the vendor's default
 _TALLIED = ("launches", "host_syncs", "h2d_copies", "d2h_copies", "cpu_fallbacks")
+_T = TypeVar("_T")
 _serials = itertools.count(1)
 
 
@@ -103,6 +104,7 @@ class Card:
         self._timelines = [Timeline(values) for values in by_case(self.figures)]
         self._recipes: OrderedDict[Hashable, _Recipe] = OrderedDict()
         self._replays: list[Launch] = []
+        self._tape: list[tuple[str, int, Sequence[float]]] | None = None  # while it records
         self.use()
 
     def use(self) -> None:
@@ -168,6 +170,36 @@ class Card:
         self.collectives[kind] += 1
         self._tally.waited = 0
 
+    def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None] | None]:
+        """The result of `work`, and a function that has a dry card do the same again.
+
+        There is none unless the work was all launches and collectives that it has run before.
+        """
+
+        def unusual() -> object:
+            counts = self.counters() | {"launches": 0}
+            return counts, self.workspace, self.skipped.total(), self.gave_nan.total()
+
+        before, launches, scores = unusual(), self._tally.launches, self.attention_scores
+        collectives = self.collectives.copy()
+        self._tape = []
+        tape = self._tape
+        result = work()
+        repeatable = unusual() == before and self._tape is tape
+        self._tape = None
+        launches, scores = self._tally.launches - launches, self.attention_scores - scores
+        collectives = self.collectives - collectives
+
+        def repeat() -> None:
+            self._catch_up()
+            for op, stream, seconds in tape:
+                self._occupy(op, stream, seconds)
+            self._tally.launches += launches
+            self.attention_scores += scores
+            self.collectives.update(collectives)
+
+        return result, repeat if repeatable else None
+
     def check_writes(self, target: Array, rows: Array, row_elements: int) -> None:
         """`rows` of `target`, each of `row_elements`, are written at once: none may come twice."""
         ordered = np.sort(rows, axis=None)
@@ -231,6 +263,8 @@ class Card:
         optimistic.launch(stream, seconds[1])
         pessimistic.launch(stream, seconds[2])
         self.seconds_by_op[op] += seconds[0]
+        if self._tape is not None:
+            self._tape.append((op, stream, seconds))
 
     def _find_workspace(self, size: int, stream: int) -> bool:
         if size <= self._tally.workspace:
@@ -252,6 +286,7 @@ class Card:
             elif what == Logged.COPY_ON_CARD:
                 self._occupy("copy", stream, self._seconds(Cost([Work(moved=2 * value)])))
             else:
+                self._tape = None  # a copy or a wait cannot be repeated
                 for timeline in self._timelines:
                     _ON_TIMELINE[what](timeline, stream, value)
 

@@ -1,0 +1,132 @@
+"""One estimate, in order: is there room, what does warmup take, and how fast is the workload?"""
+
+from __future__ import annotations
+
+import functools
+from contextlib import closing
+from dataclasses import replace
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.errors import ConfigError
+from hpu_runner.estimate.report import Estimate, Started
+from hpu_runner.estimate.serving import requests_at_once, serve
+from hpu_runner.estimate.workload import Workload, config_for, make_workload, tokens_needed
+from hpu_runner.model_runner import remedies, sizing
+from hpu_runner.model_runner.dry import DryRunner, dry_backend, dry_runner
+from hpu_runner.model_runner.remedies import Remedy, Room
+from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.config_only import ConfigOnlyCheckpoint
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.ops.formats import count_bytes
+from hpu_runner.ops.hpu.options import check_options
+from hpu_runner.ops.registry import ON_A_CARD
+from hpu_runner.ops.sim.figures import Figures
+
+_GIB = 2**30
+
+
+def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
+    """`sizes` are those of a `Workload`. What is wrong whatever the memory is an error."""
+    if config.backend not in ("auto", *ON_A_CARD):
+        raise ConfigError(f"estimate is for a Gaudi; `hpu-runner bench` measures {config.backend}")
+    checkpoint = ConfigOnlyCheckpoint.open(config.model)
+    workload = make_workload(config, checkpoint.info, **sizes)
+    config = config_for(workload, config.replace(backend="sim", device_id=0), checkpoint.info)
+    check_options(sizing.backend_options(config, 0))
+    weights = checkpoint.weight_count(remedies.first_rank(config))
+    room = functools.cache(remedies.room_on_card(checkpoint, dry_backend))
+    result = Estimate(
+        config=config,
+        architecture=checkpoint.info.architecture,
+        workload=workload,
+        figures=figures,
+        weights_gib=count_bytes(weights, config.dtype) / _GIB,
+        card_gib=dry_backend(sizing.backend_options(config, 0)).card.memory_total / _GIB,
+        cards=_room_by_cards(config, checkpoint, room),
+    )
+    if problem := _lack_of_room(result, room(config)):
+        found = _remedies(config, checkpoint.info, workload, room)
+        return replace(result, problem=problem, remedies=found)
+
+    remedies.empty_card()
+    try:
+        runner = dry_runner(config, figures)
+    except sizing.NoRoomError:  # a `num_blocks` that is given may take more than the cache's share
+        problem = f"there is no room for {config.num_blocks:,} KV blocks"
+        fewer: list[Remedy] = [{"num_blocks": room(config)}, {"num_blocks": None}]
+        return replace(result, problem=problem, remedies=fewer)
+    with closing(runner):
+        result = replace(result, started=_started(runner, workload))
+        if not (problem := _failed_launches(runner)):
+            speed = serve(runner, workload)
+            if not (problem := _failed_launches(runner)):
+                return replace(result, speed=speed)
+
+    def room_after_warmup(other: RunnerConfig) -> int:
+        if blocks := room(other):
+            remedies.empty_card()
+            with closing(dry_runner(other.replace(num_blocks=None), figures)) as runner:
+                return 0 if _failed_launches(runner) else blocks
+        return 0
+
+    found = _remedies(config, checkpoint.info, workload, functools.cache(room_after_warmup))
+    return replace(result, problem=problem, remedies=found)
+
+
+def _room_by_cards(config: RunnerConfig, checkpoint: Checkpoint, room: Room) -> dict[int, int]:
+    """The KV blocks that fit, for each number of cards that the model can be split over."""
+    data, blocks = config.data_parallel_size, {}
+    sizes = {*range(1, remedies.CARDS_IN_A_MACHINE // data + 1), config.tensor_parallel_size}
+    for size in sorted(sizes):
+        other = config.replace(tensor_parallel_size=size)
+        try:
+            checkpoint.cache_layout(remedies.first_rank(other))
+        except ConfigError:
+            continue
+        blocks[size * data] = room(other)
+    return blocks
+
+
+def _lack_of_room(result: Estimate, room: int) -> str | None:
+    config = result.config
+    assert config.block_size
+    needed = -(-result.workload.length // config.block_size)
+    if result.weights_gib > result.card_gib:
+        return "the weights are larger than the memory"
+    if not room:
+        return "the weights and a step of these limits leave no room for a KV cache"
+    if needed > (blocks := config.num_blocks or room):
+        return f"one request needs {needed:,} KV blocks, and the cache has {blocks:,}"
+    return None
+
+
+def _failed_launches(runner: DryRunner) -> str | None:
+    runner.card.counters()
+    if ops := ", ".join(runner.card.skipped):
+        return f"the card has no workspace left for {ops}, and would skip it"
+    if ops := ", ".join(runner.card.gave_nan):
+        return f"{ops} would get a mask so large that it gives NaN"
+    return None
+
+
+def _remedies(
+    config: RunnerConfig, info: ModelInfo, workload: Workload, room: Room
+) -> list[Remedy]:
+    lowest = dict(remedies.LOWEST_LIMITS)
+    lowest["max_model_len"] = max(lowest["max_model_len"], tokens_needed(workload, info))
+    if info.has_source:
+        lowest["max_num_batched_tokens"] = workload.first_answer_position
+    return remedies.find_remedies(config, room, lowest)
+
+
+def _started(runner: DryRunner, workload: Workload) -> Started:
+    blocks = runner.config.num_blocks
+    assert blocks
+    return Started(
+        num_blocks=blocks,
+        cache_gib=blocks * runner.block_bytes / _GIB,
+        buckets=len(runner.buckets.warmup_shapes()),
+        recipes=runner.card.counters()["recipes"],
+        warmup_s=runner.card.times().elapsed,
+        requests_at_once=requests_at_once(runner, workload) * runner.config.data_parallel_size,
+    )

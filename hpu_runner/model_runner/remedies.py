@@ -1,0 +1,160 @@
+"""When a model does not fit: find the changes of settings that make it fit, by trying them."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hpu_runner.config import RunnerConfig
+from hpu_runner.errors import ConfigError
+from hpu_runner.model_runner import sizing
+from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.config_only import ConfigOnlyCheckpoint
+from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops.formats import count_bytes
+from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.registry import ON_A_CARD
+
+CARDS_IN_A_MACHINE = 8  # a Gaudi server's. All ranks must share one
+LOWEST_LIMITS: Mapping[str, int] = {
+    "max_model_len": 128,
+    "max_num_seqs": 1,
+    "max_num_batched_tokens": 64,
+}
+
+Remedy = dict[str, Any]  # settings to change, all together
+Room = Callable[[RunnerConfig], int]  # the KV blocks that fit under a resolved config
+
+
+def first_rank(config: RunnerConfig) -> Ranks:
+    sizes = config.tensor_parallel_size, config.data_parallel_size
+    return Ranks.laid_out(0, *sizes, config.enable_expert_parallel)
+
+
+def room_on_card(
+    checkpoint: Checkpoint, create_backend: Callable[[BackendOptions], Backend], rank: int = 0
+) -> Room:
+    """Loads a rank without the weights' values, as start-up would. The card must be empty."""
+    if not isinstance(checkpoint, ConfigOnlyCheckpoint):
+        checkpoint = ConfigOnlyCheckpoint(checkpoint.folder)
+
+    def load(config: RunnerConfig) -> int:
+        from hpu_runner.models.loader import load_model
+
+        backend, ranks = create_backend(sizing.backend_options(config, rank)), first_rank(config)
+        block_bytes = backend.block_bytes(checkpoint.cache_layout(ranks))
+        sizing.check_weights_fit(config, checkpoint.weight_count(ranks), backend.free_memory())
+        _held = load_model(checkpoint, backend, ranks)
+        return sizing.most_blocks(backend.options.limits, block_bytes, backend.free_memory())
+
+    def room(config: RunnerConfig) -> int:
+        empty_card()
+        try:
+            return load(config)
+        except (ConfigError, MemoryError, OSError):  # Paddle raises the last for a full card
+            return 0
+
+    return room
+
+
+def room_on_host(checkpoint: Checkpoint, backend: Backend, ranks: Ranks, *, loaded: bool) -> Room:
+    """From sizes, since the host cannot load weights without their values."""
+    weights, layout = checkpoint.weight_count(ranks), checkpoint.cache_layout(ranks)
+
+    def size(options: BackendOptions) -> int:
+        return count_bytes(weights, options.quantization or options.dtype)
+
+    def room(config: RunnerConfig) -> int:
+        other = copy.copy(backend)
+        other.options = options = sizing.backend_options(config, ranks.world.rank)
+        free = other.free_memory() + loaded * size(backend.options)
+        # What a step needs is known only after loading. Until then it gets a share.
+        free = free if loaded else sizing.cache_budget(free)
+        return sizing.most_blocks(options.limits, other.block_bytes(layout), free - size(options))
+
+    return room
+
+
+def empty_card() -> None:
+    import paddle
+
+    gc.collect()
+    paddle.device.empty_cache()
+
+
+def find_remedies(
+    config: RunnerConfig, room: Room, lowest: Mapping[str, int] = LOWEST_LIMITS
+) -> list[Remedy]:
+    """Each leaves room for a request of `max_model_len`. No limit goes below `lowest`."""
+
+    def works(changes: Remedy) -> bool:
+        changed = config.replace(**changes)
+        return room(changed) >= sizing.limits_of(changed).max_blocks_per_seq
+
+    def lowered(beside: Remedy) -> Remedy | None:
+        # A saved plan is for one set of limits.
+        return None if config.bucket_plan else _lower_limits(config, beside, works, lowest)
+
+    def with_cache(changes: Remedy) -> Remedy:
+        changed = config.replace(**changes)
+        needed = sizing.limits_of(changed).max_blocks_per_seq
+        if config.num_blocks is None or needed <= config.num_blocks <= room(changed):
+            return changes
+        return changes | {"num_blocks": None}
+
+    if config.num_blocks is not None and works({}):
+        return [{"num_blocks": None}]
+    ways = _ways_to_shrink(config)
+    found = [next(filter(works, way), None) for way in ways] + [lowered({})]
+    if not any(found):
+        combined = (lowered(changes) for way in ways for changes in reversed(way))
+        found = [next(filter(None, combined), None)]
+    return [with_cache(remedy) for remedy in found if remedy]
+
+
+def _ways_to_shrink(config: RunnerConfig) -> list[list[Remedy]]:
+    """What makes a rank's weights smaller on this back end. Each list starts with its mildest."""
+    if config.backend in ON_A_CARD:
+        most = CARDS_IN_A_MACHINE // config.data_parallel_size
+        sizes = range(config.tensor_parallel_size + 1, most + 1)
+        return [[{"tensor_parallel_size": size} for size in sizes]]
+    if config.backend != "cpu":  # `reference` holds float32, whatever the dtype
+        return []
+    # More ranks would share the same memory.
+    narrow: Remedy = {} if config.dtype == "bfloat16" else {"dtype": "bfloat16"}
+    ways = [[narrow]] if narrow else []
+    if not config.quantization:
+        ways.append([{"quantization": "int8"}, narrow | {"quantization": "int8"}])
+    return ways
+
+
+def _lower_limits(
+    config: RunnerConfig, beside: Remedy, works: Callable[[Remedy], bool], lowest: Mapping[str, int]
+) -> Remedy | None:
+    """Halves all the limits until they fit, and then gives back each that can be spared."""
+    given = {key: getattr(config, key) for key in lowest}
+    floor = {key: min(lowest[key], value) for key, value in given.items()}
+    if not works(beside | floor):
+        return None
+    limits = given
+    while not works(beside | limits):
+        limits = {key: max(value // 2, floor[key]) for key, value in limits.items()}
+    for key, value in given.items():
+        if limits[key] != value and works(beside | limits | {key: value}):
+            limits = limits | {key: value}
+    return beside | {key: value for key, value in limits.items() if value != given[key]}
+
+
+def advise(config: RunnerConfig, remedies: Sequence[Remedy]) -> str:
+    """A sentence for an error."""
+    if remedies:
+        return f"It fits with {'; or with '.join(map(_spelled, remedies))}"
+    if config.backend in ON_A_CARD:
+        return f"No setting makes it fit on the {CARDS_IN_A_MACHINE} cards of one machine"
+    return "No setting makes it fit: it needs more free memory"
+
+
+def _spelled(remedy: Remedy) -> str:
+    return " and ".join(f"{key} {value or 'unset'}" for key, value in remedy.items())
