@@ -34,6 +34,7 @@ def import_graph(package):
 def test_no_file_imports_in_a_circle():
     graph = import_graph(Path(hpu_runner.__file__).parent)
     assert "hpu_runner.model_runner.executor" in graph["hpu_runner.model_runner.runner"]
+    del graph["hpu_runner"]  # it lists the public names for type checkers, and loads none itself
     TopologicalSorter(graph).prepare()
 
 

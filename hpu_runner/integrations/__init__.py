@@ -1,10 +1,10 @@
 """Adapters for serving engines. The core imports none of them, nor any engine."""
 
-import os
+from hpu_runner import environment
 
-BACKEND_VARIABLE = "HPU_RUNNER_BACKEND"
+BACKEND_VARIABLE = environment.BACKEND.name
 
 
 def chosen_backend() -> str:
     """Empty unless the user has asked for this runner."""
-    return os.environ.get(BACKEND_VARIABLE, "").strip()
+    return (environment.BACKEND.read() or "").strip()

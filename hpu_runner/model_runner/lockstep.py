@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 
 import numpy as np
 
+from hpu_runner import environment
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import StepShape
@@ -15,8 +15,9 @@ from hpu_runner.ops.groups import Ranks
 
 def launched_rank() -> int | None:
     """This process's rank, if a launcher such as `paddle.distributed.launch` started it."""
-    rank = os.environ.get("PADDLE_TRAINER_ID")
-    return int(rank) if rank and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1 else None
+    return (
+        environment.LAUNCHED_RANK.read() if (environment.LAUNCHED_RANKS.read() or 1) > 1 else None
+    )
 
 
 def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) -> Ranks:
@@ -31,7 +32,7 @@ def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) ->
                 f"{size} ranks need a process each: use Engine, which starts them, or "
                 "paddle.distributed.launch, or give each ModelRunner its rank and rendezvous"
             )
-        if (launched := int(os.environ["PADDLE_TRAINERS_NUM"])) != size:
+        if (launched := environment.LAUNCHED_RANKS.read()) != size:
             raise ConfigError(
                 f"{launched} processes were launched, but tensor_parallel_size times "
                 f"data_parallel_size is {size}"

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.base import core
 
+from hpu_runner import environment
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.ops.groups import Group, Ranks, free_port
 from hpu_runner.ops.mesh import Mesh
@@ -25,7 +26,6 @@ from hpu_runner.ops.sim.card import Card
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE as SIM_DEVICE_TYPE
 
 _STORE_SECONDS = 300
-_SIM_VARIABLE = "HPU_RUNNER_SIM_PROCESS_GROUP"
 _card_groups = itertools.count(1_000_000)  # a host engine numbers its own groups from 0
 
 
@@ -42,7 +42,7 @@ def connect_groups(layout: Ranks, mesh: Mesh, backend: str) -> Ranks:
         if backend != "sim":
             return HostGroup(mesh, members)
         # Only on request, since Paddle's group listens on all interfaces until the process ends.
-        if os.environ.get(_SIM_VARIABLE) == "1":
+        if environment.SIM_PROCESS_GROUP.read():
             return _CardGroup(mesh, members, SIM_DEVICE_TYPE)
         return _SimGroup(mesh, members)
 

@@ -10,7 +10,7 @@ import pytest
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops import host_limits
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.cpu import _native, host
+from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.specs import Projection
 from tests.support.cpu import assert_same_bits, normal, projection, run
 
@@ -18,11 +18,11 @@ linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
 
 def test_the_path_is_the_fastest_unless_forced(make, monkeypatch):
-    monkeypatch.delenv(host.PATH_VARIABLE, raising=False)
+    monkeypatch.delenv("HPU_RUNNER_CPU_ISA", raising=False)
     assert make().path == _native.supported_paths()[0]
-    monkeypatch.setenv(host.PATH_VARIABLE, "portable")
+    monkeypatch.setenv("HPU_RUNNER_CPU_ISA", "portable")
     assert make().path == "portable"
-    monkeypatch.setenv(host.PATH_VARIABLE, "mmx")
+    monkeypatch.setenv("HPU_RUNNER_CPU_ISA", "mmx")
     with pytest.raises(ConfigError, match=r"'mmx'.*portable"):
         make()
 

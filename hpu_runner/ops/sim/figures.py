@@ -8,9 +8,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
+from hpu_runner import environment
 from hpu_runner.errors import ConfigError
 
-FIGURES_VARIABLE = "HPU_RUNNER_SIM_FIGURES"
 CASES = ("central", "optimistic", "pessimistic")  # the order of every triple of times
 
 # Limits, which hold in every case.
@@ -71,7 +71,7 @@ class _Measured(BaseModel):
 
 def load_figures(path: str | os.PathLike[str] | None = None) -> Figures:
     """`GAUDI2`, with what the file at `path` has measured. The default is the variable's file."""
-    path = path or os.environ.get(FIGURES_VARIABLE)
+    path = path or environment.SIM_FIGURES.read()
     if not path:
         return GAUDI2
     try:

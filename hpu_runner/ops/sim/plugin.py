@@ -18,12 +18,11 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from pathlib import Path
 
+from hpu_runner import environment
 from hpu_runner.errors import ConfigError, DeviceError
 from hpu_runner.ops.sim.figures import CARD_MEMORY, load_figures
 
 DEVICE_TYPE = "sim_hpu"
-MEMORY_VARIABLE = "HPU_RUNNER_SIM_MEMORY_MB"
-MODULES_VARIABLE = "HPU_RUNNER_SIM_MODULES"
 CARDS = 8
 _SOURCE = Path(__file__).with_name("plugin.cc")
 _ENTRY = struct.Struct("3q")
@@ -136,23 +135,21 @@ def load() -> Plugin:
 
 def modules() -> list[int]:
     """The module ids of the cards that this process can see."""
-    setting = os.environ.get(MODULES_VARIABLE)
+    setting = environment.SIM_MODULES.read()
     if not setting:
         return [*range(CARDS)]
     if not set(setting.split(",")) <= {str(module) for module in range(CARDS)}:
-        raise ConfigError(f"{MODULES_VARIABLE} must list ids from 0 to 7, as 2,3, not {setting!r}")
+        name = environment.SIM_MODULES.name
+        raise ConfigError(f"{name} must list ids from 0 to 7, as 2,3, not {setting!r}")
     return sorted({int(module) for module in setting.split(",")})
 
 
 def memory_size(*, dry: bool) -> int:
     """The variable's, or a Gaudi 2's. A card that computes gets at most a quarter of ours."""
-    setting = os.environ.get(MEMORY_VARIABLE)
-    if not setting:
-        ours = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return CARD_MEMORY if dry else min(CARD_MEMORY, ours // 4)
-    if not setting.isdecimal() or not 0 < int(setting) < 2**40:
-        raise ConfigError(f"{MEMORY_VARIABLE} must be a whole number of MiB, not {setting!r}")
-    return int(setting) << 20
+    if megabytes := environment.SIM_MEMORY_MB.read():
+        return megabytes << 20
+    ours = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return CARD_MEMORY if dry else min(CARD_MEMORY, ours // 4)
 
 
 def _built() -> Path:
