@@ -216,6 +216,7 @@ class ModelRunner:
             self._profiler.close()
             self._model = None
             self._drop_cache()
+            self.backend.close()
             self._ranks.world.close()
 
     # What the steps did.

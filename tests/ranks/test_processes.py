@@ -166,7 +166,7 @@ def test_ranks_ignore_the_current_folder_and_leave_nothing_behind(
         process = psutil.Process()
         return process.num_fds(), process.num_threads(), process.children(), dict(os.environ)
 
-    settings = ON_CPU | {"threads": 1}
+    settings = ON_CPU | {"threads": 2}
     Engine.from_pretrained(checkpoint("llama"), **settings).close()  # libraries start up
     for name in ("secrets.py", "json.py", "hpu_runner.py"):
         (tmp_path / name).write_text("raise SystemExit('imported from the current folder')")

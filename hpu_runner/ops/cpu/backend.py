@@ -164,6 +164,9 @@ class CpuBackend(ComposingBackend):
         layout.require_served("cpu", self.options.dtype, [CacheNeed.MIXED_WIDTHS])
         return [(group.num_layers, group.num_kv_heads, group.key_dim) for group in layout.groups]
 
+    def close(self) -> None:
+        self._machine.stop_threads()
+
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(list(blocks), value)
 
