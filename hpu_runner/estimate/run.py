@@ -48,7 +48,6 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         found = _remedies(config, checkpoint.info, workload, room)
         return replace(result, problem=problem, remedies=found)
 
-    remedies.empty_card()
     try:
         runner = dry_runner(config, figures)
     except sizing.NoRoomError:  # a `num_blocks` that is given may take more than the cache's share
@@ -64,7 +63,6 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
 
     def room_after_warmup(other: RunnerConfig) -> int:
         if blocks := room(other):
-            remedies.empty_card()
             with closing(dry_runner(other.replace(num_blocks=None), figures)) as runner:
                 return 0 if _failed_launches(runner) else blocks
         return 0

@@ -50,11 +50,12 @@ def room_on_card(
         return sizing.most_blocks(backend.options.limits, block_bytes, backend.free_memory())
 
     def room(config: RunnerConfig) -> int:
-        empty_card()
         try:
             return load(config)
         except (ConfigError, MemoryError, OSError):  # Paddle raises the last for a full card
             return 0
+        finally:
+            empty_card()
 
     return room
 
@@ -78,6 +79,7 @@ def room_on_host(checkpoint: Checkpoint, backend: Backend, ranks: Ranks, *, load
 
 
 def empty_card() -> None:
+    """Give back what nothing holds any more, which Paddle would keep."""
     import paddle
 
     gc.collect()

@@ -259,6 +259,7 @@ class ModelRunner:
         if config.backend in ON_A_CARD:
             self._model = None
             self._ops = self.backend = self._create_backend(self.backend.options)
+            remedies.empty_card()
             rank = self._ranks.world.rank
             room = remedies.room_on_card(self._checkpoint, self._create_backend, rank)
         else:
