@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,9 +13,14 @@ from hpu_runner.cli.output import EXIT_FAILED, printable, write, write_json
 
 
 @click.command()
+@click.option(
+    "--save-figures",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also time the ops of a real card, and write this file for `estimate --figures`.",
+)
 @config_options
 @json_option
-def verify(settings: dict[str, Any], as_json: bool) -> None:
+def verify(settings: dict[str, Any], save_figures: Path | None, as_json: bool) -> None:
     """Check a back end against the reference.
 
     Runs every op. With --model, also compares the model's results, and on hpu and sim looks for
@@ -22,7 +28,9 @@ def verify(settings: dict[str, Any], as_json: bool) -> None:
     """
     from hpu_runner.verify import run
 
-    report = run.verify(settings)
+    if save_figures and not save_figures.parent.is_dir():
+        raise click.UsageError(f"--save-figures: there is no folder {save_figures.parent}")
+    report = run.verify(settings, save_figures)
     if as_json:
         write_json(report.to_json())
     else:

@@ -39,7 +39,7 @@ _SETUP = ("backend", "dtype", "quantization", "block_size")
 _MODEL_SETUP = ("model", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
 
 
-def verify(settings: dict[str, Any]) -> Report:
+def verify(settings: dict[str, Any], save_figures: Path | None = None) -> Report:
     """`settings` are `RunnerConfig`'s keys. Without a model, only the ops are checked."""
     has_model = settings.get("model") is not None
     config = RunnerConfig(**settings | ({} if has_model else {"model": "none"}))
@@ -48,6 +48,10 @@ def verify(settings: dict[str, Any]) -> Report:
         config = resolve_config(config, checkpoint.info) if checkpoint else _resolve(config)
         if config.backend == "reference":
             raise ConfigError("verify holds a back end against reference: choose cpu, hpu or sim")
+        if save_figures and config.backend != "hpu":
+            raise ConfigError(
+                f"--save-figures needs a real card, not the {config.backend} back end"
+            )
         setup = {key: getattr(config, key) for key in _SETUP + _MODEL_SETUP * has_model}
         # Refuses what the back end cannot serve, and loads its plugin before anything else can.
         backend = registry.create_backend(config.backend, _options(config))
@@ -71,6 +75,8 @@ def verify(settings: dict[str, Any]) -> Report:
             trusted = []
             costs = device.not_checked(f"{config.backend} compiles nothing, and has no device")
         ops = _check_ops(config)
+        if save_figures:
+            costs.append(_time_ops(backend, save_figures))
     return Report(setup, _versions(), ops, model, costs, trusted)
 
 
@@ -134,6 +140,18 @@ def _check_model(
     else:
         costs = device.from_recipe_files(in_warmup, compiled(), stats["steps"])
     return compare(), costs
+
+
+def _time_ops(backend: Backend, path: Path) -> Check:
+    from hpu_runner.ops.hpu.backend import HpuBackend
+    from hpu_runner.verify.timing import save_figures
+
+    assert isinstance(backend, HpuBackend)
+    try:
+        figures = save_figures(backend._device, path, _versions())
+    except Exception as error:  # whatever a device throws belongs in the report
+        return crashed("timing", error)
+    return Check("timing", "passed", f"{len(figures)} figures measured, and in {path}", figures)
 
 
 def _versions() -> dict[str, str]:

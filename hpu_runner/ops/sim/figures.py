@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from hpu_runner import environment
 from hpu_runner.errors import ConfigError
 
+FILE_VERSION = 1  # of a file of measured figures
 CASES = ("central", "optimistic", "pessimistic")  # the order of every triple of times
 
 # Limits, which hold in every case.
