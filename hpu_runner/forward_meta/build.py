@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hpu_runner.forward_meta.meta import BlockView, Bools, ForwardMeta, Indices, Ints, Part
-from hpu_runner.forward_meta.shapes import StepShape
+from hpu_runner.forward_meta.shapes import StepShape, Tile, TileShape, Tiling
 
 _NONE: Ints = np.empty(0, np.int32)
 
@@ -62,9 +63,19 @@ def needed_shape(prefill: Rows, decode: Rows, block_size: int) -> StepShape:
 
 
 def build_forward_meta(
-    tables: Tables, prefill: Rows, decode: Rows, shape: StepShape
+    tables: Tables,
+    prefill: Rows,
+    decode: Rows,
+    shape: StepShape,
+    tiling: Tiling | None = None,
+    *,
+    causal: bool = True,
 ) -> ForwardMeta:
-    """`shape` is the bucket: `needed_shape` itself, or anything that `Buckets.fit` makes of it."""
+    """`shape` is the bucket: `needed_shape` itself, or anything that `Buckets.fit` makes of it.
+
+    Without `tiling`, every strip has the bucket's length and holds whole rows. `causal` says that
+    no query sees a later key, so that a tile can leave out the blocks after its last query.
+    """
     size, tokens, groups = tables.block_size, shape.tokens, len(tables.block_tables)
     cache_slots = np.empty((groups, tokens), np.int32)
     cache_slots.fill(tables.pad_block * size)
@@ -82,23 +93,35 @@ def build_forward_meta(
         opens_block = each.starts % size == 0
         opens_block[starts] = True
         meta.seq_lens_encoder[prefill.slots] = prefill.counts
-        meta.prefill = _part(
-            tables, prefill, starts, cache_slots[:, opens_block.nonzero()[0]] // size,
-            shape.prefill_blocks, num_tokens=shape.prefill_tokens, total_batch=len(prefill.slots),
-        )  # fmt: skip
+        tiles: Sequence[Tile] = ()
+        if tiling:
+            rows = prefill.starts.tolist(), prefill.counts.tolist()
+            tiles = tiling.cut(*rows, shape.prefill_tokens, causal=causal)
+        layout = (
+            _in_tiles(prefill, tiles, size, causal)
+            if tiles
+            else _in_strips(prefill, size, shape.prefill_tokens, shape.prefill_blocks)
+        )
+        written = cache_slots[:, opens_block.nonzero()[0]] // size
+        meta.prefill = _part(tables, prefill, starts, layout, written, shape.prefill_tokens)
+        meta.prefill.total_batch = len(prefill.slots)
     if shape.decode_rows:
         _place_tokens(meta, tables, shape.prefill_tokens, decode)
         starts = np.arange(len(decode.slots), dtype=np.int32)
-        meta.decode = _part(
-            tables, decode, starts, cache_slots[:, shape.prefill_tokens :] // size,
-            shape.decode_blocks, num_tokens=shape.decode_rows, total_batch=shape.decode_rows,
-        )  # fmt: skip
+
+        def last_strip(blocks: int) -> int:
+            need = shape._replace(decode_blocks=blocks)
+            return tiling.fit(need).decode_blocks if tiling else shape.decode_blocks
+
+        layout = _in_strips(decode, size, shape.decode_rows, shape.decode_blocks, last_strip)
+        written = cache_slots[:, shape.prefill_tokens :] // size
+        meta.decode = _part(tables, decode, starts, layout, written, shape.decode_rows)
     return meta
 
 
 @cache
 def _absent(groups: int) -> Part:
-    views = (BlockView(_NONE, _NONE, _NONE, _NONE),) * groups
+    views = (BlockView(_NONE, _NONE, _NONE, _NONE, (), _NONE, _NONE),) * groups
     return Part(_NONE, _NONE, _NONE, _NONE, _NONE, views, 0, 0, 0)
 
 
@@ -119,21 +142,36 @@ def _place_tokens(meta: ForwardMeta, tables: Tables, at: int, tokens: Rows) -> N
         meta.cache_slots[group, real] = blocks * tables.block_size + offsets
 
 
+class _Layout(NamedTuple):
+    """Where a part's blocks go in its block list. See `BlockView`."""
+
+    tiles: Sequence[Tile]
+    length: int
+    run_starts: Ints
+    run_tokens: Ints
+    run_blocks: Ints
+    run_rows: Indices | None = None  # None if each row is one run
+
+
 def _part(
     tables: Tables,
     rows: Rows,
     token_starts: Ints,
+    layout: _Layout,
     written: Ints,  # [G, any] each group's `block_indices`
-    strip: int,
-    *,
-    num_tokens: int,
-    total_batch: int,
+    tokens: int,
 ) -> Part:
-    counts, views = rows.block_counts(tables.block_size), []
-    for group in range(len(written)):
-        blocks = _end_to_end(tables.block_tables[group], rows.slots, counts)
-        block_list, starts = _in_strips(blocks, counts, strip, tables.pad_block)
-        views.append(BlockView(starts, counts, block_list, written[group]))
+    slots, starts, counts = rows.slots, layout.run_starts, layout.run_blocks
+    if layout.run_rows is not None:  # a row's last run lists all its blocks
+        last = np.searchsorted(layout.run_rows, np.arange(len(slots)), side="right") - 1
+        slots, starts, counts = slots[layout.run_rows], starts[last], counts[last]
+    views = [
+        BlockView(
+            starts, counts, _block_list(table, slots, layout, tables.pad_block), written[group],
+            layout.tiles, layout.run_starts, layout.run_tokens,
+        )
+        for group, table in enumerate(tables.block_tables)
+    ]  # fmt: skip
     return Part(
         slots=rows.slots.astype(np.int32),
         token_starts=token_starts,
@@ -141,9 +179,9 @@ def _part(
         context_lens=rows.starts,
         source_lens=np.zeros(len(counts), np.int32),
         blocks=tuple(views),
-        strip=strip,
-        num_tokens=num_tokens,
-        total_batch=total_batch,
+        strip=max(tile.shape.strip for tile in layout.tiles),
+        num_tokens=tokens,
+        total_batch=tokens,
     )
 
 
@@ -159,24 +197,70 @@ def _end_to_end(block_tables: Ints, slots: Indices, counts: Ints) -> Ints:
     return blocks
 
 
-def _in_strips(blocks: Ints, counts: Ints, strip: int, pad_block: int) -> tuple[Ints, Ints]:
-    """The rows' blocks in whole strips, each with as many rows as fit, and each row's start."""
-    starts = _starts_of(counts)
-    if len(blocks) == strip:
-        return blocks, starts
-    if len(blocks) < strip:
-        return np.concatenate([blocks, np.full(strip - len(blocks), pad_block, np.int32)]), starts
+def _block_list(block_tables: Ints, slots: Indices, layout: _Layout, pad_block: int) -> Ints:
+    blocks = _end_to_end(block_tables, slots, layout.run_blocks)
+    if len(blocks) == layout.length:
+        return blocks
+    listed = np.full(layout.length, pad_block, np.int32)
+    if len(layout.tiles) == 1 and layout.run_rows is None:
+        listed[: len(blocks)] = blocks
+        return listed
+    # Runs with no padding between them move together.
+    sources = _starts_of(layout.run_blocks)
+    shifts = layout.run_starts - sources
+    moves = np.flatnonzero(np.diff(shifts, prepend=-1))
+    edges = [*sources[moves].tolist(), len(blocks)]
+    for at, shift in enumerate(shifts[moves].tolist()):
+        listed[edges[at] + shift : edges[at + 1] + shift] = blocks[edges[at] : edges[at + 1]]
+    return listed
 
-    ends = starts + counts
-    strips: list[Ints] = []
-    first = 0
+
+def _in_strips(
+    rows: Rows,
+    block_size: int,
+    tokens: int,
+    strip: int,
+    last_strip: Callable[[int], int] | None = None,
+) -> _Layout:
+    """As many whole rows in each strip as fit. The last of several may be a shorter one."""
+    counts = rows.block_counts(block_size)
+    ends = np.add.accumulate(counts, dtype=np.int32)
+    starts, shape = ends - counts, TileShape(1, tokens, strip)
+    if not len(ends) or ends[-1] <= strip:
+        tile = Tile(0, int(np.add.reduce(rows.counts)), shape)
+        return _Layout([tile], strip, starts, rows.counts, counts)
+
+    edges = [0, *np.add.accumulate(rows.counts).tolist()]
+    tiles: list[Tile] = []
+    first = length = 0
     while first < len(counts):
         begin = int(ends[first] - counts[first])
         stop = int(np.searchsorted(ends, begin + strip, side="right"))
         assert stop > first, "a bucket's strip must hold the longest request"
-        padded = np.full(strip, pad_block, np.int32)
-        padded[: ends[stop - 1] - begin] = blocks[begin : ends[stop - 1]]
-        starts[first:stop] += len(strips) * strip - begin
-        strips.append(padded)
-        first = stop
-    return np.concatenate(strips), starts
+        if stop == len(counts) and last_strip:
+            shape = TileShape(1, tokens, last_strip(int(ends[-1]) - begin))
+        starts[first:stop] += length - begin
+        tiles.append(Tile(edges[first], edges[stop], shape))
+        first, length = stop, length + shape.strip
+    return _Layout(tiles, length, starts, rows.counts, counts)
+
+
+def _in_tiles(rows: Rows, tiles: Sequence[Tile], block_size: int, causal: bool) -> _Layout:
+    """The tiles follow one another along the token axis."""
+    positions, counts = rows.starts.tolist(), rows.counts.tolist()
+    runs: list[tuple[int, int, int, int]] = []
+    row = done = length = 0  # `done` tokens of `row` are in earlier runs
+    for first, end, (segments, queries, strip) in tiles:
+        for segment in range(segments):
+            room, at = min(queries, end - first - segment * queries), length
+            while room > 0:
+                taken = min(room, counts[row] - done)
+                done, room = done + taken, room - taken
+                blocks = -(-(positions[row] + (done if causal else counts[row])) // block_size)
+                runs.append((at, taken, blocks, row))
+                at += blocks
+                if done == counts[row]:
+                    row, done = row + 1, 0
+            length += strip
+    starts, tokens, blocks_of, rows_of = np.array(runs, np.int32).reshape(-1, 4).T.copy()
+    return _Layout(tiles, length, starts, tokens, blocks_of, rows_of.astype(np.intp))

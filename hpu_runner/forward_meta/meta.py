@@ -6,13 +6,14 @@ are chunks of prompts, packed end to end. Each part's padding follows its real t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_runner.forward_meta.shapes import StepShape
+from hpu_runner.forward_meta.shapes import StepShape, Tile
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -28,13 +29,17 @@ class BlockView:
     """The blocks that a part's rows use in one cache group. b: real rows.
 
     Position p of row r is in `block_list[block_starts[r] + p // block_size - first_columns[r]]`.
-    The list is whole strips of the bucket's length, and no row's blocks cross from one to the next.
+    The list is the strips of `tiles`, end to end. A run is those of a row's tokens that share a
+    strip, which lists the row's blocks for them. So a row in several runs is listed several times.
     """
 
     block_starts: Ints  # [b]
-    block_counts: Ints  # [b] blocks listed, up to the row's last position in this pass
-    block_list: Ints  # [strips * strip] blocks to read; padding names the pad block
+    block_counts: Ints  # [b] blocks up to the row's last position in this pass
+    block_list: Ints  # blocks to read; padding names the pad block
     block_indices: Ints  # blocks written, row by row; a padded decode row names the pad block
+    tiles: Sequence[Tile]
+    run_starts: Ints  # [runs] as `block_starts`
+    run_tokens: Ints  # [runs] they add up to the part's real tokens
     # [b] blocks left out at the row's start, which lie before a sliding window; None is all zeros
     first_columns: Ints | None = None
 
@@ -52,7 +57,7 @@ class Part:
     context_lens: Ints  # [b] positions already in the cache
     source_lens: Ints  # [b] leading positions that are a source text (see `Span`), else 0
     blocks: tuple[BlockView, ...]  # by cache group
-    strip: int  # the bucket's length of block list
+    strip: int  # the longest in the block list
     num_tokens: int  # padding included; 0 if the part is absent
     total_batch: int  # rows, padding included (packed prefill rows are padded in tokens alone)
 

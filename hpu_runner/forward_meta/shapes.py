@@ -8,6 +8,9 @@ from typing import NamedTuple, Protocol
 
 # Prompt log-probabilities pass through the head this many rows at a time, or `max_num_seqs`.
 _SCORED_ROWS = 64
+# The most pairs of a query and a key that one launch scores. It bounds the workspace, and keeps
+# a mask far from the 2 ** 31 bytes at which a Gaudi's attention gives NaN.
+MOST_PAIRS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class StepShape(NamedTuple):
     """Sizes of the two parts of one pass through the model. An absent part has zeros.
 
     A shape that a step *needs* counts all the entries of each block list. In a *bucket* that
-    number is a strip: a longer list is read in several strips of that size, so no bucket has to
-    be as large as every request's whole context together.
+    number is a strip, the most that one launch reads: a longer list takes several, so no bucket
+    has to be as large as every request's whole context together.
     """
 
     prefill_tokens: int = 0
@@ -45,17 +48,53 @@ class StepShape(NamedTuple):
         return self.prefill_tokens + self.decode_rows
 
 
-class Buckets(Protocol):
-    """Which sizes may reach the device."""
+class TileShape(NamedTuple):
+    """One launch of attention: `segments` of `queries` tokens, each against `strip` blocks."""
+
+    segments: int
+    queries: int
+    strip: int
+
+    @property
+    def tokens(self) -> int:
+        return self.segments * self.queries
+
+
+class Tile(NamedTuple):
+    """The launch that attends for a part's tokens from `first` up to `end`.
+
+    Segment s starts at token `first + s * queries`, and its strip lists the blocks of the rows
+    that have tokens in it. A tile with no tokens is there to be compiled.
+    """
+
+    first: int
+    end: int
+    shape: TileShape
+
+
+class Tiling(Protocol):
+    """What the input builder asks of the buckets."""
 
     def fit(self, need: StepShape) -> StepShape:
-        """The bucket for `need`. Each strip holds at least the longest request's blocks."""
+        """The bucket for `need`. A strip holds the whole list, or at least the longest request."""
+
+    def cut(
+        self, starts: Sequence[int], counts: Sequence[int], tokens: int, *, causal: bool
+    ) -> Sequence[Tile]:
+        """Tiles for prefill rows padded to `tokens`. With none, `fit`'s strips serve."""
+
+
+class Buckets(Tiling, Protocol):
+    """Which sizes may reach the device."""
 
     def fit_outputs(self, rows: int) -> int:
         """The padded count for this many rows of logits, or of pooled states."""
 
     def warmup_shapes(self) -> Sequence[StepShape]:
         """Buckets that together hold every prefill size, decode size and pair of token counts."""
+
+    def warmup_tiles(self) -> Sequence[TileShape]:
+        """Every shape from `cut` that needs warming up."""
 
     def output_sizes(self) -> Sequence[int]:
         """Every value of `fit_outputs` that needs warming up."""
@@ -67,10 +106,18 @@ class ExactSizes:
     def fit(self, need: StepShape) -> StepShape:
         return need
 
+    def cut(
+        self, starts: Sequence[int], counts: Sequence[int], tokens: int, *, causal: bool
+    ) -> Sequence[Tile]:
+        return ()
+
     def fit_outputs(self, rows: int) -> int:
         return rows
 
     def warmup_shapes(self) -> Sequence[StepShape]:
+        return ()
+
+    def warmup_tiles(self) -> Sequence[TileShape]:
         return ()
 
     def output_sizes(self) -> Sequence[int]:

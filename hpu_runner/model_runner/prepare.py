@@ -50,8 +50,9 @@ class StepBuilder:
         if not need.tokens:
             return None
         meta = prepared.step.passes[FORWARD] = build_forward_meta(
-            self.table.tables, prepared.prefill, prepared.decode, shapes.fit(need)
-        )
+            self.table.tables, prepared.prefill, prepared.decode, shapes.fit(need), shapes,
+            causal=shapes.causal,
+        )  # fmt: skip
         prepared.new_shape = shapes.met_new_shape()
         if unread:
             meta.feed_rows = self._feed_rows(meta, unread)

@@ -166,6 +166,7 @@ class ModelRunner:
                 self.buckets,
                 compiles=self.backend.compiles_shapes,
                 strict=self.config.strict_shapes,
+                causal=not info.has_source,
             ),
             lockstep=self._lockstep,
             profiler=self._profiler,

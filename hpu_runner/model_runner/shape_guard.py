@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hpu_runner.errors import DeviceError
-from hpu_runner.forward_meta.shapes import Buckets, StepShape
+from hpu_runner.forward_meta.shapes import Buckets, StepShape, Tile
 
 _log = logging.getLogger("hpu_runner")
 
@@ -18,8 +19,9 @@ class ShapeGuard:
     buckets: Buckets
     compiles: bool
     strict: bool
+    causal: bool = True  # no query of this model sees a later key
     warming_up: bool = False
-    _seen: set[tuple[object, ...]] = field(default_factory=set)
+    _seen: set[object] = field(default_factory=set)
     _met_new: bool = False
 
     def for_warmup(self, buckets: Buckets) -> ShapeGuard:
@@ -29,8 +31,21 @@ class ShapeGuard:
     def fit(self, need: StepShape) -> StepShape:
         shape = self.buckets.fit(need)
         if self.compiles:
-            self._notice(shape)
+            # Each part's attention compiles on its own; the other ops see the two token counts.
+            keys: set[object] = {(shape.prefill_tokens, shape.decode_rows)}
+            if shape.decode_rows:
+                keys.add(("decode", shape.decode_rows, shape.decode_blocks))
+            self._notice(keys, shape)
         return shape
+
+    def cut(
+        self, starts: Sequence[int], counts: Sequence[int], tokens: int, *, causal: bool
+    ) -> Sequence[Tile]:
+        tiles = self.buckets.cut(starts, counts, tokens, causal=causal)
+        if self.compiles:
+            for tile in tiles:
+                self._notice({tile.shape}, tile.shape)
+        return tiles
 
     def fit_outputs(self, rows: int) -> int:
         return self.buckets.fit_outputs(rows)
@@ -40,13 +55,7 @@ class ShapeGuard:
         met, self._met_new = self._met_new, False
         return met
 
-    def _notice(self, shape: StepShape) -> None:
-        # Each part's attention compiles on its own; the other ops see the two token counts.
-        keys = {
-            ("prefill", *shape[:2]),
-            ("decode", *shape[2:]),
-            ("tokens", shape.prefill_tokens, shape.decode_rows),
-        } - {("prefill", 0, 0), ("decode", 0, 0)}
+    def _notice(self, keys: set[object], shape: object) -> None:
         if keys <= self._seen:
             return
         if not self.warming_up:

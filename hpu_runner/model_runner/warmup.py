@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.shapes import Buckets, ExactSizes, StepShape
+from hpu_runner.forward_meta.shapes import Buckets, ExactSizes, StepShape, Tile, TileShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, Request
 from hpu_runner.model_runner.checked import Changes, CheckedRequest
 from hpu_runner.model_runner.executor import Executor
@@ -18,17 +18,25 @@ from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.info import ModelInfo
 
 _REQUEST_ID = "warmup"
+_MOST_TOKENS = 4  # in a request of warmup
 
 
 @dataclass(frozen=True)
 class Pinned(ExactSizes):
-    """Buckets that pad whatever comes to one size."""
+    """Buckets that pad whatever comes to one size. The first of `tiles` has all the tokens."""
 
     shape: StepShape
     outputs: int
+    tiles: Sequence[TileShape] = ()
 
     def fit(self, need: StepShape) -> StepShape:
         return self.shape
+
+    def cut(
+        self, starts: Sequence[int], counts: Sequence[int], tokens: int, *, causal: bool
+    ) -> Sequence[Tile]:
+        real = sum(counts)
+        return [Tile(real if at else 0, real, shape) for at, shape in enumerate(self.tiles)]
 
     def fit_outputs(self, rows: int) -> int:
         return self.outputs
@@ -49,6 +57,8 @@ class _Rehearsal:
 
     buckets: Buckets
     requests: RequestChecker
+    tiles: Sequence[TileShape]
+    block_size: int
     prompt_end: list[int]  # what this model's prompts must end with
 
     def steps(self) -> list[WarmupStep]:
@@ -58,13 +68,18 @@ class _Rehearsal:
         if not shapes:
             return []
         outputs = self.buckets.output_sizes()
+        # The tiles of a prefill size share one step, so its strips need none of their own.
+        shapes = [*{s._replace(prefill_blocks=0): s for s in shapes}.values()]
         # Largest first: if memory runs out, it does so at once.
         shapes = sorted(shapes, key=lambda shape: (shape.tokens, shape), reverse=True)
-        steps = [self._step(Pinned(shape, min(outputs)), self._plain(shape)) for shape in shapes]
+        steps = [
+            self._step(self._pinned(shape, min(outputs), all_tiles=True), self._plain(shape))
+            for shape in shapes
+        ]
 
         smallest = [shape for shape in shapes if shape.prefill_tokens][-1]
         steps += [
-            self._step(Pinned(smallest, size), self._prefill(params, length))
+            self._step(self._pinned(smallest, size), self._prefill(params, length))
             for size in outputs
             for feature in self.requests.features
             for length, params in feature.warmup()
@@ -72,19 +87,36 @@ class _Rehearsal:
         ready = [step for step in steps if step]
         return ready + self._extras(shapes, min(outputs)) if decodes else ready
 
+    def _pinned(self, shape: StepShape, outputs: int, *, all_tiles: bool = False) -> Pinned:
+        """With `all_tiles`, a step of prefill alone also runs those that fit no smaller one."""
+        tokens = shape.prefill_tokens
+        if not tokens:
+            return Pinned(shape, outputs)
+        fitting = [tile for tile in self.tiles if tile.tokens <= tokens]
+        least = min(
+            (tile for tile in fitting if tile.segments == 1),
+            key=lambda tile: (
+                tile.strip * self.block_size < _MOST_TOKENS, -tile.queries, tile.strip
+            ),
+        )  # fmt: skip
+        if shape.decode_rows or not all_tiles:
+            return Pinned(shape, outputs, [least])
+        own = [t for t in fitting if self.buckets.fit(StepShape(t.tokens, 1))[0] == tokens]
+        own.sort(key=lambda tile: tile.tokens * tile.strip, reverse=True)
+        return Pinned(shape, outputs, [least, *(own or [least])])
+
     def _extras(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep]:
-        """A block copy, then a token fed on the device to each size of decode part."""
-        prefill = Pinned([shape for shape in shapes if shape.prefill_tokens][-1], outputs)
+        """A block copy, then a step that is fed its token on the device."""
+        prefill = self._pinned([shape for shape in shapes if shape.prefill_tokens][-1], outputs)
         first = self._step(prefill, self._prefill(SamplingParams(ignore_eos=True)))
         if not first:
             return []
-        steps = [
-            replace(first, batch=replace(first.batch, block_copies=[(0, self.requests.num_blocks)]))
+        copying = replace(first.batch, block_copies=[(0, self.requests.num_blocks)])
+        decode = self._pinned([shape for shape in shapes if shape.decode_rows][-1], outputs)
+        return [
+            replace(first, batch=copying, overlap=True),
+            WarmupStep(decode, ModelForwardBatch(num_scheduled_tokens={_REQUEST_ID: 1})),
         ]
-        decode = ModelForwardBatch(num_scheduled_tokens={_REQUEST_ID: 1})
-        for shape in {s.decode_rows: s for s in shapes if s.decode_rows}.values():
-            steps += [replace(first, overlap=True), WarmupStep(Pinned(shape, outputs), decode)]
-        return steps
 
     def _prefill(self, params: SamplingParams, length: int = 1) -> Request:
         prompt = [0] * length + self.prompt_end
@@ -117,17 +149,23 @@ class _Rehearsal:
 
 def warm_up(executor: Executor, info: ModelInfo, *, show_progress: bool) -> None:
     shapes, start = executor.shapes, info.decoder_start_token_id
-    steps = _Rehearsal(shapes.buckets, executor.requests, [] if start is None else [start]).steps()
+    steps = _Rehearsal(
+        shapes.buckets,
+        executor.requests,
+        shapes.buckets.warmup_tiles(),
+        executor.table.limits.block_size,
+        [] if start is None else [start],
+    ).steps()
     if not steps:
         return
     from tqdm import tqdm
 
-    for step in tqdm(
-        steps, "Warmup", leave=False, delay=1, disable=None if show_progress else True
-    ):
-        pending = executor.submit(step.batch, shapes.for_warmup(step.buckets))
-        if pending and not step.overlap:
-            pending.result()
+    disable = None if show_progress else True
+    with executor.backend.warming_up():
+        for step in tqdm(steps, "Warmup", leave=False, delay=1, disable=disable):
+            pending = executor.submit(step.batch, shapes.for_warmup(step.buckets))
+            if pending and not step.overlap:
+                pending.result()
     executor.table.apply(Changes(leaving=set(executor.table.slot_of)))
     executor.backend.fill_blocks([executor.requests.num_blocks], 0.0)
     executor.stats.restart()

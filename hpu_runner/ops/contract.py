@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias
 
@@ -272,6 +273,10 @@ class Backend(OpMaker):
 
     def close(self) -> None:
         """End whatever threads the back end has."""
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """Surrounds warmup's steps. It raises `DeviceError` if the device could not run one."""
+        return nullcontext()
 
     def synchronize(self) -> None:
         """Wait for all that was launched."""

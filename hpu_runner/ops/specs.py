@@ -53,6 +53,7 @@ class EmbeddingSpec:
     first_token: int = 0  # the id of row 0
     positions: Weights | None = None  # [at least max_model_len, H]
     token_types: Weights | None = None  # [types, H]
+    vocab_size: int | None = None  # of all ranks together; None if `tokens` is all there are
 
 
 @dataclass(frozen=True)

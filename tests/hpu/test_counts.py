@@ -30,7 +30,8 @@ def launches_by_kind(folder, layers):
     runner = card_runner(write_variant("llama", folder, num_hidden_layers=layers), max_num_seqs=2)
     a, b = request("a", prompt_of(9), range(4)), request("b", prompt_of(5), range(4, 8))
     steps = {
-        "prefill": lambda: step(runner, a, a=9),
+        "fresh": lambda: step(runner, a, a=4),
+        "prefill": lambda: step(runner, a=5),
         "decode": lambda: step(runner, a=1),
         "mixed": lambda: step(runner, b, a=1, b=5),
     }
@@ -39,13 +40,13 @@ def launches_by_kind(folder, layers):
 
 def test_launches_of_each_kind_of_step(tmp_path):
     one, three = launches_by_kind(tmp_path / "1", 1), launches_by_kind(tmp_path / "3", 3)
-    shared = 2 + 2 + 1  # two norms, the NaN guard, the MLP
-    prefill = 4  # QKV, cache write, cache read, SDPA
-    per_layer = {"prefill": shared + prefill, "decode": shared + 1, "mixed": shared + prefill + 2}
-    assert {kind: (three[kind] - one[kind]) / 2 for kind in one} == per_layer
-    # Embedding 2, last norm 1, gather 1, head 2, greedy sampler 6; rotary rows and masks 2 or 3.
-    once = {"prefill": 12 + 2, "decode": 12 + 3, "mixed": 12 + 5}
-    assert {kind: one[kind] - per_layer[kind] for kind in one} == once
+    shared = 2 + 1  # two norms, the MLP
+    fresh = 3  # QKV, cache write, SDPA; with context, a cache read too
+    per_layer = {"fresh": fresh, "prefill": fresh + 1, "decode": 1, "mixed": fresh + 2}
+    assert {kind: (three[kind] - one[kind]) / 2 - shared for kind in one} == per_layer
+    # Embedding and last norm 2; gather 1, head 2, greedy sampler 6; rotary rows and masks 1 to 3.
+    once = {"fresh": 2 + 1, "prefill": 11 + 2, "decode": 11 + 3, "mixed": 11 + 4}
+    assert {kind: one[kind] - shared - per_layer[kind] for kind in one} == once
 
 
 @pytest.mark.parametrize("sync_mode", [False, True])
@@ -109,6 +110,7 @@ def test_block_lists_longer_than_the_cache_and_than_any_strip(checkpoint, tmp_pa
 
 def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, caplog):
     monkeypatch.setenv("HPU_WARMUP_MODEL_LEN", "8")
+    monkeypatch.setenv("CONTEXT_BLOCK_STEP_PREFILL", "6")
     lenient, strict = (
         card_runner(checkpoint("llama"), max_num_seqs=1, strict_shapes=flag)
         for flag in (False, True)
@@ -119,7 +121,7 @@ def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, c
         for name in "ab":
             finish(lenient, request(name, prompt_of(72), range(12), max_tokens=1))
     assert len(caplog.messages) == 1
-    assert "prefill_tokens=24, prefill_blocks=12" in caplog.messages[0]
+    assert "queries=24, strip=12" in caplog.messages[0]
     assert lenient.stats()["device"]["recipes_after_warmup"] > 0
 
     with pytest.raises(DeviceError, match="warmup missed"):

@@ -48,19 +48,56 @@ def random_step(rng, limits, longest=None, most_prefills=None):
 
 
 def compiled_by(shapes):
-    parts = ([("prefill", *s[:2]), ("decode", *s[2:]), ("tokens", s[0], s[2])] for s in shapes)
-    return set(itertools.chain(*parts)) - {("prefill", 0, 0), ("decode", 0, 0)}
+    parts = ([("decode", *s[2:]), ("tokens", s[0], s[2])] for s in shapes)
+    return set(itertools.chain(*parts)) - {("decode", 0, 0)}
+
+
+def random_rows(rng, limits, longest=None, most_prefills=None):
+    """The starts and counts of prefill rows that `limits` allow."""
+    longest, left = longest or limits.max_model_len, limits.max_num_batched_tokens
+    starts, counts, share = [], [], up_to(rng, left)
+    while left and len(counts) < min(most_prefills or left + len(counts), limits.max_num_seqs):
+        counts.append(min(rng.choice([share, up_to(rng, share)]), left, longest))
+        starts.append(rng.choice([0, up_to(rng, longest - counts[-1] + 1) - 1]))
+        left = (left - counts[-1]) * (rng.random() < 0.9)
+    return starts, counts
+
+
+def assert_cuts(plan, rng, **bounds):
+    """Every token is in one tile, which warmup compiled, and which has room for its keys."""
+    warmed, size = set(plan.warmup_tiles()), plan.limits.block_size
+    for causal in [True, False] * 4:
+        starts, counts = random_rows(rng, plan.limits, **bounds)
+        tokens = plan.fit(StepShape(sum(counts), 1)).prefill_tokens
+        tiles = plan.cut(starts, counts, tokens, causal=causal)
+        assert [0, *(tile.end for tile in tiles)] == [*(tile.first for tile in tiles), sum(counts)]
+        row_of = np.repeat(np.arange(len(counts)), counts)
+        ends = np.concatenate(
+            [
+                s + (np.arange(n) + 1 if causal else np.full(n, n))
+                for s, n in zip(starts, counts, strict=True)
+            ]
+        )
+        for first, end, shape in tiles:
+            assert shape in warmed
+            assert end - first <= shape.tokens <= tokens
+            assert shape.segments == 1 or first + shape.tokens <= tokens
+            assert 2 * shape.queries * shape.strip * size < 2**31
+            for at in range(first, end, shape.queries):
+                own = slice(at, min(at + shape.queries, end))
+                last = dict(zip(row_of[own].tolist(), ends[own].tolist(), strict=True))
+                assert sum(-(-end // size) for end in last.values()) <= shape.strip
 
 
 def assert_covers(plan, rng, **bounds):
+    assert_cuts(plan, rng, **bounds)
     warmed = compiled_by(plan.warmup_shapes())
     for _ in range(40):
-        need, longest_prefill, longest_decode = random_step(rng, plan.limits, **bounds)
+        need, _, longest_decode = random_step(rng, plan.limits, **bounds)
         bucket = plan.fit(need)
         assert compiled_by([bucket]) <= warmed
         assert bucket.prefill_tokens >= need.prefill_tokens
         assert bucket.decode_rows >= need.decode_rows
-        assert bucket.prefill_blocks >= longest_prefill
         assert bucket.decode_blocks >= longest_decode
         assert [size > 0 for size in bucket] == [size > 0 for size in need]
         rows = up_to(rng, plan.limits.max_output_rows)
@@ -80,10 +117,40 @@ def test_the_largest_needs_of_different_ranks_fit_one_bucket():
     assert compiled_by([bucket]) <= compiled_by(plan.warmup_shapes())
 
 
-def test_a_server_needs_at_most_130_buckets():
-    plan = plan_buckets(SERVER, {})
-    assert len(plan.warmup_shapes()) + len(plan.output_sizes()) <= 130
-    assert len(plan.mixed_rows) == 2
+@pytest.mark.parametrize(
+    "limits", [SERVER, Limits(131072, 256, 8192, 128), Limits(1 << 20, 8, 32768, 64)]
+)
+def test_large_limits_keep_the_shapes_few_and_the_masks_small(limits):
+    plan = plan_buckets(limits, {})
+    assert len(plan.warmup_tiles()) + plan.bucket_counts()["decoder"] <= 1000
+    assert_covers(plan, random.Random(0))
+
+
+def test_a_first_version_plan_with_a_mask_of_2_gib_is_cut_smaller(tmp_path):
+    limits, path = Limits(131072, 4, 8192, 128), tmp_path / "plan.json"
+    saved = {
+        "version": 1,
+        "limits": vars(limits),
+        "encoder": {"8192": [65, 1024]},
+        "decoder": {"4": [1024]},
+        "mixed_rows": [4],
+        "outputs": [64],
+    }
+    path.write_text(json.dumps(saved))
+    plan = BucketPlan.load(path, limits)
+    assert plan.to_json() == saved
+    assert_covers(plan, random.Random(0))
+
+
+def test_rows_on_long_contexts_score_at_most_half_as_much_again_as_they_need():
+    rng, plan = random.Random(0), plan_buckets(SERVER, {})
+    for _ in range(200):
+        rows = up_to(rng, 64)
+        counts = [15 + up_to(rng, 2048 // rows - 15) for _ in range(rows)]
+        starts = [rng.randint(4096, 30000) for _ in counts]
+        tiles = plan.cut(starts, counts, plan.fit(StepShape(sum(counts), 1))[0], causal=True)
+        needed = sum(n * (start + (n + 1) / 2) for start, n in zip(starts, counts, strict=True))
+        assert sum(tile.shape.tokens * tile.shape.strip * 128 for tile in tiles) <= 1.5 * needed
 
 
 def test_a_bounded_warmup_is_shorter_and_covers_what_is_within_its_bounds():
@@ -92,7 +159,7 @@ def test_a_bounded_warmup_is_shorter_and_covers_what_is_within_its_bounds():
     assert len(bounded.warmup_shapes()) < 0.6 * len(plan_buckets(SERVER, {}).warmup_shapes())
     for _ in range(10):
         assert_covers(bounded, rng, longest=500, most_prefills=3)
-    assert bounded.fit(StepShape(2048, 256)) == StepShape(2048, 256)
+    assert bounded.fit(StepShape(1024, 256)) == StepShape(1024, 256)
 
 
 def test_steps_give_fastdeploys_sizes():
@@ -123,7 +190,10 @@ def test_a_plan_survives_saving_and_an_editor(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2; this release reads 1"),
+        ({"version": 3}, "version 3; this release reads 1 and 2"),
+        ({"tiles": {"4": [8]}}, "named by segments and queries"),
+        ({"tiles": {"4x32": [8]}}, "tile 4x32 must have from 1 to 100 tokens"),
+        ({"tiles": {"4x8": []}}, "one or more"),
         ({"limits": {"max_model_len": 64}}, "made for max_model_len 64, not 256"),
         ({"encoder": {"64": [32]}}, "sizes end at 64, but a step may need 100"),
         ({"encoder": {"100": [4, 31]}}, "strips end at 31, but a step may need 32"),

@@ -59,7 +59,7 @@ def watch_steps(runner):
     def watching(step, **options):
         counters.append(dict(runner.backend.counters()))
         for at, part in enumerate((step.meta.prefill, step.meta.decode)):
-            strips[at] = max(strips[at], len(part.blocks[0].block_list) // (part.strip or 1))
+            strips[at] = max(strips[at], len(part.blocks[0].tiles))
         upload(step, **options)
 
     runner.backend.upload = watching

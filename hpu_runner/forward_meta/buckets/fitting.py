@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
-    Sizes,
     most_decode_rows,
     widest_decode_strip,
     widest_prefill_strip,
 )
 from hpu_runner.forward_meta.buckets.planner import plan_buckets
+from hpu_runner.forward_meta.buckets.tiling import Sizes
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 
 # In a model 4,096 wide, attending to this many keys takes the arithmetic of the token's matmuls.

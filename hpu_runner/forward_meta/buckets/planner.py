@@ -2,59 +2,82 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
-    Sizes,
     most_decode_rows,
     widest_decode_strip,
     widest_prefill_strip,
 )
-from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.forward_meta.buckets.tiling import Sizes
+from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits
 
-# Most chat turns are this short once their history comes from the prefix cache.
-_SHORT_CHUNKS = (32, 64, 96, 128, 160, 192, 224, 256, 320, 384)
-_LONG_CHUNK = 512  # from here on there are two sizes for each doubling
-_FEWEST_ROWS = 4  # a smaller step takes as long: reading the weights is all of its time
-_FEWEST_PREFILL_BLOCKS = 8
+_LEAST_TOKENS = 32  # and prefill sizes are multiples of it, so that mixed steps share their sums
+_MOST_QUERIES = 1024  # a longer chunk is cut, which also leaves out much of its own future
+_SHORT_TILES = (16, 24, 48, 80)  # for short rows on long contexts
+_SEGMENTS, _SEGMENT = (4, 8, 16), 128  # tiles for many rows of like lengths
+_LEAST_KEYS = 256  # prefill strips differ by this many positions or more
+_LONG_KEYS = 4096  # below this, padded keys cost little beside the rest of a layer
+# Reading a layer's weights takes as long as decoding over this many positions, in a model 4,096
+# wide. So a decode step's time grows as this plus its positions, and strips are spaced by that.
+_WEIGHTS_AS_POSITIONS = 65536
+_FEWEST_ROWS, _FEWEST_OUTPUTS = 8, 4  # fewer take as long: reading the weights is all of it
 _MOST_BUCKETS = 100_000
+_MOST_SHAPES = 1000  # of attention. With the other ops' they make about 2,000 recipes.
 
 
-def plan_buckets(limits: Limits, environ: Mapping[str, str]) -> BucketPlan:
-    """BATCH_STEP_PREFILL changes nothing: prefill rows are packed, so they have no batch axis."""
-    token_step = _setting(environ, "SEQUENCE_STEP_PREFILL")
-    context_step = _setting(environ, "CONTEXT_BLOCK_STEP_PREFILL")
-    row_step = _setting(environ, "BATCH_STEP_DECODE")
-    block_step = _setting(environ, "BLOCK_STEP_DECODE")
-    tokens, rows = _token_sizes(limits, token_step), _row_sizes(most_decode_rows(limits), row_step)
-    widest_prefill = {size: widest_prefill_strip(limits, size) for size in tokens}
+class _Steps(NamedTuple):
+    """FastDeploy's variables. BATCH_STEP_PREFILL is not one: prefill rows are packed."""
+
+    tokens: int | None
+    context: int | None
+    rows: int | None
+    blocks: int | None
+
+
+def plan_buckets(
+    limits: Limits, environ: Mapping[str, str], most_shapes: int = _MOST_SHAPES
+) -> BucketPlan:
+    """The finest plan with at most `most_shapes` of attention, or failing that the coarsest."""
+    names = "SEQUENCE_STEP_PREFILL CONTEXT_BLOCK_STEP_PREFILL BATCH_STEP_DECODE BLOCK_STEP_DECODE"
+    steps = _Steps(*(_setting(environ, name) for name in names.split()))
+    tokens, rows = _token_sizes(limits, steps.tokens), _row_sizes(limits, steps.rows)
+    tiles = _tile_sizes(limits, tokens, stepped=bool(steps.tokens))
     widest_decode = {size: widest_decode_strip(limits, size) for size in rows}
-    stepped = ((widest_prefill, context_step), (widest_decode, block_step))
-    if sum(sum(widest.values()) // step for widest, step in stepped if step) > _MOST_BUCKETS:
+    stepped = ((tiles.values(), steps.context), (widest_decode.values(), steps.blocks))
+    if sum(sum(widest) // step for widest, step in stepped if step) > _MOST_BUCKETS:
         raise ConfigError(
             f"these steps make over {_MOST_BUCKETS:,} buckets; "
             "raise or unset CONTEXT_BLOCK_STEP_PREFILL and BLOCK_STEP_DECODE"
         )
 
-    prefill = {
-        size: _multiples(context_step, top) if context_step else _prefill_strips(limits, size, top)
-        for size, top in widest_prefill.items()
-    }
-    decode = {
-        size: _multiples(block_step, top) if block_step else _decode_strips(size, top)
-        for size, top in widest_decode.items()
-    }
-    # Beside a prefill a few idle rows cost little, and each size here multiplies the prefill's.
-    quarter = next(size for size in rows if 4 * size >= rows[-1])
+    for per_doubling in (8, 6, 4, 2, 1):
+        strips = {
+            key: _multiples(steps.context, top)
+            if steps.context
+            else _prefill_strips(limits, key, top, per_doubling)
+            for key, top in tiles.items()
+        }
+        decode = {
+            size: _multiples(steps.blocks, top)
+            if steps.blocks
+            else _decode_strips(limits, size, top, 2 * per_doubling)
+            for size, top in widest_decode.items()
+        }
+        chosen = ((strips.values(), steps.context), (decode.values(), steps.blocks))
+        if sum(len(each) for part, step in chosen if not step for each in part) <= most_shapes:
+            break
+    prefill = {size: strips.pop((1, size), ()) for size in tokens}
     return BucketPlan(
         limits,
         prefill,
         decode,
-        mixed_rows=_up_to([quarter] if rows[-1] > 16 else [], rows[-1]),
-        outputs=_row_sizes(limits.max_output_rows, None),
+        mixed_rows=_up_to((_at_least(rows, size) for size in _quarters(rows[-1])), rows[-1]),
+        outputs=_up_to(_doublings(_FEWEST_OUTPUTS, limits.max_output_rows), limits.max_output_rows),
+        tiles=strips,
         warmup_model_len=_setting(environ, "HPU_WARMUP_MODEL_LEN"),
         warmup_prefill_rows=_setting(environ, "MAX_PREFILL_NUM"),
     )
@@ -73,25 +96,72 @@ def _token_sizes(limits: Limits, step: int | None) -> Sizes:
     top = limits.max_num_batched_tokens
     if step:
         return _up_to(range(limits.block_size, top, step), top)
-    long = _doublings(_LONG_CHUNK, top)
-    return _up_to([*_SHORT_CHUNKS, *long, *(size * 3 // 2 for size in long)], top)
+    short = _ladder(_LEAST_TOKENS, _MOST_QUERIES, 4)
+    return _up_to([*short, *(size for size in _ladder(128, top, 8) if size > short[-1])], top)
 
 
-def _prefill_strips(limits: Limits, tokens: int, top: int) -> Sizes:
-    """Few, since padded keys cost little beside padded tokens. The first takes a fresh chunk."""
-    first = max(_FEWEST_PREFILL_BLOCKS, -(-tokens // limits.block_size) + 1)
-    return _spread(first, top, 3 if tokens < _LONG_CHUNK else 4, least_ratio=2)
+def _tile_sizes(limits: Limits, tokens: Sizes, *, stepped: bool) -> dict[tuple[int, int], int]:
+    """The widest strip of each (segments, queries). `stepped` keeps to the part's own sizes."""
+    keys = [(1, size) for size in tokens if size <= max(_MOST_QUERIES, tokens[0])]
+    if not stepped and limits.max_model_len > _LONG_KEYS // 2:
+        keys += [(1, size) for size in _SHORT_TILES if size < tokens[-1]]
+    if not stepped or _SEGMENT in tokens:
+        most = min(tokens[-1] // _SEGMENT, limits.max_num_seqs)
+        keys += [(count, _SEGMENT) for count in _SEGMENTS if count <= most]
+    widest = {}
+    for segments, queries in sorted(keys):
+        top = widest_prefill_strip(limits, queries)
+        if (segments, queries) != (1, tokens[0]):  # which must hold the longest request
+            top = min(top, MOST_PAIRS // (segments * queries * limits.block_size))
+        if top:
+            widest[segments, queries] = top
+    return widest
 
 
-def _decode_strips(rows: int, top: int) -> Sizes:
-    """Many, since reading the cache is much of a decode step."""
-    return _spread(2 * rows, top, 7, least_ratio=1.4)
+def _prefill_strips(limits: Limits, key: tuple[int, int], top: int, per_doubling: int) -> Sizes:
+    (segments, queries), size = key, limits.block_size
+    step, long = -(-_LEAST_KEYS // size), _LONG_KEYS // size
+    strips = [strip for strip in _ladder(step, top, min(per_doubling, 2)) if strip <= long // 2]
+    if queries in _SHORT_TILES:  # a short context does as well in a tile of the next size
+        strips = strips[-1:]
+    strips += [s for s in _ladder(step, top, min(per_doubling, 4)) if long // 2 < s <= long]
+    strips += [strip for strip in _ladder(step, top, per_doubling) if strip > long]
+    own = -(-queries // size)
+    return _up_to([*(strip for strip in strips if strip >= own), *[own] * (segments > 1)], top)
 
 
-def _row_sizes(top: int, step: int | None) -> Sizes:
+def _decode_strips(limits: Limits, rows: int, top: int, per_doubling: int) -> Sizes:
+    base, strips = _WEIGHTS_AS_POSITIONS / limits.block_size, [0]
+    while strips[-1] < top:
+        strips.append(strips[-1] + max(int((base + strips[-1]) * (2 ** (1 / per_doubling) - 1)), 1))
+    return _up_to((strip for strip in strips if strip > rows // 2), top)
+
+
+def _row_sizes(limits: Limits, step: int | None) -> Sizes:
+    """Few, since idle rows cost next to nothing until a step is bound by arithmetic."""
+    top = most_decode_rows(limits)
     if step:  # FastDeploy takes the nearer of the next multiple and the next power of two
         return _up_to([*_doublings(1, top), *range(step, top, step)], top)
-    return _up_to(_doublings(_FEWEST_ROWS, top), top)
+    return _up_to([_FEWEST_ROWS, *_quarters(top)], top)
+
+
+def _quarters(top: int) -> Sizes:
+    """The decode sizes beside a prefill. Each one multiplies the prefill's."""
+    return _multiples(max(1 << (-(-top // 4) - 1).bit_length(), 16), top)
+
+
+def _at_least(sizes: Sizes, need: int) -> int:
+    return next(size for size in sizes if size >= need)
+
+
+def _ladder(step: int, top: int, per_doubling: int) -> Sizes:
+    """Sizes at equal distances within each doubling, all multiples of `step`."""
+    sizes = (
+        size + size * part // per_doubling // step * step
+        for size in _doublings(step, top)
+        for part in range(per_doubling)
+    )
+    return _up_to(sizes, top)
 
 
 def _doublings(first: int, top: int) -> list[int]:
@@ -100,12 +170,6 @@ def _doublings(first: int, top: int) -> list[int]:
 
 def _multiples(step: int, top: int) -> Sizes:
     return _up_to(range(step, top, step), top)
-
-
-def _spread(first: int, top: int, most: int, *, least_ratio: float) -> Sizes:
-    """At most `most` sizes from `first` to `top`, at equal ratios."""
-    gaps = min(most - 1, max(1, int(math.log(top / first, least_ratio))))
-    return _up_to((round(first * (top / first) ** (gap / gaps)) for gap in range(gaps)), top)
 
 
 def _up_to(sizes: Iterable[int], top: int) -> Sizes:

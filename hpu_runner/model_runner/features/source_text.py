@@ -57,7 +57,9 @@ class SourceText(Feature):
         rows, tables = Rows(slots, starts, taken).where(taken > 0), self.table.tables
         bucket = prepared.shapes.fit(needed_shape(rows, Rows(), tables.block_size))
         shape = StepShape(bucket.prefill_tokens, bucket.prefill_blocks)
-        prepared.step.passes["encode"] = build_forward_meta(tables, rows, Rows(), shape)
+        prepared.step.passes["encode"] = build_forward_meta(
+            tables, rows, Rows(), shape, prepared.shapes, causal=False
+        )
 
     def add_outputs(self, prepared: PreparedStep) -> None:
         for meta in prepared.step.passes.values():

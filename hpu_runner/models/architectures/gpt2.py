@@ -68,6 +68,7 @@ class Gpt2(DecoderOnly[Gpt2Config]):
         return EmbeddingSpec(
             self.read.vocabulary(f"{self.root}wte.weight", config.vocab_size, config.n_embd),
             first_token=split_vocabulary(config.vocab_size, self.ranks.tensor).start,
+            vocab_size=config.vocab_size,
             positions=self.read.once(f"{self.root}wpe.weight", config.n_positions, config.n_embd),
         )
 

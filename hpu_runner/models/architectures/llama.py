@@ -149,6 +149,7 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
         return EmbeddingSpec(
             self.read.vocabulary("model.embed_tokens.weight", vocab_size, hidden),
             first_token=split_vocabulary(vocab_size, self.ranks.tensor).start,
+            vocab_size=vocab_size,
         )
 
     def block(self, index: int) -> BlockSpec:

@@ -11,22 +11,15 @@ from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.hpu.cache import Cache
-from hpu_runner.ops.hpu.device import Device, Field
+from hpu_runner.ops.hpu.device import Device
 from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
 from hpu_runner.ops.hpu.layers import Linear
-from hpu_runner.ops.hpu.plain_attention import plain_attention
+from hpu_runner.ops.hpu.masked import MaskedAttention
+from hpu_runner.ops.hpu.nan_guard import without_nan
 from hpu_runner.ops.hpu.qkv import pair_order, rotary_table
 from hpu_runner.ops.specs import AttendSpec, Rotary
 
 _SIGN_BIT = 0x8000  # of a bfloat16
-
-
-def without_nan(device: Device, x: Tensor) -> Tensor:
-    """x with zeros for NaN, which attention would spread to every row and leave in the cache.
-
-    The residual stream keeps it, so that the token's own logits are NaN and its request fails.
-    """
-    return paddle.where(device.is_finite(x), x, device.zeros(x.shape))
 
 
 class Rotate:
@@ -73,48 +66,6 @@ class WriteCache:
         self._cache.write(self._layer, meta.device.groups[self._group].write_index.tensor, both)
 
 
-class MaskedAttention:
-    """One part's queries, packed as a batch of one, under a mask that keeps the rows apart.
-
-    With `output`, the result has been through that projection's weight, but not its bias.
-    """
-
-    def __init__(self, spec: AttendSpec, cache: Cache, scale: float, output: Linear | None) -> None:
-        self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
-        self._span, self._scale, self._output = spec.span, scale, output
-        self._position_bias: Tensor | None = None
-        if spec.position_bias is not None:
-            table = spec.position_bias.astype(np.float32)
-            key = (table.shape, table.tobytes())
-            self._position_bias = self._device.constant(key, lambda: table)
-        self.kind = (spec.cache_group, spec.span, spec.position_bias is None)
-
-    def request(self, part: PartInputs) -> list[object]:
-        biased = self._position_bias is not None
-        return [part.read_indices, part.opening(self._span), biased and part.own_keys]
-
-    def __call__(self, queries: Tensor, part: PartInputs) -> Tensor:
-        """[1, n, Nq, D] -> [n, Nq * D], or [n, H] with `output`."""
-        mask = part.once(("mask", self._span), lambda: part.bias(part.opening(self._span)))
-
-        def attend(index: Field) -> Tensor:
-            keys_values = self._cache.read(self._layer, index.tensor)
-            if self._output is None or self._position_bias is not None:
-                heads = plain_attention(
-                    self._device, queries, keys_values, mask, self._position_bias, part, self._scale
-                )
-                return heads if self._output is None else heads @ self._output.weight
-            # The mask has the rank of the op's scores, which gain an axis if heads are grouped.
-            grouped = keys_values.shape[3] != queries.shape[2]
-            shaped = mask.reshape([1] * (3 if grouped else 2) + [part.size, -1])
-            result: Tensor = self._device.vendor.fused_sdpa_proj_t(
-                queries, keys_values, shaped, None, self._output.weight, self._scale, False, 0
-            )
-            return result
-
-        return part.over_strips(part.read_indices, attend)
-
-
 class Attend:
     """The contract's `attend`.
 
@@ -124,7 +75,7 @@ class Attend:
 
     def __init__(self, spec: AttendSpec, cache: Cache, output: Linear | None = None) -> None:
         self._device, self._group, self._output = cache.device, spec.cache_group, output
-        self._by_head = [1, -1, spec.num_heads, spec.head_dim]
+        self._by_head = [-1, spec.num_heads, spec.head_dim]
         self._write = WriteCache(cache, spec.cache_layer, self._group, finite=output is not None)
         self._attend = MaskedAttention(spec, cache, spec.scale, output)
         self.kind = ("attend", self._attend.kind)

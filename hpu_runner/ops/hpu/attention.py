@@ -1,6 +1,6 @@
 """An attention block on the vendor's fused ops.
 
-n: tokens in a part. H: hidden size. Nq: query heads. D: head size.
+n: tokens in a part. H: hidden size. Nq, Nk: query and KV heads. D: head size.
 """
 
 from __future__ import annotations
@@ -9,10 +9,11 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.ops.hpu.attend import MaskedAttention, without_nan
 from hpu_runner.ops.hpu.cache import Cache
-from hpu_runner.ops.hpu.inputs import BlockStrip, PartInputs, PassInputs
+from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
 from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.masked import MaskedAttention
+from hpu_runner.ops.hpu.nan_guard import without_nan
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
 from hpu_runner.ops.specs import AttentionSpec, Span
 
@@ -52,7 +53,7 @@ class FusedAttention:
             if part is group.decode and self._fused_decode:
                 wanted += [part.write_at, part.block_strips]
             else:
-                wanted += [part.write_index, self._attend.request(part)]
+                wanted += [part.write_index, self._attend.request(part, has_keys=True)]
         return wanted
 
     def __call__(self, x: Tensor, meta: ForwardMeta, /) -> Tensor:
@@ -60,13 +61,14 @@ class FusedAttention:
         prefill, decode = group.prefill, group.decode
         x = without_nan(self._device, x)
         if not decode:
-            result = self._attend(self._write(x, prefill), prefill)
+            queries, own = self._write(x, prefill)
+            result = self._attend(queries, prefill, own)
         elif not prefill:
             result = self._decode(x, decode)
         else:  # either part may read blocks that the other fills in this step
-            queries = self._write(x[prefill.tokens], prefill)
+            queries, own = self._write(x[prefill.tokens], prefill)
             decoded = self._decode(x[decode.tokens], decode)
-            result = paddle.concat([self._attend(queries, prefill), decoded])
+            result = paddle.concat([self._attend(queries, prefill, own), decoded])
         return self._output.add_bias(result)
 
     def _rotation(self, part: PartInputs, shape: tuple[int, ...]) -> Tensor:
@@ -75,8 +77,8 @@ class FusedAttention:
 
         return part.once((id(self._rotary), shape), gather)
 
-    def _write(self, x: Tensor, part: PartInputs) -> Tensor:
-        """Cache the keys and values of x [n, H]. Returns its queries, [1, n, Nq, D]."""
+    def _write(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
+        """x [n, H] -> queries [n, Nq, D], and keys and values [2, 1, n, Nk, D], now cached."""
         qkv = self._qkv
         results: list[Tensor] = self._device.vendor.fused_qkv_rope_bf16(
             x, qkv.weight, qkv.bias, self._rotation(part, (2, 1, part.size, 1, self._head_dim)),
@@ -85,28 +87,28 @@ class FusedAttention:
         )  # fmt: skip
         queries, keys_values = results
         self._cache.write(self._layer, part.write_index.tensor, keys_values)
-        return queries
+        return queries.reshape(queries.shape[1:]), keys_values
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
         qkv = self._qkv
         if not self._fused_decode:
-            return self._attend(self._write(x, part), part)
+            return self._attend(self._write(x, part)[0], part)
         layer = self._cache.layers[self._layer]
         rotation = self._rotation(part, (2, part.size, 1, self._head_dim))
         blocks, offsets = part.write_at
 
-        def attend(strip: BlockStrip) -> Tensor:
-            mapping, bias = part.once(
-                strip, lambda: (part.mapping(strip), part.bias(strip.opening))
-            )
-            result: Tensor = self._device.vendor.fused_block_attention(
-                x, rotation, layer.keys, layer.values,
-                strip.groups.tensor, strip.blocks.tensor, mapping, bias,
+        result: Tensor | None = None
+        for strip in part.block_strips:
+            share: Tensor = self._device.vendor.fused_block_attention(
+                x, rotation, layer.keys, layer.values, *strip.arguments,
                 blocks.tensor, offsets.tensor,
                 qkv.weight, qkv.bias, self._output.weight, qkv.query_norm, qkv.key_norm,
                 *_NO_FP8_SCALES,
                 self._head_dim, self._heads, self._scale, TRANSPOSE, NEOX_STYLE, EPSILON,
             )  # fmt: skip
-            return result
-
-        return part.over_strips(part.block_strips, attend)
+            # A row with no blocks in a strip gets zeros from it.
+            result = share if result is None else paddle.add(result, share)
+        assert result is not None
+        if self._device.first_time(("sum of strips", part.size)):  # warmup never fills a second
+            paddle.add(result, x)
+        return result

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -30,16 +31,18 @@ from hpu_runner.ops.contract import (
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.hpu import collectives, layers
 from hpu_runner.ops.hpu.activations import activate
-from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache, without_nan
+from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache
 from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.inputs import PassInputs
-from hpu_runner.ops.hpu.memory import GAUDI2_MEMORY, WORKSPACE_SHARE, StepMemory
+from hpu_runner.ops.hpu.memory import RECIPES_SHARE, StepMemory, card_memory
+from hpu_runner.ops.hpu.nan_guard import agree_on_guard, without_nan
 from hpu_runner.ops.hpu.options import check_options
 from hpu_runner.ops.hpu.qkv import rotary_table
 from hpu_runner.ops.hpu.rows import Gather, Pool
 from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
+from hpu_runner.ops.hpu.workspace import CheckedVendor
 
 
 class _ReadsInputs(Protocol):
@@ -71,19 +74,14 @@ class HpuBackend(ComposingBackend):
         | {"query_norm", "key_norm"}
     )
 
-    def __init__(
-        self,
-        options: BackendOptions,
-        place: paddle.CustomPlace,
-        vendor: Any,
-        total_memory: int = GAUDI2_MEMORY,
-    ) -> None:
+    def __init__(self, options: BackendOptions, place: paddle.CustomPlace, vendor: Any) -> None:
         check_options(options)
         super().__init__(options)
         self._device = Device(place, vendor)
-        self._total_memory, self._step_memory = total_memory, StepMemory(options.limits)
-        self._cache = Cache(self._device, options.limits.block_size)
-        self._feed = TokenFeed(self._device, options.limits.max_output_rows)
+        self._cache = Cache(self._device, options.limits)
+        self._feed = TokenFeed(self._device, options.limits)
+        self._total_memory, self._step_memory = card_memory(place), StepMemory(options.limits)
+        self._summing: dict[Group, None] = {}  # the groups whose ranks add up their results
         self._readers: dict[Hashable, _ReadsInputs] = {}  # one op of each kind
         self._has_source = False
         self._rotaries = weakref.WeakKeyDictionary[specs.Rotary, Tensor]()
@@ -169,10 +167,11 @@ class HpuBackend(ComposingBackend):
         return op
 
     def all_reduce(self, group: Group) -> RowOp:
+        self._summing[group] = None
         return collectives.all_reduce(group)
 
     def across_ranks(self, op: RowOp, data: Group, world: Group) -> RowOp:
-        self._step_memory.copies = data.size
+        self._step_memory.copies, self._summing[world] = data.size, None
         return collectives.across_ranks(op, data, world)
 
     def gather_vocab(self, group: Group, vocab_size: int) -> RowOp:
@@ -186,10 +185,12 @@ class HpuBackend(ComposingBackend):
     def free_memory(self) -> int:
         card = self._device.place.get_device_id()
         used: int = paddle.base.core.device_memory_stat_current_value("Allocated", card)
-        return int(self._total_memory * (1 - WORKSPACE_SHARE)) - used - self._step_memory.total
+        return int(self._total_memory * (1 - RECIPES_SHARE)) - used - self._step_memory.total
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
         layout.require_served("hpu", self.options.dtype)
+        if num_blocks:  # and not when one rank closes
+            agree_on_guard(self._device, self._summing)
         self._cache.allocate(layout, num_blocks)
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
@@ -198,8 +199,7 @@ class HpuBackend(ComposingBackend):
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         packet, most_rows = Packet(self._device), self.options.limits.max_output_rows
         passes = list(step.passes.values())
-        ids = [packet.ints(meta.token_ids) for meta in passes]
-        fed = [self._feed.request(packet, meta) for meta in passes]
+        ids = [self._feed.request(packet, meta) for meta in passes]
         for meta in passes:
             meta.device = PassInputs(meta, packet, self._cache, self._has_source)
             for op in self._readers.values():
@@ -216,8 +216,8 @@ class HpuBackend(ComposingBackend):
         packet.send(blocking=not overlapped)
 
         self._cache.copy(copies)
-        for meta, field, index in zip(passes, ids, fed, strict=True):
-            meta.ids_remove_padding = self._feed.fill_in(field.tensor, index)
+        for meta, token_ids in zip(passes, ids, strict=True):
+            meta.ids_remove_padding = token_ids()
 
     def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         inputs: _OutputInputs = output.device
@@ -240,6 +240,15 @@ class HpuBackend(ComposingBackend):
 
     def from_host(self, x: Floats) -> Tensor:
         return self._device.weight(x)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        device, vendor = self._device, self._device.vendor
+        device.vendor = CheckedVendor(device)
+        try:
+            yield
+        finally:
+            device.vendor = vendor
 
     def synchronize(self) -> None:
         self._device.wait()

@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from hpu_runner.errors import DeviceError
 from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.hpu.device import Device, Field, Packet
+from hpu_runner.ops.hpu.device import Device, Field, Packet, bfloat16
 
 _COPIES_AT_ONCE = 8
 
@@ -31,8 +32,8 @@ class Layer(NamedTuple):
 class Cache:
     """A tensor for each page, which layer i of every group shares. So groups are of one shape."""
 
-    def __init__(self, device: Device, block_size: int) -> None:
-        self.device, self.block_size = device, block_size
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self.device, self.limits, self.block_size = device, limits, limits.block_size
         self.layers: list[Layer] = []
         self.pad_block = 0
 
@@ -67,10 +68,10 @@ class Cache:
         slots = self.layers[layer].slots
         self.device.vendor.index_copy_(slots, index, keys_values.reshape([-1, *slots.shape[1:]]), 0)
 
-    def read(self, layer: int, index: Tensor) -> Tensor:
-        """The keys and values of n blocks: [2, 1, n * Z, Nk, D]"""
+    def read(self, layer: int, index: Tensor, segments: int) -> Tensor:
+        """The keys and values of n blocks for each segment: [2, segments, n * Z, Nk, D]."""
         blocks = paddle.index_select(self.layers[layer].blocks, index, axis=0)
-        return blocks.reshape([2, 1, -1, *blocks.shape[2:]])
+        return blocks.reshape([2, segments, -1, *blocks.shape[2:]])
 
     def request_copies(self, packet: Packet, copies: Ints) -> list[tuple[Field, Field]]:
         """Add block copies to the packet, in pieces of one size that the pad block fills up."""
@@ -96,7 +97,7 @@ class Cache:
         targets = [packet.ints(self.block_index(np.array([block], np.int32))) for block in blocks]
         packet.send()
         shape = (2, *self.layers[0].blocks.shape[1:])
-        content = self.device.weight(np.full(shape, value, np.float32))
+        content = self.device.upload(bfloat16(np.full(shape, value, np.float32)))
         for target in targets:
             for layer in self.layers:
                 self.device.vendor.index_copy_(layer.blocks, target.tensor, content, 0)

@@ -24,6 +24,7 @@ from hpu_runner.ops.weightless import Weightless
 Array = NDArray[Any]
 
 _ALIGNMENT = 32  # four-byte words: the card addresses tensors at multiples of 128 bytes
+_MODERATE = 2.0**13  # no weight up to this can cause an overflow: see nan_guard.py
 
 
 def bfloat16(values: Array) -> NDArray[np.uint16]:
@@ -31,33 +32,68 @@ def bfloat16(values: Array) -> NDArray[np.uint16]:
     return values.astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
 
 
+def _is_moderate(values: Array) -> bool:
+    """Reads bfloat16 by its bits, which order as integers within each sign, with NaN on top."""
+    if values.dtype != np.uint16:
+        return bool((abs(values) <= _MODERATE).all())
+    limit = int(bfloat16(np.array([_MODERATE], np.float32))[0])
+    positive, negative = values.view(np.int16).max(initial=0), values.max(initial=0)
+    return int(positive) <= limit and int(negative) <= limit + 0x8000
+
+
 class Device:
     """One card, and the vendor's fused ops that run on it."""
 
     def __init__(self, place: paddle.CustomPlace, vendor: Any) -> None:
         self.place, self.vendor = place, vendor
-        self._in_flight: Tensor | None = None  # the host's side of a non-blocking upload
+        self.stays_finite = True  # as far as the weights so far tell: see nan_guard.py
+        self.uploads = 0  # non-blocking ones, so far
+        self._in_flight: Tensor | None = None  # the host's side of the last, until it is done
+        self._stream = paddle.device.current_stream(place)
+        self._uploaded = self._stream.record_event()  # recorded anew after each
+        self._reading = paddle.device.Stream(place)
         self._constants: dict[Hashable, Tensor] = {}
         self._seen: set[Hashable] = set()
         self._zeros: Tensor | None = None
 
-    def put(self, array: Array | Weightless, *, blocking: bool = True) -> Tensor:
+    def put(self, array: Array | Weightless) -> Tensor:
+        """Upload a model's parameter."""
         if isinstance(array, Weightless):
             dtype: Any = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
             return paddle.empty(array.shape, dtype, device=self.place)
-        if self._in_flight is not None:
-            self.wait()
-        host = host_tensor(np.require(array, requirements=["C", "W"]))
-        tensor: Tensor = host._copy_to(self.place, blocking)
-        self._in_flight = None if blocking else host
-        return tensor
+        self.note_parameter(array)
+        return self.upload(array)
 
     def weight(self, values: Array) -> Tensor:
         return self.put(bfloat16(values))
 
-    def fetch(self, x: Tensor) -> Floats:
-        """Copy x to the host. That waits for all that was launched."""
-        values: Array = x.numpy()
+    def note_parameter(self, values: Array) -> None:
+        if self.stays_finite and values.dtype.kind != "i":
+            self.stays_finite = _is_moderate(values)
+
+    def upload(self, array: Array, *, blocking: bool = True) -> Tensor:
+        if self._in_flight is not None:
+            self._uploaded.synchronize()
+        host = host_tensor(np.require(array, requirements=["C", "W"]))
+        tensor: Tensor = host._copy_to(self.place, blocking)
+        self._in_flight = None if blocking else host
+        if not blocking:
+            self._uploaded.record(self._stream)
+            self.uploads += 1
+        return tensor
+
+    def fetch(self, x: Tensor, uploads: int | None = None) -> Floats:
+        """Copy x out. `uploads` is that count when x was launched.
+
+        A copy waits for its whole stream. So if the next step has been uploaded since, it goes on
+        another stream, which waits for that upload alone and leaves the step running.
+        """
+        if uploads is not None and uploads < self.uploads:
+            self._reading.wait_event(self._uploaded)
+            with paddle.device.stream_guard(self._reading):
+                values: Array = x.numpy()
+        else:
+            values = x.numpy()
         self._in_flight = None
         if values.dtype == np.uint16:
             values = values.view(ml_dtypes.bfloat16).astype(np.float32)
@@ -65,13 +101,13 @@ class Device:
 
     def wait(self) -> None:
         # Only the stream's own wait drains the plugin's launch queue; the device's may not.
-        paddle.device.current_stream(self.place).synchronize()
+        self._stream.synchronize()
         self._in_flight = None
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
         """A tensor that is uploaded at its first use, which warmup sees to."""
         if key not in self._constants:
-            self._constants[key] = self.put(make())
+            self._constants[key] = self.upload(make())
         return self._constants[key]
 
     def number(self, value: float, dtype: str = "float32", rank: int = 2) -> Tensor:
@@ -95,7 +131,7 @@ class Device:
         key, count = ("zeros", *shape), math.prod(shape)
         if key not in self._constants:
             if self._zeros is None or self._zeros.shape[0] < count:
-                self._zeros = self.put(np.zeros(count, np.uint16))
+                self._zeros = self.upload(np.zeros(count, np.uint16))
             self._constants[key] = self._zeros[:count].reshape(shape)
         return self._constants[key]
 
@@ -123,8 +159,9 @@ class Packet:
         self._arrays: list[tuple[int, Array]] = []
         self._length = 0
 
-    def ints(self, values: Array) -> Field:
-        return self._add(values.astype(np.int32, copy=False))
+    def ints(self, values: Array, room: int | None = None) -> Field:
+        """With `room`, the field is flat, and has zeros after the values up to that length."""
+        return self._add(values.astype(np.int32, copy=False), room)
 
     def floats(self, values: Array) -> Field:
         return self._add(values.astype(np.float32, copy=False))
@@ -133,24 +170,25 @@ class Packet:
         words = np.zeros(self._length, np.int32)
         for start, array in self._arrays:
             words[start : start + array.size] = array.reshape(-1).view(np.int32)
-        self.words = self.device.put(words, blocking=blocking)
+        self.words = self.device.upload(words, blocking=blocking)
 
-    def _add(self, array: Array) -> Field:
+    def _add(self, array: Array, room: int | None = None) -> Field:
         if self.words is not None:  # wanted by an op that was made after the upload
             late = Packet(self.device)
-            field = late._add(array)
+            field = late._add(array, room)
             late.send()
             return field
         start = self._length
         self._arrays.append((start, array))
-        self._length += array.size + -array.size % _ALIGNMENT
-        return Field(self, start, array.shape, is_float=array.dtype == np.float32)
+        size = room or array.size
+        self._length += size + -size % _ALIGNMENT
+        return Field(self, start, (room,) if room else array.shape, array.dtype.kind == "f")
 
 
 class Field:
     """One array of a packet."""
 
-    def __init__(self, packet: Packet, start: int, shape: Sequence[int], *, is_float: bool) -> None:
+    def __init__(self, packet: Packet, start: int, shape: Sequence[int], is_float: bool) -> None:
         self._packet, self._start, self._shape, self._is_float = packet, start, shape, is_float
 
     @functools.cached_property

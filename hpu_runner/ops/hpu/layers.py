@@ -22,6 +22,7 @@ from hpu_runner.ops.specs import (
 )
 
 _EXPERT_ALIGNMENT = 64  # values: the op takes each expert's weights at a multiple of 128 bytes
+_MOST_EXPERTS = 510  # each is two of the 1,024 tensors in a launch, and the plugin never counts
 _EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
 
 
@@ -47,11 +48,10 @@ class Embedding:
         self._device, self._count = device, len(spec.tokens)
         # The last row is zeros, for the ids of other ranks.
         self._tokens = device.put(np.pad(bfloat16(spec.tokens), ((0, 1), (0, 0))))
-        self._end = device.number(spec.first_token + self._count, "int32", rank=1)
-        self._rows = None
-        if spec.first_token:
-            rows = np.r_[np.full(spec.first_token, self._count), : self._count + 1]
-            self._rows = device.put(rows.astype(np.int32))
+        self._rows = None  # by id, where the table holds a share of the vocabulary
+        if spec.vocab_size is not None and (spec.first_token or self._count < spec.vocab_size):
+            rows = np.arange(spec.vocab_size, dtype=np.int32) - spec.first_token
+            self._rows = device.put(np.where((rows >= 0) & (rows < self._count), rows, self._count))
         self._positions = None if spec.positions is None else device.weight(spec.positions)
         self._types = None if spec.token_types is None else device.weight(spec.token_types)
         self.kind = ("embedding", spec.positions is None, spec.token_types is None)
@@ -63,9 +63,7 @@ class Embedding:
         ]
 
     def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
-        rows = paddle.minimum(ids, self._end)
-        if self._rows is not None:
-            rows = paddle.index_select(self._rows, rows)
+        rows = ids if self._rows is None else paddle.index_select(self._rows, ids)
         x = paddle.index_select(self._tokens, rows)
         if self._positions is not None:
             x = paddle.add(x, paddle.index_select(self._positions, meta.device.positions.tensor))
@@ -91,6 +89,7 @@ class Norm:
             return device.put(values.astype(np.float32)) if spec.centered else device.weight(values)
 
         self._eps, self._centered = spec.eps, spec.centered
+        device.stays_finite &= spec.eps > 1e-30  # or a row of zeros gives 0 / 0
         self._weight = put(spec.weight)
         self._bias = None if spec.bias is None else put(spec.bias[None])
 
@@ -129,6 +128,11 @@ def fused_mlp(device: Device, spec: MlpSpec) -> RowOp:
     return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
 
 
+def _note_routing(device: Device, spec: RouteSpec) -> None:
+    """A bias may choose experts whose shares all round to zero, and those have no sum to share."""
+    device.stays_finite &= spec.routing_bias is None or not spec.normalize
+
+
 class Route:
     """The router from ordinary kernels, in float32."""
 
@@ -138,6 +142,7 @@ class Route:
         self._bias = None if bias is None else device.put(bias.astype(np.float32)[None])
         self._experts = device.arange(len(spec.router)).reshape([1, 1, -1])
         self._top_k, self._normalize = spec.top_k, spec.normalize
+        _note_routing(device, spec)
 
     def __call__(self, x: Tensor) -> Tensor:
         shares = paddle.nn.functional.softmax(paddle.matmul(x.cast("float32"), self._router))
@@ -161,6 +166,11 @@ class FusedExperts:
     def __init__(self, device: Device, spec: ExpertsSpec) -> None:
         if not spec.experts:
             raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
+        if len(spec.experts) > _MOST_EXPERTS:
+            raise ConfigError(
+                f"a rank would hold {len(spec.experts)} experts, and one launch on a Gaudi takes "
+                f"{_MOST_EXPERTS}: spread them over more ranks, with enable_expert_parallel"
+            )
         width, hidden = spec.experts[0].up.shape
         width += -width % (_EXPERT_ALIGNMENT // np.gcd(hidden, _EXPERT_ALIGNMENT))
         gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16, like=spec.router)
@@ -170,6 +180,7 @@ class FusedExperts:
             down[at, : expert.up.shape[0]] = bfloat16(expert.down.widened()).T
 
         bias = spec.routing_bias
+        _note_routing(device, spec)
         self._op = device.vendor.fused_gate_moe
         self._arguments = (
             device.put(spec.router.T.astype(np.float32)),

@@ -1,21 +1,41 @@
-"""How much of the card's memory the largest step needs. An estimate, from the ops' sizes."""
+"""The card's memory, and how much the largest step needs: an estimate, from the ops' sizes."""
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from dataclasses import dataclass
+
+import paddle
 
 from hpu_runner.forward_meta.buckets.plan import (
     most_decode_rows,
     widest_decode_strip,
     widest_prefill_strip,
 )
-from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits
 from hpu_runner.ops.specs import AttendSpec, Span
 
-# The plugin compiles for Gaudi 2 alone, and Paddle has no call that asks it for the card's size.
-GAUDI2_MEMORY = 96 << 30
-# The recipes' workspace, which Paddle does not see, gets this share. FastDeploy allows the same.
-WORKSPACE_SHARE = 1 / 128
+_GAUDI2_MEMORY = int(94.62 * 2**30)  # what Synapse offers of its 96 GiB
+# The recipes themselves, and the small ones' workspace, get this share. FastDeploy allows the same.
+RECIPES_SHARE = 1 / 128
+_MEMORY_STATS = "_ZN3phi13DeviceManager11MemoryStatsERKNS_5PlaceEPmS4_"
+_MOST_SEGMENTS = 16  # in a tile of the derived plan
+
+
+def card_memory(place: paddle.CustomPlace) -> int:
+    """The bytes that the plugin reports to Paddle, once a tensor is on the card.
+
+    Python has no call for them, so this calls Paddle's C++, with a `Place` laid out as in 3.3 for
+    the only plugin. A wrong one would end the process, so elsewhere the card counts as a Gaudi 2.
+    """
+    alone = paddle.device.get_all_custom_device_type() == [place.get_device_type()]
+    if not (alone and paddle.__version__.startswith("3.3.")):
+        return _GAUDI2_MEMORY
+    total, free = ctypes.c_size_t(), ctypes.c_size_t()
+    packed = struct.pack("bbQ", place.get_device_id(), 9, 1)
+    ctypes.CDLL("libphi_core.so")[_MEMORY_STATS](packed, ctypes.byref(total), ctypes.byref(free))
+    return total.value or _GAUDI2_MEMORY
 
 
 @dataclass
@@ -25,12 +45,13 @@ class StepMemory:
     limits: Limits
     activations: int = 0
     attention: int = 0
+    workspace: int = 0  # outside Paddle's allocator, and shared by all recipes
     logits: int = 0
     copies: int = 1  # under data parallelism the experts see the tokens of this many ranks
 
     @property
     def total(self) -> int:
-        return self.copies * self.activations + self.attention + self.logits
+        return self.copies * self.activations + self.attention + self.workspace + self.logits
 
     def note_width(self, width: int) -> None:
         """An op has this many values for each token: about four float32 copies are alive."""
@@ -48,12 +69,22 @@ class StepMemory:
         tokens, rows = limits.max_num_batched_tokens, most_decode_rows(limits)
         prefill_keys = widest_prefill_strip(limits, tokens) * limits.block_size
         decode_keys = widest_decode_strip(limits, rows) * limits.block_size
-        # Keys and values of a strip are gathered, then laid out by head.
-        gathered = max(prefill_keys, decode_keys) * spec.num_kv_heads * spec.head_dim * 2 * 2 * 2
-        pairs = tokens * prefill_keys
+        # The masks of all a step's tiles are alive at once, each rounded up to a power of two.
+        masked = tokens * prefill_keys
         if plain or spec.span is Span.SOURCE:
-            pairs += rows * decode_keys
-        # A mask, or in plain attention a float32 bias, scores and weights for each head.
-        per_pair = 5 * 4 * spec.num_heads if plain else 3 * 2
-        self.attention = max(self.attention, gathered + pairs * per_pair)
+            masked += rows * decode_keys
+            tile_keys = max(prefill_keys, decode_keys)
+        else:
+            tile_keys = prefill_keys
+        pairs = min(max(masked, tokens**2), max(MOST_PAIRS, tile_keys))  # in one launch
+        tile_keys = max(tile_keys, min(_MOST_SEGMENTS * prefill_keys, pairs // 128))
+        per_key = 2 * spec.num_kv_heads * spec.head_dim * 2
+        if plain:  # float32 copies of the keys, a bias, and three arrays of scores
+            biases = masked * 4 * (1 if spec.position_bias is None else spec.num_heads)
+            held = 5 * tile_keys * per_key + biases + pairs * 3 * 4 * spec.num_heads
+        else:
+            held = tile_keys * per_key
+            scores = pairs * 2 * spec.num_heads
+            self.workspace = max(self.workspace, scores, decode_keys * per_key)
+        self.attention = max(self.attention, held + masked * 3 * 2)
         self.note_width((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)

@@ -1,7 +1,8 @@
 """Attention from ordinary kernels, in float32, for what the vendor's fused op cannot do.
 
 That op always applies the output projection, and has only ever been given one mask for all heads.
-Here the scores are held whole. n: queries. K: keys. Nq, Nk: query and KV heads. D: head size.
+Here the scores are held whole. A tile has B segments of S queries, each against K keys.
+Nq, Nk: query and KV heads. D: head size.
 """
 
 from __future__ import annotations
@@ -10,33 +11,31 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.ops.hpu.device import Device
-from hpu_runner.ops.hpu.inputs import PartInputs
+from hpu_runner.ops.hpu.tiles import TileInputs
 
 
 def plain_attention(
-    device: Device,
-    queries: Tensor,  # [1, n, Nq, D]
-    keys_values: Tensor,  # [2, 1, K, Nk, D]
-    mask: Tensor,  # n * K values
-    table: Tensor | None,  # [Nq, 2 * M + 1]: a bias for each head and distance
-    part: PartInputs,
+    queries: Tensor,  # [B, S, Nq, D]
+    keys_values: Tensor,  # [2, B, K, Nk, D]
+    bias: Tensor,  # from `score_bias`
     scale: float,
 ) -> Tensor:
-    """One part's attention over one strip of keys: [n, Nq * D]."""
-    _, count, heads, size = queries.shape
+    """-> [B * S, Nq * D]"""
+    segments, count, heads, size = queries.shape
     _, _, length, kv_heads, _ = keys_values.shape
-    bias = part.once((id(table), id(mask)), lambda: _bias(device, table, mask, part, length))
+    lanes = segments * kv_heads
 
-    by_head = _swap(queries).cast("float32").reshape([kv_heads, -1, size])
-    cached = _swap(keys_values.reshape([2, length, kv_heads, size])).cast("float32")
-    cached = cached.reshape([2 * kv_heads, length, size])
-    scores = paddle.matmul(by_head, cached[:kv_heads], transpose_y=True)
+    # Cast first: the queries are a view, and a view's offset is part of the recipe that copies it.
+    by_head = _swap(queries.cast("float32")).reshape([lanes, -1, size])
+    cached = _swap(keys_values.reshape([-1, length, kv_heads, size])).cast("float32")
+    cached = cached.reshape([2 * lanes, length, size])
+    scores = paddle.matmul(by_head, cached[:lanes], transpose_y=True)
     if scale != 1:
         scores = paddle.scale(scores, scale)
-    scores = paddle.add(scores.reshape([heads, -1]), bias).reshape(scores.shape)
+    scores = paddle.add(scores.reshape([segments, heads, -1]), bias).reshape(scores.shape)
     weights = paddle.nn.functional.softmax(scores, axis=-1)
-    mixed = paddle.matmul(weights, cached[kv_heads:]).cast("bfloat16")
-    return _swap(mixed.reshape([1, heads, count, size])).reshape([count, -1])
+    mixed = paddle.matmul(weights, cached[lanes:]).cast("bfloat16")
+    return _swap(mixed.reshape([segments, heads, count, size])).reshape([segments * count, -1])
 
 
 def _swap(x: Tensor) -> Tensor:
@@ -44,17 +43,21 @@ def _swap(x: Tensor) -> Tensor:
     return x.transpose([0, 2, 1, 3]).contiguous()
 
 
-def _bias(
-    device: Device, table: Tensor | None, mask: Tensor, part: PartInputs, length: int
-) -> Tensor:
-    """What is added to the scores, the mask included: [Nq or 1, n * K]."""
-    mask = mask.reshape([1, -1]).cast("float32")
+def score_bias(device: Device, mask: Tensor, table: Tensor | None, tile: TileInputs) -> Tensor:
+    """What is added to the scores: [B, Nq or 1, S * K].
+
+    `mask` has B * S * K values. `table` [Nq, 2 * M + 1] is a bias for each head and distance.
+    """
+    segments = tile.shape.segments
+    mask = mask.reshape([segments, 1, -1]).cast("float32")
     if table is None:
         return mask
-    last = table.shape[1] - 1
-    origin = paddle.subtract(part.own_keys.tensor, device.number(last // 2, "int32"))
+    last, length = table.shape[1] - 1, mask.shape[2] // tile.shape.queries
+    origin = paddle.subtract(tile.own_keys.tensor, device.number(last // 2, "int32"))
     column = paddle.subtract(device.arange(length).reshape([1, length]), origin)
     column = paddle.maximum(column, device.number(0, "int32"))
     column = paddle.minimum(column, device.number(last, "int32"))
     bias = paddle.index_select(table, column.reshape([-1]), axis=1)
-    return paddle.add(bias, mask)
+    if segments > 1:
+        bias = _swap(bias.reshape([1, table.shape[0], segments, -1]))
+    return paddle.add(bias.reshape([segments, table.shape[0], -1]), mask)

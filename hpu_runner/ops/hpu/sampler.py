@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
-from hpu_runner.ops.hpu.device import Device, Field, Packet
+from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.draw import Draw, count, take
 from hpu_runner.ops.hpu.edits import Edits
 
@@ -22,9 +24,10 @@ class Report(NamedTuple):
 
     columns: Tensor
     num_logprobs: int | None
+    uploads: int  # the device's, when this was launched
 
     def read(self, device: Device) -> Samples:
-        columns = device.fetch(self.columns)
+        columns = device.fetch(self.columns, self.uploads)
         finite = (columns[:, 1] < np.inf) & (columns[:, 2] > -np.inf)
         samples = Samples(np.where(finite, columns[:, 0], FAILED).astype(np.int32))
         if self.num_logprobs is None:
@@ -66,7 +69,7 @@ class Sampling:
         columns = [tokens, paddle.sum(logits, axis=1, keepdim=True), largest]
         if self._num_logprobs is not None:
             columns += self._logprobs(logits, tokens)
-        return Report(paddle.concat(columns, axis=1), self._num_logprobs)
+        return Report(paddle.concat(columns, axis=1), self._num_logprobs, self._device.uploads)
 
     def _logprobs(self, logits: Tensor, tokens: Tensor) -> list[Tensor]:
         chosen = take(self._device, logits, tokens)
@@ -85,30 +88,34 @@ class Sampling:
 class TokenFeed:
     """The last step's tokens, kept on the card for a step that is submitted before they are read.
 
-    They pass through one buffer, so that no recipe depends on the sizes of two steps.
+    They pass through one buffer, and are filled in at the most tokens that a step can have. So no
+    recipe depends on the size of the step that takes them.
     """
 
-    def __init__(self, device: Device, rows: int) -> None:
-        self._device, self._rows = device, rows
-        self._tokens = device.put(np.zeros(rows + 1, np.float32))  # the last one stays 0
+    def __init__(self, device: Device, limits: Limits) -> None:
+        self._device, self._rows = device, limits.max_output_rows
+        self._most_tokens = limits.max_num_batched_tokens + limits.max_num_seqs
+        self._tokens = device.upload(np.zeros(1 + self._rows, np.float32))  # the first stays 0
 
     def keep(self, tokens: Tensor) -> None:
         rows = tokens.shape[0]
         if rows <= self._rows:
-            index = self._device.arange(rows)
+            index = self._device.constant(
+                ("feed", rows), lambda: np.arange(1, rows + 1, dtype=np.int32)
+            )
             self._device.vendor.index_copy_(self._tokens, index, tokens.reshape([rows]), 0)
 
-    def request(self, packet: Packet, meta: ForwardMeta) -> Field | None:
-        """[T] where in the buffer each token is. Each T's first step compiles this, fed or not."""
-        if not meta.decode.num_tokens:
-            return None
-        rehearse = self._device.first_time(("feed", len(meta.token_ids)))
-        if meta.feed_rows is None and not rehearse:
-            return None
-        rows = np.full_like(meta.token_ids, -1) if meta.feed_rows is None else meta.feed_rows
-        return packet.ints(np.where(rows < 0, self._rows, rows))
+    def request(self, packet: Packet, meta: ForwardMeta) -> Callable[[], Tensor]:
+        """What gives the pass's token ids, [T] int32, once the packet is sent."""
+        count = len(meta.token_ids)
+        if meta.feed_rows is None or not meta.decode.num_tokens:
+            known = packet.ints(meta.token_ids)
+            return lambda: known.tensor
+        room = max(count, self._most_tokens)
+        ids, index = packet.ints(meta.token_ids, room), packet.ints(meta.feed_rows + 1, room)
 
-    def fill_in(self, ids: Tensor, index: Field | None) -> Tensor:
-        if index is None:
-            return ids
-        return paddle.add(ids, paddle.index_select(self._tokens, index.tensor).cast("int32"))
+        def filled_in() -> Tensor:
+            fed = paddle.index_select(self._tokens, index.tensor).cast("int32")
+            return paddle.add(ids.tensor, fed)[:count]
+
+        return filled_in

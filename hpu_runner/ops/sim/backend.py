@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -12,6 +13,7 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.ops import cache_layout
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.hpu.backend import HpuBackend
+from hpu_runner.ops.hpu.workspace import no_workspace
 from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.card import CacheLayout, Card
 from hpu_runner.ops.sim.vendor import Vendor
@@ -24,13 +26,21 @@ class SimBackend(HpuBackend):
         self.card = card or Card()
         self.card.module = _take_module(options.device_id)
         vendor = Vendor(self.card)
-        super().__init__(options, vendor.place, vendor, self.card.memory_total)
+        super().__init__(options, vendor.place, vendor)
 
     def allocate_cache(self, layout: cache_layout.CacheLayout, num_blocks: int) -> None:
         group = layout.groups[0]
         block = self.options.limits.block_size * group.num_kv_heads * group.key_dim
         self.card.cache_layout = CacheLayout(num_blocks + 1, block)
         super().allocate_cache(layout, num_blocks)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """A dry card has no results to look at, but knows what it skipped."""
+        with nullcontext() if self.card.dry else super().warming_up():
+            yield
+        if self.card.dry and self.counters()["failed_launches"] and self.card.skipped:
+            raise no_workspace(next(iter(self.card.skipped)))
 
     def counters(self) -> dict[str, Any]:
         card = self.card

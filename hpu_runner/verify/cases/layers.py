@@ -26,6 +26,7 @@ def _embedding(bench: Bench, *, learned: bool = False, shard: bool = False) -> R
     spec = EmbeddingSpec(
         tokens=bench.values(VOCAB // 2 if shard else VOCAB, _HIDDEN),
         first_token=VOCAB // 4 if shard else 0,
+        vocab_size=VOCAB,
         positions=bench.values(bench.limits.max_model_len, _HIDDEN) if learned else None,
         token_types=bench.values(2, _HIDDEN) if learned else None,
     )

@@ -1,0 +1,97 @@
+"""Attention under a mask, a launch for each tile.
+
+n: tokens in a part. A tile has B segments of S queries, each against K keys. H: hidden size.
+Nq, Nk: query and KV heads. D: head size.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from paddle import Tensor
+
+from hpu_runner.forward_meta.shapes import MOST_PAIRS
+from hpu_runner.ops.hpu.cache import Cache
+from hpu_runner.ops.hpu.inputs import PartInputs
+from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.plain_attention import plain_attention, score_bias
+from hpu_runner.ops.hpu.tiles import TileInputs
+from hpu_runner.ops.specs import AttendSpec, Span
+
+
+class MaskedAttention:
+    """One part's attention. With `output`, through that projection's weight, but not its bias."""
+
+    def __init__(self, spec: AttendSpec, cache: Cache, scale: float, output: Linear | None) -> None:
+        self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
+        self._span, self._scale, self._output = spec.span, scale, output
+        self._position_bias: Tensor | None = None
+        if spec.position_bias is not None:
+            table = spec.position_bias.astype(np.float32)
+            key = (table.shape, table.tobytes())
+            self._device.note_parameter(table)
+            self._position_bias = self._device.constant(key, lambda: table)
+        self._fused = output is not None and spec.position_bias is None
+        self.kind = (spec.cache_group, spec.span, spec.position_bias is None)
+        # Layers that agree in this run the same recipes.
+        heads = (spec.num_heads, spec.num_kv_heads, spec.head_dim)
+        self._recipes = (self.kind, heads, scale, output and tuple(output.weight.shape))
+
+    def request(self, part: PartInputs, *, has_keys: bool = False) -> list[object]:
+        """`has_keys`: the call will pass the part's own keys and values."""
+        tiles, wanted = part.tiles, list[object]()
+        real = [] if has_keys and self._is_causal(part) else tiles.real
+        for tile in real + tiles.idle:
+            biased = self._position_bias is not None
+            wanted += [tile.read_index, tile.opening(self._span), biased and tile.own_keys]
+        if joined := tiles.idle + (real if tiles.joined else []):
+            wanted += tiles.request_join(joined)
+        return wanted
+
+    def __call__(self, queries: Tensor, part: PartInputs, own: Tensor | None = None) -> Tensor:
+        """[n, Nq, D] -> [n, Nq * D], or [n, H]. `own` [2, 1, n, Nk, D] is in the cache too."""
+        tiles = part.tiles
+
+        def attend(tile: TileInputs) -> Tensor:
+            bias = part.once((tile, self._span, self._bias_key), lambda: self._bias(tile))
+            return self._attend(queries, tile, bias)
+
+        def rehearse() -> None:
+            tiles.join(tiles.idle, lambda tile: self._attend(queries, tile, self._bias(tile)))
+
+        if tiles.idle:
+            part.once(self._recipes, rehearse)
+        if own is not None and self._is_causal(part):
+            return self._sdpa(queries.reshape([1, *queries.shape]), own, None)
+        return tiles.join(tiles.real, attend) if tiles.joined else attend(tiles.real[0])
+
+    @property
+    def _bias_key(self) -> object:
+        return self._fused or id(self._position_bias)
+
+    def _is_causal(self, part: PartInputs) -> bool:
+        """Whether the op's causal mode serves, which needs no mask and no gather."""
+        fits = self._fused and self._span is Span.CAUSAL and part.size**2 <= MOST_PAIRS
+        return fits and part.is_one_fresh_prompt
+
+    def _bias(self, tile: TileInputs) -> Tensor:
+        mask = tile.opening(self._span).bias()
+        return mask if self._fused else score_bias(self._device, mask, self._position_bias, tile)
+
+    def _attend(self, queries: Tensor, tile: TileInputs, bias: Tensor) -> Tensor:
+        segments, count, _ = tile.shape
+        queries = queries[tile.tokens].reshape([segments, count, *queries.shape[1:]])
+        keys_values = self._cache.read(self._layer, tile.read_index.tensor, segments)
+        if not self._fused:
+            heads = plain_attention(queries, keys_values, bias, self._scale)
+            return heads if self._output is None else heads @ self._output.weight
+        # The mask has the rank of the op's scores, which gain an axis if heads are grouped.
+        grouped = keys_values.shape[3] != queries.shape[2]
+        mask = bias.reshape([segments, *[1] * (1 + grouped), count, -1])
+        return self._sdpa(queries, keys_values, mask)
+
+    def _sdpa(self, queries: Tensor, keys_values: Tensor, mask: Tensor | None) -> Tensor:
+        assert self._output
+        result: Tensor = self._device.vendor.fused_sdpa_proj_t(
+            queries, keys_values, mask, None, self._output.weight, self._scale, mask is None, 0
+        )
+        return result
