@@ -59,6 +59,7 @@ class DryRunner(ModelRunner):
 
         super().load_model()
         architecture = self._checkpoint.specs(self._ranks, self._limits.max_model_len)
+        architecture.layout = self._cache_layout
         if isinstance(self._model, Decoder) and isinstance(architecture, DecoderOnly):
             specs = map(architecture.block, range(architecture.num_layers))
             self._model.blocks = fold(self._model.blocks, specs, self.card)

@@ -38,14 +38,14 @@ class RequestTable:
     is never read, so joining and leaving clear nothing.
     """
 
-    def __init__(self, limits: Limits, pad_block: int) -> None:
+    def __init__(self, limits: Limits, pad_block: int, num_groups: int = 1) -> None:
         slots = limits.max_num_seqs
         width = limits.max_model_len + 1  # a request of full length may still sample a token
         self.limits = limits
         self.slot_of: dict[str, int] = {}  # in order of joining
         self.tables = Tables(
             token_ids=np.zeros((slots, width), np.int32),
-            block_tables=np.zeros((1, slots, limits.max_blocks_per_seq), np.int32),
+            block_tables=np.zeros((num_groups, slots, limits.max_blocks_per_seq), np.int32),
             block_size=limits.block_size,
             pad_block=pad_block,
         )
@@ -103,7 +103,7 @@ class RequestTable:
         for request_id, blocks in changes.new_blocks.items():
             slot = self.slot_of[request_id]
             held = self.lengths.blocks.item(slot)
-            self.tables.block_tables[0, slot, held : held + len(blocks)] = blocks
+            self.tables.block_tables[:, slot, held : held + len(blocks)] = blocks
             self.lengths.blocks[slot] = held + len(blocks)
             self.blocks_held += len(blocks)
             self.holders.add(request_id, held, blocks)

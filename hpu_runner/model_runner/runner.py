@@ -70,7 +70,7 @@ class ModelRunner:
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
         self._ranks = lay_out_ranks(config, rank, rendezvous)
-        self._cache_layout = self._checkpoint.cache_layout(self._ranks)
+        self._cache_layout = self._checkpoint.cache_layout(self._ranks, config.max_model_len)
 
         world = self._ranks.world
         self.backend = self._create_backend(sizing.backend_options(config, world.rank))
@@ -123,7 +123,7 @@ class ModelRunner:
         from hpu_runner.models.loader import load_model  # imports Paddle
 
         weights = self._checkpoint.weight_count(self._ranks)
-        sizing.check_cache_served(self._cache_layout, self.backend)
+        self.backend.block_bytes(self._cache_layout)  # refuses a layout that it cannot serve
         try:
             sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
         except sizing.NoRoomError as error:
@@ -154,7 +154,8 @@ class ModelRunner:
         self._ops.allocate_cache(self._cache_layout, count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
-        table, info = RequestTable(self._limits, pad_block=count), self.model_info
+        table = RequestTable(self._limits, count, len(self._cache_layout.groups))
+        info = self.model_info
         setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
         features = [make(setting) for make in FEATURES]
         self._executor = Executor(

@@ -6,8 +6,7 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.models.info import ModelInfo
-from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
 
@@ -75,14 +74,6 @@ def check_weights_fit(config: RunnerConfig, weights: int, free: int) -> None:
     needed = count_bytes(weights, config.quantization or config.dtype)
     if needed > free:
         raise NoRoomError(f"the weights need {_size(needed)}, and {_size(max(free, 0))} is free")
-
-
-def check_cache_served(layout: CacheLayout, backend: Backend) -> None:
-    backend.block_bytes(layout)  # which refuses a layout that the back end cannot serve
-    if len(layout.groups) > 1:
-        raise ConfigError(
-            f"the model has {len(layout.groups)} cache groups, and a request has one block table"
-        )
 
 
 def cache_budget(free: int) -> int:

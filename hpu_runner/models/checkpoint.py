@@ -45,9 +45,13 @@ class Checkpoint:
         """A local folder, or a Hugging Face name, which is fetched unless it is in the cache."""
         return cls(find_folder(os.fspath(model), check_config=read_config))
 
-    def cache_layout(self, ranks: Ranks) -> CacheLayout:
+    def cache_layout(
+        self, ranks: Ranks, max_model_len: int | None = None, *, table_per_group: bool = False
+    ) -> CacheLayout:
         """Refuses `ranks` that the model cannot be split over."""
-        return self._shard(ranks).cache_layout()
+        shard, max_len = self._shard(ranks), max_model_len or self.info.max_positions
+        whole = shard.cache_layout()
+        return whole.with_windows(shard.windows(), max_len, table_per_group=table_per_group)
 
     def weight_count(self, ranks: Ranks) -> int:
         """The parameters on this rank."""

@@ -8,6 +8,11 @@ from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.groups import Ranks
 
 
-def load_model(checkpoint: Checkpoint, backend: Backend, ranks: Ranks) -> Model:
+def load_model(
+    checkpoint: Checkpoint, backend: Backend, ranks: Ranks, *, table_per_group: bool = False
+) -> Model:
     """Pack this rank's weights, a block at a time, letting go of each block's file pages."""
-    return checkpoint.specs(ranks, backend.options.limits.max_model_len).build(backend)
+    max_len = backend.options.limits.max_model_len
+    specs = checkpoint.specs(ranks, max_len)
+    specs.layout = checkpoint.cache_layout(ranks, max_len, table_per_group=table_per_group)
+    return specs.build(backend)

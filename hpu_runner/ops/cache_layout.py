@@ -3,16 +3,21 @@
 A request has a block table for each group, and a block belongs to one group at a time. A block is
 a run of pages of one size, and layer i of the group that holds it has page i. So every block costs
 the same, and copying, filling or exporting one needs no word of its group.
+
+For an engine that knows one table a request, the groups share each block instead: it has a page for
+every layer of the model, and a group uses only those of its own layers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops.formats import count_bytes
+
+_MOST_GROUPS = 8  # each costs the host a block list in every step
 
 
 class CacheNeed(Enum):
@@ -47,6 +52,8 @@ class CacheLayout:
     """A model's cache groups. An attention op names one by its index, and a layer within it."""
 
     groups: tuple[CacheGroup, ...]
+    # Each of the model's layers' group, and its layer in that. Empty: layer i is (0, i).
+    places: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def uniform(cls, num_layers: int, num_kv_heads: int, head_dim: int) -> CacheLayout:
@@ -57,6 +64,33 @@ class CacheLayout:
     def latent(cls, num_layers: int, width: int) -> CacheLayout:
         """One group, with one vector a position for all heads."""
         return cls((CacheGroup(num_layers, 1, width, 0),))
+
+    def with_windows(
+        self, windows: Sequence[int | None], max_len: int, *, table_per_group: bool
+    ) -> CacheLayout:
+        """This layout's one group, split by its layers' windows. Layers without one come first."""
+        spans = [min(window or max_len, max_len) for window in windows]
+        if all(span == max_len for span in spans):
+            return self
+        (whole,) = self.groups
+        kinds = {
+            span: [layer for layer, its in enumerate(spans) if its == span]
+            for span in sorted(set(spans), reverse=True)
+        }
+        size = _group_size(kinds) if table_per_group else len(spans)
+        groups: list[CacheGroup] = []
+        places = {}
+        for span, layers in kinds.items():
+            for first in range(0, len(layers), size):
+                for page, layer in enumerate(layers[first : first + size]):
+                    places[layer] = (len(groups), page if table_per_group else layer)
+                window = span if span < max_len else None
+                groups.append(replace(whole, num_layers=size, window=window))
+        return CacheLayout(tuple(groups), tuple(places[layer] for layer in range(len(spans))))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(group.window for group in self.groups)
 
     @property
     def num_pages(self) -> int:
@@ -82,3 +116,18 @@ class CacheLayout:
             raise ConfigError(
                 f"the {backend} back end cannot serve a KV cache with {' or '.join(lacking)}"
             )
+
+
+def _group_size(kinds: dict[int, list[int]]) -> int:
+    """The layers in a group with which a request of full length takes the least memory.
+
+    `kinds` has the layers by how many positions they keep. A kind's last group may have pages to
+    spare, and those cost less in a short window than over the whole context.
+    """
+
+    def cost(size: int) -> tuple[int, int, int]:
+        groups = {span: -(-len(layers) // size) for span, layers in kinds.items()}
+        pages = sum(span * count * size for span, count in groups.items())
+        return max(sum(groups.values()), _MOST_GROUPS), pages, -size
+
+    return min(range(1, max(map(len, kinds.values())) + 1), key=cost)

@@ -86,12 +86,34 @@ def test_what_a_back_end_cannot_serve_is_refused_by_name(name, group, reason):
         backend.allocate_cache(layout, 4)
 
 
-@pytest.mark.parametrize(
-    ("groups", "reason"),
-    [((FIRST, SECOND), "2 cache groups"), ((replace(FIRST, window=16),), "a sliding window")],
-)
-def test_the_runner_refuses_a_layout_before_it_loads(checkpoint, monkeypatch, groups, reason):
-    monkeypatch.setattr(Llama, "cache_layout", lambda _: CacheLayout(groups))
+def test_the_runner_refuses_a_layout_before_it_loads(checkpoint, monkeypatch):
+    layout = CacheLayout((replace(FIRST, dtype="float16"),))
+    monkeypatch.setattr(Llama, "cache_layout", lambda _: layout)
     monkeypatch.setattr(Llama, "build", None)
-    with pytest.raises(ConfigError, match=reason):
+    with pytest.raises(ConfigError, match="a dtype other than"):
         ModelRunner.from_config(RunnerConfig(model=str(checkpoint("llama")), backend="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("windows", "size", "expected"),
+    [
+        ([512, 512, 512, 512, 512, None] * 8, 8, [None] + [512] * 5),  # Gemma 3 12B
+        (([1024] * 5 + [None]) * 10 + [1024] * 2, 10, [None] + [1024] * 6),  # and 27B
+        ([128, None] * 12, 12, [None, 128]),
+        ([4096] * 32, 32, [4096]),
+        ([8192, 9000, None], 3, [None]),
+        ([None] * 27 + [64], 9, [None] * 3 + [64]),
+    ],
+)
+def test_layers_are_grouped_by_their_windows(windows, size, expected):
+    whole = CacheLayout.uniform(len(windows), 2, 8)
+    layout = whole.with_windows(windows, 8192, table_per_group=True)
+    assert (layout.num_pages, list(layout.windows)) == (size, expected)
+    assert len(set(layout.places)) == len(layout.places)
+    for (group, page), window in zip(layout.places, windows, strict=False):
+        assert layout.windows[group] == window
+        assert page < size
+
+    in_one_block = whole.with_windows(windows, 8192, table_per_group=False)
+    assert in_one_block.block_bytes(16, "float32") == whole.block_bytes(16, "float32")
+    assert all(page == layer for layer, (_, page) in enumerate(in_one_block.places))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypedDict, TypeVar
 
 from hpu_runner.models.blocks import BlockSpec, sum_over
 from hpu_runner.models.info import ModelInfo
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 Config = TypeVar("Config", bound=ModelConfig)
 
 
+class CachePlace(TypedDict):
+    """The fields of a layer's attention spec that say where it caches, and how far back it sees."""
+
+    cache_group: int
+    cache_layer: int
+    window: int | None
+
+
 class Architecture(ABC, Generic[Config]):
     """One family of checkpoints, as one rank sees it."""
 
@@ -39,13 +47,19 @@ class Architecture(ABC, Generic[Config]):
         self.read = read
         self.ranks = ranks
         self.max_len = max_len
+        self.layout: CacheLayout | None = None  # the cache that it is built for; None in rehearsal
 
     @abstractmethod
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
         """`general`, with the length limit and whatever else is particular to this model."""
 
     @abstractmethod
-    def cache_layout(self) -> CacheLayout: ...
+    def cache_layout(self) -> CacheLayout:
+        """What its layers cache, as if none had a window."""
+
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window, if any has one."""
+        return []
 
     @abstractmethod
     def read_all(self) -> None:
@@ -77,6 +91,19 @@ class DecoderOnly(Architecture[Config]):
     @abstractmethod
     def head(self) -> Projection | None:
         """The projection to logits, or None where it is tied to the embedding."""
+
+    def window(self, index: int) -> int | None:
+        """How many positions this layer's queries see, their own included. None is all."""
+        return None
+
+    def windows(self) -> list[int | None]:
+        return [self.window(index) for index in range(self.num_layers)]
+
+    def cache_place(self, index: int) -> CachePlace:
+        if self.layout is None or not self.layout.places:
+            return CachePlace(cache_group=0, cache_layer=index, window=None)
+        group, layer = self.layout.places[index]
+        return CachePlace(cache_group=group, cache_layer=layer, window=self.layout.windows[group])
 
     def read_all(self) -> None:
         self.embedding()
