@@ -48,6 +48,22 @@ class Activate final : public Op {
   Activation activation_;
 };
 
+// x -> x * factor
+class Scale final : public Op {
+ public:
+  Scale(std::shared_ptr<Machine> owner, float factor) : Op(std::move(owner)), factor_(factor) {}
+
+  void run(const Step&, Operands in, Operands out) override {
+    const Matrix y = require_alike(in, 1, out);
+    machine->for_rows(y.rows, y.width, [&](Index r) {
+      machine->kernels.scale(in[0][r], y.width, factor_, y[r]);
+    });
+  }
+
+ private:
+  float factor_;
+};
+
 // (x, weights) -> each row of x times its value in one column of the weights
 class Weigh final : public Op {
  public:

@@ -113,6 +113,7 @@ void bind_ops(nb::module_& m) {
   nb::class_<Add, Op>(m, "Add").def(nb::init<Shared<Machine>>());
   nb::class_<Multiply, Op>(m, "Multiply").def(nb::init<Shared<Machine>>());
   nb::class_<Activate, Op>(m, "Activate").def(nb::init<Shared<Machine>, Activation>());
+  nb::class_<Scale, Op>(m, "Scale").def(nb::init<Shared<Machine>, float>());
   nb::class_<Weigh, Op>(m, "Weigh").def(nb::init<Shared<Machine>, Index>());
 
   nb::class_<AddNorm, Op>(m, "AddNorm")

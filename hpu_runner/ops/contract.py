@@ -119,6 +119,10 @@ class OpMaker(ABC):
         """An activation function, at any width."""
 
     @abstractmethod
+    def scale(self, factor: float) -> RowOp:
+        """The product with a constant, at any width. It and `tanh` also take logits."""
+
+    @abstractmethod
     def rotate(self, spec: Rotary) -> PassOp:
         """The rotary embedding of each head: [T, heads * D] -> the same."""
 

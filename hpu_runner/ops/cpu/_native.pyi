@@ -74,6 +74,9 @@ class Multiply(Op):
 class Activate(Op):
     def __init__(self, machine: Machine, activation: Activation, /) -> None: ...
 
+class Scale(Op):
+    def __init__(self, machine: Machine, factor: float, /) -> None: ...
+
 class Weigh(Op):
     def __init__(self, machine: Machine, column: int, /) -> None: ...
 

@@ -88,6 +88,9 @@ class CpuBackend(ComposingBackend):
         op = _native.Activate(self._machine, _native.Activation[name])
         return layers.Layer(self._launcher, op)
 
+    def scale(self, factor: float) -> RowOp:
+        return layers.Layer(self._launcher, _native.Scale(self._machine, factor))
+
     def rotate(self, spec: specs.Rotary) -> PassOp:
         return layers.Layer(self._launcher, self._pack.rotary(spec))
 

@@ -114,6 +114,9 @@ class HpuBackend(ComposingBackend):
     def activation(self, name: specs.Activation) -> RowOp:
         return partial(activate, self._device, name)
 
+    def scale(self, factor: float) -> RowOp:
+        return lambda x: paddle.scale(x, factor)
+
     def rotate(self, spec: specs.Rotary) -> PassOp:
         if spec not in self._rotate_ops:
             self._rotate_ops[spec] = self._reading(Rotate(self._device, spec))

@@ -69,6 +69,9 @@ class ReferenceBackend(ComposingBackend):
     def activation(self, name: specs.Activation) -> RowOp:
         return layers.ACTIVATIONS[name]
 
+    def scale(self, factor: float) -> RowOp:
+        return lambda x: x * factor
+
     def rotate(self, spec: specs.Rotary) -> PassOp:
         return partial(rotate, spec)
 

@@ -41,6 +41,13 @@ def _multiply(bench: Bench) -> Results:
         yield "its inputs", np.stack([bench.read(x), bench.read(y)])
 
 
+def _scale(bench: Bench) -> Results:
+    x = bench.activations(_TOKENS[-1], _HIDDEN + 1)
+    for factor in (33.9, 0.22):  # at one shape, so that a recipe cannot keep the first
+        yield "scaled", bench.read(bench.backend.scale(factor)(x))
+    yield "its input", bench.read(x)
+
+
 def _head_norm(bench: Bench) -> Results:
     for centered in (False, True):
         norm = bench.backend.head_norm(bench.norm(_HEAD, centered=centered, bias=centered))
@@ -139,6 +146,7 @@ CASES = (
     Case("linear: scales", partial(_linear, scales=True), 2),
     Case("activation", _activation, 1, has_matrices=False),
     Case("multiply", _multiply, 1, has_matrices=False),
+    Case("scale", _scale, 2, has_matrices=False),
     Case("head norm", _head_norm, 4, has_matrices=False),
     Case("rotate", partial(_rotate, interleaved=False), 3, has_matrices=False),
     Case("rotate: pairs", partial(_rotate, interleaved=True), 3, has_matrices=False),
