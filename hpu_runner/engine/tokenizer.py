@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from hpu_runner.errors import RequestError
-from hpu_runner.models.files.tokenizer_config import TOKENIZER, read_tokenizer_config
+from hpu_runner.models.files.tokenizer_config import has_tokenizer, read_tokenizer_config
 from hpu_runner.models.files.tokenizer_file import load_tokenizer, named_tokens
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
@@ -52,7 +52,7 @@ class Tokenizer:
 
     @classmethod
     def find(cls, folder: Path) -> Tokenizer | None:
-        return cls(folder) if (folder / TOKENIZER).exists() else None
+        return cls(folder) if has_tokenizer(folder) else None
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

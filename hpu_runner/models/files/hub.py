@@ -17,7 +17,12 @@ from hpu_runner.models.files.sentence_files import (
     pooling_files,
 )
 from hpu_runner.models.files.tensor_files import INDEX, SINGLE, no_weights, weight_files
-from hpu_runner.models.files.tokenizer_config import TOKENIZER_CONFIG, TOKENIZER_FILES
+from hpu_runner.models.files.tokenizer_config import (
+    SENTENCEPIECE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    reads_sentencepiece,
+)
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _GENERATION_CONFIG = "generation_config.json"
@@ -127,6 +132,8 @@ def _download(model: str, commit: str | None, check_config: Callable[[Path], obj
 
     # Weights come last, so that a snapshot which has them has the rest.
     fetch(*_OPTIONAL_FILES, INDEX)
+    if reads_sentencepiece(folder):
+        fetch(SENTENCEPIECE)
     fetch(*pooling_files(folder))
     fetch(*([SINGLE] if SINGLE in offered else weight_files(folder)))
     _record_absent(folder, [file for file in _OPTIONAL_FILES if file not in offered])

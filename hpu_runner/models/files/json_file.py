@@ -42,10 +42,14 @@ def read_json(path: Path) -> Any:
 
 def read_object(path: Path) -> dict[str, Any]:
     """The file's keys, less those set to null."""
+    return without_nulls(read_with_nulls(path))
+
+
+def read_with_nulls(path: Path) -> dict[str, Any]:
     values = read_json(path)
     if not isinstance(values, dict):
         raise ModelError(f"{path} should hold a JSON object")
-    return without_nulls(values)
+    return values
 
 
 def without_nulls(values: dict[str, Any]) -> dict[str, Any]:

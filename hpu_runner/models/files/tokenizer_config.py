@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from hpu_runner.errors import ModelError
-from hpu_runner.models.files.json_file import read_json, read_object, read_text
+from hpu_runner.models.files.json_file import read_object, read_text, read_with_nulls
 from hpu_runner.models.model_config import Count, Fields
 
 TOKENIZER = "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
@@ -30,9 +31,13 @@ TOKENIZER_FILES = (
 # A family is transformers' tokenizer class, less its suffix. "" takes tokenizer.json as it is.
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend", "PythonBackend")
 _USUAL_FAMILY = {"bert": "Bert", "gpt2": "GPT2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "t5": "T5"}
-_FORCED_FAMILY = {"qwen2": "Qwen2", "ernie4_5": "", "ernie4_5_moe": ""}
+_FORCED_FAMILY = {"qwen2": "Qwen2", "ernie4_5": "", "ernie4_5_moe": "", "phi3": ""}
 _USUAL_TOKENS = {
     "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
+    "Ernie4_5": {
+        **{f"{name}_token": f"<{name}>" for name in ("unk", "sep", "pad", "cls")},
+        **{"bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask:0>"},
+    },
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
@@ -95,6 +100,18 @@ class TokenizerConfig(Fields):
         return {name: text for name, text in usual.items() if name not in said}
 
 
+def reads_sentencepiece(folder: Path) -> bool:
+    """Whether the model is an ERNIE without tokenizer.json, as those in Paddle's layout are."""
+    is_ernie = _model_config(folder).get("model_type") in ("ernie4_5", "ernie4_5_moe")
+    return is_ernie and not (folder / TOKENIZER).exists()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    if (folder / TOKENIZER).exists():
+        return True
+    return (folder / SENTENCEPIECE).exists() and reads_sentencepiece(folder)
+
+
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     values = _read_with_nulls(folder / TOKENIZER_CONFIG)
     extras = [values.get("extra_special_tokens") or values.get("additional_special_tokens")]
@@ -136,9 +153,15 @@ def read_chat_templates(folder: Path, config: TokenizerConfig) -> dict[str, str]
     return given if isinstance(given, dict) else {"default": given} if given else {}
 
 
-def _family(folder: Path, declared: object) -> str:
+def _model_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
-    model = read_object(path) if path.exists() else {}
+    return read_object(path) if path.exists() else {}
+
+
+def _family(folder: Path, declared: object) -> str:
+    if reads_sentencepiece(folder):
+        return "Ernie4_5"
+    model = _model_config(folder)
     model_type = str(model.get("model_type"))
     if model_type in _FORCED_FAMILY:
         return _FORCED_FAMILY[model_type]
@@ -158,7 +181,4 @@ def _with_added_tokens_file(config: TokenizerConfig, path: Path) -> TokenizerCon
 
 
 def _read_with_nulls(path: Path) -> dict[str, Any]:
-    values = read_json(path) if path.exists() else {}
-    if not isinstance(values, dict):
-        raise ModelError(f"{path} should hold a JSON object")
-    return values
+    return read_with_nulls(path) if path.exists() else {}

@@ -11,26 +11,25 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from hpu_runner.errors import ModelError
 from hpu_runner.models.files.json_file import read_text
+from hpu_runner.models.files.sentencepiece_file import SPACE, load_sentencepiece
 from hpu_runner.models.files.tokenizer_config import (
+    SENTENCEPIECE,
     TOKENIZER,
     TOKENIZER_CONFIG,
     AddedToken,
     TokenizerConfig,
     read_tokenizer_config,
+    reads_sentencepiece,
 )
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells one
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    path = folder / TOKENIZER
-    text = read_text(path)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise ModelError(f"{path} cannot be read as a tokenizer: {error}") from None
-    if config.family:
-        _apply_family(tokenizer, config, folder / TOKENIZER_CONFIG)
+    if reads_sentencepiece(folder):
+        tokenizer = load_sentencepiece(folder / SENTENCEPIECE)
+    else:
+        tokenizer = _read(folder / TOKENIZER)
+        if config.family:
+            _apply_family(tokenizer, config, folder / TOKENIZER_CONFIG)
     _add_tokens(tokenizer, config)
     if config.family:
         _frame_texts(tokenizer, config)
@@ -61,6 +60,14 @@ def find_end_token(folder: Path) -> int | None:
     return found
 
 
+def _read(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise ModelError(f"{path} cannot be read as a tokenizer: {error}") from None
+
+
 def _apply_family(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig, where: Path) -> None:
     """Apply the keys that transformers' class for this family reads."""
     model = tokenizer.model
@@ -76,11 +83,11 @@ def _apply_family(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig, wher
     elif config.family == "Llama" and isinstance(model, models.BPE):
         _apply_llama(tokenizer, config)
     elif config.family == "T5" and isinstance(model, models.Unigram):
-        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(_SPACE)]
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     elif config.add_prefix_space is not None:
         spelled = "".join(tokenizer.encode("a", add_special_tokens=False).tokens)
-        if spelled.startswith(_SPACE) != config.add_prefix_space:
+        if spelled.startswith(SPACE) != config.add_prefix_space:
             raise ModelError(
                 f"{where}: add_prefix_space is {json.dumps(config.add_prefix_space)}, unlike in "
                 f"{TOKENIZER}, and is not implemented for a {config.family}Tokenizer"
@@ -98,8 +105,8 @@ def _apply_llama(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> No
     prefixed = config.add_prefix_space is not False
     scheme = ("always" if config.legacy else "first") if prefixed else "never"
     tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     strip = [decoders.Strip(" ", left=1)] if prefixed else []
     tokenizer.decoder = decoders.Sequence([*steps, *strip])
 
@@ -115,6 +122,8 @@ def _add_tokens(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> Non
     usual = list(config.usual_tokens.values())
     if config.family == "T5":
         usual += [f"<extra_id_{number}>" for number in range(min(config.extra_ids, 2**16))]
+    if config.family == "Ernie4_5" and not config.unnamed_tokens:
+        usual += ["<mask:1>", "<mask:7>"]
     known = (text for text in usual if tokenizer.token_to_id(text) is not None)
     unlisted += [AddedToken(content=text, special=True) for text in known]
     for token in unlisted:
