@@ -90,16 +90,18 @@ def _fail_fast(schema: object) -> None:
 
 
 class Settings(BaseModel):
-    """Immutable keyword settings. `None` for any key means its default."""
+    """Immutable keyword settings. `None` means a key's default, unless it is in `_nullable`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
     _error: ClassVar[type[RunnerError]]
+    _nullable: ClassVar[tuple[str, ...]] = ()  # the keys that `None` turns off
 
     if not TYPE_CHECKING:  # type checkers keep the signature that they derive from the fields
 
         def __init__(self, /, **values):
             known = type(self).model_fields
             given = {k: v for k, v in values.items() if v is not None or k not in known}
+            given |= {k: values[k] for k in type(self)._nullable if k in values}
             try:
                 super().__init__(**given)
             except ValidationError as error:

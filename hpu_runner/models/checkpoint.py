@@ -12,11 +12,12 @@ from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.models.architectures import BY_MODEL_TYPE
 from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.files.hub import find_folder
-from hpu_runner.models.files.json_file import read_object
+from hpu_runner.models.files.json_file import read_with_nulls
 from hpu_runner.models.files.tensor_files import read_headers
 from hpu_runner.models.files.tokenizer_file import find_end_token
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
+from hpu_runner.models.other_kinds import naming_other_kinds
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
@@ -34,8 +35,9 @@ class Checkpoint:
         self._architecture, self._config = read_config(folder)
         self._tensors = read_headers(folder)
         whole = self._specs(Ranks())
-        whole.read_all()
-        whole.read.refuse_unread(f"{whole.harmless_tensors}|{_TRAINING_HEADS}")
+        with naming_other_kinds(folder, whole.skips_other_inputs):
+            whole.read_all()
+            whole.read.refuse_unread(f"{whole.harmless_tensors}|{_TRAINING_HEADS}")
         self.info = whole.describe(folder, self._general_info(whole.read))
         if self.info.job == "generate":
             self.info = _with_tokenizer_end(self.info, find_end_token(folder))
@@ -65,7 +67,10 @@ class Checkpoint:
     def _specs(
         self, ranks: Ranks, max_len: int = 1, *, headers_only: bool = True
     ) -> Architecture[Any]:
-        read = WeightReader(self.folder, self._tensors, ranks.tensor, headers_only=headers_only)
+        layout = self._architecture.tensor_layout(self._config, self._tensors)
+        read = WeightReader(
+            self.folder, self._tensors, ranks.tensor, headers_only=headers_only, layout=layout
+        )
         return self._architecture(self._config, read, ranks, max_len)
 
     def _shard(self, ranks: Ranks) -> Architecture[Any]:
@@ -114,8 +119,16 @@ def _with_tokenizer_end(info: ModelInfo, token: int | None) -> ModelInfo:
 
 def read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
     path = folder / "config.json"
-    values = read_object(path)
-    if "model_type" not in values:
+    values = read_with_nulls(path)
+    known = BY_MODEL_TYPE.get(str(values.get("model_type")))
+    with naming_other_kinds(folder, bool(known and known.skips_other_inputs)):
+        return _parse_config(values, path)
+
+
+def _parse_config(
+    values: dict[str, Any], path: Path
+) -> tuple[type[Architecture[Any]], ModelConfig]:
+    if values.get("model_type") is None:
         raise ModelError(f"{path} has no model_type")
     model_type = str(values["model_type"])[:80]
     architecture = BY_MODEL_TYPE.get(model_type)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
@@ -41,6 +41,7 @@ def _refuse(value: object) -> object:
 Size = Annotated[Int, Field(ge=1, lt=2**31)]
 Count = Annotated[Int, Field(ge=0, lt=2**31)]
 Positive = Annotated[Float, Field(ge=1e-30, le=1e30)]  # stays finite and above 0 in float32
+Multiplier = Annotated[Float, Field(ge=1e-6, le=1e6)]  # so do its square and its inverse
 ActivationName = Annotated[Activation, BeforeValidator(activation)]
 NotImplementedFlag = Annotated[bool, BeforeValidator(_refuse)]  # must be absent, false or empty
 
@@ -50,12 +51,10 @@ class Fields(Settings):
 
     model_config = ConfigDict(extra="ignore", protected_namespaces=())
     _error = ModelError
-    # The keys that null turns off. For any other, null stands for the default.
-    nullable: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls: type[_Fields], values: dict[str, Any], where: object) -> _Fields:
-        off = {key: None for key in cls.nullable if key in values}
+        off = {key: None for key in cls._nullable if key in values}
         try:
             return cls(**off | without_nulls(values))
         except ModelError as error:

@@ -13,6 +13,7 @@ import numpy as np
 from hpu_runner.errors import ModelError
 from hpu_runner.models.files.tensor_files import DTYPES, MappedTensors, Stored
 from hpu_runner.models.sharding import split_vocabulary
+from hpu_runner.models.tensor_layout import TensorLayout
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.specs import NormSpec, Projection, Weights
 
@@ -27,24 +28,27 @@ class WeightReader:
     """
 
     def __init__(
-        self, folder: Path, tensors: Mapping[str, Stored], group: Group, *, headers_only: bool
+        self,
+        folder: Path,
+        tensors: Mapping[str, Stored],
+        group: Group,
+        *,
+        headers_only: bool,
+        layout: TensorLayout | None = None,
     ) -> None:
         self._folder = folder
         self._tensors = tensors
+        self._layout = layout or TensorLayout()
         self._group = group
         self._files = None if headers_only else MappedTensors()
         self._unread = set(tensors)
         self.counts: Counter[str] = Counter()  # values handed out, by dtype
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return self._layout.place(name, 0).name in self._tensors
 
     def tensor(self, name: str, *shape: int, part: tuple[int | slice, ...] = (ALL,)) -> Weights:
-        stored = self._check(name, shape)
-        if self._files is None:
-            whole = np.broadcast_to(np.zeros((), DTYPES[stored.dtype]), shape)
-        else:
-            whole = self._files.view(stored)
+        whole = self._view(name, shape)
         # Older files, such as GPT-2's, start their data at any byte; only those cost a copy.
         values: Weights = np.require(whole[part], requirements="A")
         self.counts[values.dtype.name] += values.size
@@ -101,10 +105,20 @@ class WeightReader:
                 f"{', '.join(surplus[:3])}{more}"
             )
 
+    def _view(self, name: str, shape: tuple[int, ...]) -> Weights:
+        place = self._layout.place(name, shape[0])
+        fused = (place.before + shape[0] + place.after, *shape[1:])
+        stored = self._check(place.name, fused[::-1] if place.transposed else fused)
+        if self._files is None:
+            return np.broadcast_to(np.zeros((), DTYPES[stored.dtype]), shape)
+        values = self._files.view(stored)
+        return (values.T if place.transposed else values)[place.before : place.before + shape[0]]
+
     def _check(self, name: str, shape: tuple[int, ...]) -> Stored:
         stored = self._tensors.get(name)
         if stored is None:
             raise ModelError(f"{self._folder} lacks the tensor {name}")
+        stored = stored._replace(dtype=self._layout.dtype(stored.dtype))
         if stored.dtype not in DTYPES:
             raise ModelError(
                 f"tensor {name} in {stored.path} is {stored.dtype}; "
@@ -119,14 +133,15 @@ class WeightReader:
         return stored
 
     def _is_copy(self, name: str, original: str, *shape: int) -> bool:
-        pair = self._check(name, shape), self._check(original, shape)
-        if self._files is None or pair[0].dtype != pair[1].dtype:
-            return pair[0].dtype == pair[1].dtype
+        alike = self._view(name, shape).dtype == self._view(original, shape).dtype
+        if self._files is None or not alike:
+            return alike
         rows = split_vocabulary(shape[0], self._group)
         step = math.ceil(_COMPARED_AT_ONCE / shape[1])
         for start in range(0, rows.stop - rows.start, step):
             # Fresh views each time, so that the pages already compared are let go.
-            a, b = (self._files.view(at)[rows][start : start + step].tobytes() for at in pair)
+            views = self._view(name, shape), self._view(original, shape)
+            a, b = (view[rows][start : start + step].tobytes() for view in views)
             if a != b:
                 return False
         return True

@@ -57,9 +57,7 @@ def assert_refused(model, *words):
         ("llama3", {"tie_word_embeddings": False}, ["lacks the tensor lm_head.weight"]),
         ("llama3", {"head_dim": ...}, ["q_proj", "[32, 40]", "[40, 40]"]),
         ("llama-biased", {"mlp_bias": False}, ["no place for", "down_proj.bias"]),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, ["sliding_window"]),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, ["linear_attention"]),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, ["sliding_window"]),
         ("qwen3_moe", {"num_experts_per_tok": 9}, ["9 experts", "there are 8"]),
         ("qwen3_moe", {"hidden_act": "gelu"}, ["hidden_act"]),
         ("qwen3_moe", {"decoder_sparse_step": 2}, ["lacks the tensor model.layers.0.mlp.gate_"]),
@@ -75,6 +73,26 @@ def assert_refused(model, *words):
 )
 def test_a_config_that_is_wrong_or_not_implemented(altered, name, settings, words):
     assert_refused(altered(name, **settings), *words)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model_type": "qwen2_vl", "vision_config": {"depth": 32}}, ["images", "vision_config"]),
+        ({"model_type": "whisper", "num_mel_bins": 80}, ["audio", "num_mel_bins"]),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 16}, ["linear attention"]),
+        ({"model_type": "x", "text_config": {"layer_types": ["mamba"]}}, ["state-space"]),
+        ({"model_type": ..., "ssm_cfg": {"layer": "Mamba2"}}, ["state-space", "ssm_cfg"]),
+        ({"architectures": ["LlavaLlamaForCausalLM"], "mm_vision_tower": "clip"}, ["images"]),
+        ({"num_hidden_layers": 3, "mamba_d_state": 16}, ["state-space"]),  # and no missing tensor
+    ],
+)
+def test_a_model_of_another_kind_is_refused_as_that(altered, settings, words):
+    assert_refused(altered("llama", **settings), "not implemented", *words)
+
+
+def test_a_text_model_may_keep_the_keys_of_a_vision_tower(altered):
+    assert Checkpoint.open(altered("llama", vision_config={"depth": 32})).info.job == "generate"
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,17 @@ from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.architectures.bert import Bert
 from hpu_runner.models.architectures.ernie4_5 import Ernie
 from hpu_runner.models.architectures.ernie4_5_moe import ErnieMoe
+from hpu_runner.models.architectures.gemma2 import Gemma2
+from hpu_runner.models.architectures.gemma3 import Gemma3
 from hpu_runner.models.architectures.gpt2 import Gpt2
+from hpu_runner.models.architectures.granite import Granite
 from hpu_runner.models.architectures.llama import Llama
 from hpu_runner.models.architectures.mistral import Mistral
+from hpu_runner.models.architectures.phi3 import Phi3
 from hpu_runner.models.architectures.qwen2 import Qwen2
 from hpu_runner.models.architectures.qwen3 import Qwen3
 from hpu_runner.models.architectures.qwen3_moe import Qwen3Moe
+from hpu_runner.models.architectures.smollm3 import SmolLm3
 from hpu_runner.models.architectures.t5 import T5
 
 BY_MODEL_TYPE: dict[str, type[Architecture[Any]]] = {
@@ -25,6 +30,12 @@ BY_MODEL_TYPE: dict[str, type[Architecture[Any]]] = {
     "ernie4_5_moe": ErnieMoe,
     "mistral": Mistral,
     "ministral": Mistral,
+    "phi3": Phi3,
+    "granite": Granite,
+    "smollm3": SmolLm3,
+    "gemma2": Gemma2,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
     "gpt2": Gpt2,
     "bert": Bert,
     "t5": T5,

@@ -7,12 +7,16 @@ count a rank's weights, and feed the back end that loads it, so the three cannot
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Generic, TypedDict, TypeVar
 
 from hpu_runner.models.blocks import BlockSpec, sum_over
+from hpu_runner.models.files.tensor_files import Stored
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig
+from hpu_runner.models.tensor_layout import TensorLayout
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend, Embedding, RowOp
@@ -39,6 +43,7 @@ class Architecture(ABC, Generic[Config]):
     names: ClassVar[tuple[str, ...]]  # what config.json's `architectures` may say
     config_type: ClassVar[type[ModelConfig]]
     harmless_tensors: ClassVar[str] = ""  # a pattern for those that may be stored and go unread
+    skips_other_inputs: ClassVar[bool] = False  # it runs the text part of a model that takes more
     splits_over_ranks: ClassVar[bool] = False
     has_encoder_and_decoder: ClassVar[bool] = False
 
@@ -48,6 +53,11 @@ class Architecture(ABC, Generic[Config]):
         self.ranks = ranks
         self.max_len = max_len
         self.layout: CacheLayout | None = None  # the cache that it is built for; None in rehearsal
+
+    @classmethod
+    def tensor_layout(cls, config: Config, tensors: Mapping[str, Stored]) -> TensorLayout:
+        """Where these files keep the tensors that the other methods ask for."""
+        return TensorLayout()
 
     @abstractmethod
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
@@ -105,6 +115,14 @@ class DecoderOnly(Architecture[Config]):
         group, layer = self.layout.places[index]
         return CachePlace(cache_group=group, cache_layer=layer, window=self.layout.windows[group])
 
+    def after_embedding(self, backend: Backend) -> Sequence[RowOp]:
+        """The ops between the embedding and the first block."""
+        return ()
+
+    def after_head(self, backend: Backend) -> Sequence[RowOp]:
+        """The ops that finish the logits, each value on its own."""
+        return ()
+
     def read_all(self) -> None:
         self.embedding()
         for index in range(self.num_layers):
@@ -120,13 +138,18 @@ class DecoderOnly(Architecture[Config]):
         head = build_head(self.head(), embedding, backend)
         blocks = [self.block(i).build(backend, self.ranks) for i in range(self.num_layers)]
         norm = backend.add_norm(self.final_norm())
-        if self.ranks.tensor.size == 1:
-            return Decoder(embedding, blocks, norm, head)
-        total = sum_over(self.ranks.tensor, backend)
-        gather = backend.gather_vocab(self.ranks.tensor, self.config.vocab_size)
+        entering, leaving = [*self.after_embedding(backend)], [head, *self.after_head(backend)]
+        if self.ranks.tensor.size > 1:
+            entering.append(sum_over(self.ranks.tensor, backend))
+            leaving.append(backend.gather_vocab(self.ranks.tensor, self.config.vocab_size))
+        enter = _in_turn(entering)
         return Decoder(
-            lambda ids, meta: total(embedding(ids, meta)), blocks, norm, lambda x: gather(head(x))
+            lambda ids, meta: enter(embedding(ids, meta)), blocks, norm, _in_turn(leaving)
         )
+
+
+def _in_turn(ops: Sequence[RowOp]) -> RowOp:
+    return lambda x: reduce(lambda y, op: op(y), ops, x)
 
 
 def build_head(spec: Projection | None, embedding: Embedding, backend: Backend) -> RowOp:

@@ -8,9 +8,8 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, model_validator
 
-from hpu_runner.models.architectures.ernie4_5 import ErnieConfig
+from hpu_runner.models.architectures.ernie4_5 import Ernie, ErnieConfig
 from hpu_runner.models.architectures.experts import check_routing, read_experts
-from hpu_runner.models.architectures.llama import Llama
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import Count, Size
 from hpu_runner.ops.specs import ExpertsSpec, MlpSpec
@@ -26,6 +25,7 @@ class ErnieMoeConfig(ErnieConfig):
     moe_layer_start_index: Count = 1
     moe_layer_end_index: Int = -1
     moe_layer_interval: Size = 1
+    moe_use_aux_free: bool = True  # whether the files must have a routing bias
     moe_gate_act: Literal["softmax"] = "softmax"
     # A floor under the chosen experts' total weight. The ops have none, so it must not matter.
     moe_norm_min: Float = Field(default=1e-12, le=1e-9)
@@ -43,12 +43,9 @@ class ErnieMoeConfig(ErnieConfig):
         return self
 
 
-class ErnieMoe(Llama[ErnieMoeConfig]):
+class ErnieMoe(Ernie[ErnieMoeConfig]):
     names = ("Ernie4_5_MoeForCausalLM",)
     config_type = ErnieMoeConfig
-    # The multi-token prediction layer is a draft model for speculative decoding.
-    harmless_tensors = rf"{Llama.harmless_tensors}|(model\.)?mtp[_.].*"
-    interleaved_rotary = True
 
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
         return replace(super().describe(folder, general), num_experts=self.config.moe_num_experts)
@@ -60,6 +57,7 @@ class ErnieMoe(Llama[ErnieMoeConfig]):
         bias = f"{name}.gate.moe_statics.e_score_correction_bias"  # transformers' own name for it
         if bias not in self.read:
             bias = f"{name}.moe_statics.e_score_correction_bias"
+        is_biased = config.moe_use_aux_free or bias in self.read
         shared_width = config.moe_intermediate_size * config.moe_num_shared_experts
         shared = self.mlp(f"{name}.shared_experts", shared_width) if shared_width else None
         return shared, read_experts(
@@ -71,5 +69,7 @@ class ErnieMoe(Llama[ErnieMoeConfig]):
             hidden=config.hidden_size,
             top_k=config.moe_k,
             normalize=True,
-            routing_bias=self.read.tensor(bias, 1, config.moe_num_experts)[0],
+            routing_bias=self.read.tensor(bias, 1, config.moe_num_experts)[0]
+            if is_biased
+            else None,
         )

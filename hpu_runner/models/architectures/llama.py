@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import model_validator
 
-from hpu_runner.errors import ModelError
 from hpu_runner.models.architectures.base import DecoderOnly
 from hpu_runner.models.blocks import BlockSpec, PreNormBlock
 from hpu_runner.models.files.json_file import without_nulls
@@ -37,7 +36,7 @@ class Biases(NamedTuple):
 
 
 class LlamaConfig(ModelConfig):
-    nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)
+    _nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)
     # Whether the family has these. Where transformers would ignore their keys, they are refused.
     windows: ClassVar[bool] = False
     partial_rotary: ClassVar[bool] = False
@@ -73,6 +72,12 @@ class LlamaConfig(ModelConfig):
     @property
     def biases(self) -> Biases:
         return Biases(self.attention_bias, self.attention_bias, self.mlp_bias)
+
+    @property
+    def qkv_sizes(self) -> dict[str, int]:
+        """The outputs of the query, key and value projections."""
+        query, key = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        return {"q_proj": query, "k_proj": key, "v_proj": key}
 
     def is_sliding(self, index: int) -> bool:
         """Whether `sliding_window` applies to this layer."""
@@ -174,8 +179,6 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
         config, heads = self.config, self.heads
         hidden, size = config.hidden_size, config.head_size
         width = config.num_attention_heads * size
-        if (config.window(index) or config.rope.max_positions) < config.rope.max_positions:
-            raise ModelError(f"a sliding_window ({config.sliding_window}) is not implemented")
         query, key, value = self.qkv(name)
 
         def head_norm(part: str) -> NormSpec | None:
@@ -193,22 +196,22 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
             head_dim=size,
             scale=self.score_scale,
             rotary=self.layer_rotary(index),
-            cache_layer=index,
+            **self.cache_place(index),
         )
 
     def qkv(self, name: str) -> tuple[Projection, Projection, Projection]:
         """This rank's part of the query, key and value projections."""
         config, heads = self.config, self.heads
 
-        def project(part: str, count: int, rows: slice) -> Projection:
-            sizes = count * config.head_size, config.hidden_size
+        def project(part: str, rows: slice) -> Projection:
+            sizes = config.qkv_sizes[part], config.hidden_size
             return self.read.linear(f"{name}.{part}", *sizes, bias=config.biases.qkv, rows=rows)
 
-        return (
-            project("q_proj", config.num_attention_heads, heads.rows),
-            project("k_proj", config.kv_heads, heads.kv_rows),
-            project("v_proj", config.kv_heads, heads.kv_rows),
-        )
+        query = project("q_proj", heads.rows)
+        return query, project("k_proj", heads.kv_rows), project("v_proj", heads.kv_rows)
+
+    def window(self, index: int) -> int | None:
+        return self.config.window(index)
 
     @property
     def score_scale(self) -> float:
