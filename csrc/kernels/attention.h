@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/cache.h"
+#include "kernels/latents.h"
 #include "kernels/softmax.h"
 
 namespace hpu_runner {
@@ -13,15 +14,12 @@ namespace {
 
 constexpr int kQueryRows = kFloatTileRows;
 
-// A row has room for the spare bundle of an odd count, and keeps its neighbours off its cache sets.
-using Scores = float[kSegment + kPanelWidth];
-
 // Scores two bundles of keys, while it prefetches their values and the next two bundles.
 template <class F, int kRows>
 KERNEL void score_keys(const HeadCache& cache, const Byte* queries, const Byte* const (&keys)[2],
                        const Byte* const (&next)[2], Scores* scores, Index column) {
   constexpr int kPerWord = F::kWordValues / F::kStepInputs;  // steps, and words of the query
-  const Index bytes = cache.vector_bytes * kLanes, to_values = values_offset(cache);
+  const Index bytes = cache.vector_bytes * kLanes, to_values = cache.values_offset;
   Floats sums[kRows][2] = {};
   for (Index at = 0, d = 0; at < bytes; at += kVectorBytes, d += kPerWord) {
     const Byte* query = queries + (d & -kChunkSteps) * 4 * kRows + (d & (kChunkSteps - 1)) * 4;
@@ -101,7 +99,7 @@ INLINE void score_segment(const HeadCache& cache, const Byte* queries, const Byt
     for (int b = 0; b < 2; ++b) {
       const Index i = min(at + b * kLanes, (end - 1) & -kLanes);
       keys[b] = key_bundle(cache, values + i, end - i, spare + b * kLanes * cache.vector_bytes);
-      next[b] = values[i + kPanelWidth < end ? i + kPanelWidth : i] - values_offset(cache);
+      next[b] = values[i + kPanelWidth < end ? i + kPanelWidth : i] - cache.values_offset;
     }
     score_keys<F, kRows>(cache, queries, keys, next, scores, at);
   }
@@ -110,13 +108,13 @@ INLINE void score_segment(const HeadCache& cache, const Byte* queries, const Byt
 // Finds `count` values from the tile's segment at `base`, or if there is none, from the next tile.
 INLINE bool locate_later(const QueryTile& tile, Index base, Index count, const Byte** values) {
   HeadCache cache = tile.cache;
-  const int32_t* blocks = tile.blocks;
+  Blocks blocks = tile.blocks;
   Index left = tile.queries[tile.rows - 1].end - base;
   if (left <= 0) {
     cache.data = tile.upcoming.data;
     blocks = tile.upcoming.blocks;
-    left = tile.upcoming.keys;
-    base = 0;
+    base = tile.upcoming.begin;
+    left = tile.upcoming.end - base;
   }
   if (left <= 0) return false;
   locate_values(cache, blocks, base, min(count, left), values);
@@ -131,57 +129,80 @@ INLINE void add_position_bias(const Query& query, Index reach, Index base, Index
   }
 }
 
+// The keys of a segment that one query sees. There are none unless `begin < end`.
+struct Seen {
+  Index begin, end;
+};
+
+// All rows take together the whole steps that they all see, and each takes the rest on its own.
+template <class F, int kRows>
+INLINE void weigh_segment(const Scores* weights, const Byte* const* values, const Ahead& ahead,
+                          const Seen (&seen)[kRows], Index pairs, Pair* out) {
+  const Seen first = seen[0], last = seen[kRows - 1];
+  const Index begin = first.begin == last.begin ? last.begin : round_up(last.begin, F::kStepInputs);
+  const Index end = first.end == last.end ? first.end : first.end & -F::kStepInputs;
+  const auto alone = [&](int r, Index from, Index to) {
+    if (from < to) weigh_values<F, 1>(weights + r, values, ahead, from, to, pairs, out + r * pairs);
+  };
+  for (Index i = 0; i < kRows * pairs; ++i) out[i] = Pair{};
+  for (int r = 0; r < kRows; ++r) alone(r, seen[r].begin, begin < end ? begin : seen[r].end);
+  if (begin >= end) return;
+  weigh_values<F, kRows>(weights, values, ahead, begin, end, pairs, out);
+  for (int r = 0; r < kRows; ++r) alone(r, end, seen[r].end);
+}
+
 template <class F, int kRows>
 KERNEL void attend_rows(const QueryTile& tile, Segments segments, Byte* scratch, Summary& summary) {
   const HeadCache& cache = tile.cache;
-  const Index pairs = ceil_div(cache.head_dim, kPanelWidth);
+  const Index pairs = ceil_div(tile.value_dim, kPanelWidth);
   const Index tile_bytes = kRows * head_bytes(cache.head_dim);
   Byte *queries = scratch, *spare = scratch + 2 * tile_bytes;
   Pair *sums = summary.sums(), *added = reinterpret_cast<Pair*>(scratch + tile_bytes);
 
   const float* vectors[kRows];
   for (int r = 0; r < kRows; ++r) vectors[r] = tile.queries[r].vector;
-  F::pack_tile(vectors, kRows, cache.head_dim, queries);
+  if (holds_latents(cache)) pack_latent_queries<F>(vectors, kRows, cache, queries);
+  else F::pack_tile(vectors, kRows, cache.head_dim, queries);
   for (Index i = 0; i < kRows * pairs; ++i) sums[i] = Pair{};
   summary = {};
 
   for (Index base = segments.first * kSegment; base < segments.end * kSegment; base += kSegment) {
-    const Index begin = max<Index>(tile.begin - base, 0);
+    const Index begin = max<Index>(tile.queries[0].begin - base, 0);
     const Index end = min(tile.queries[kRows - 1].end - base, kSegment);
     if (end <= begin) break;
     const Byte* values[kSegment];
-    locate_values(cache, tile.blocks, base, end, values);
+    locate_segment(cache, tile.blocks, base, begin, end, values);
     alignas(64) Scores scores[kRows];
-    score_segment<F, kRows>(cache, queries, values, begin, end, spare, scores);
+    if (holds_latents(cache)) {
+      score_latents<F, kRows>(queries, values, cache.vector_bytes, begin, end, scores);
+    } else {
+      score_segment<F, kRows>(cache, queries, values, begin, end, spare, scores);
+    }
 
     Softmax segment[kRows];
-    Index ends[kRows];
+    Seen seen[kRows];
     for (int r = 0; r < kRows; ++r) {
       const Query& query = tile.queries[r];
-      ends[r] = max(begin, min(query.end - base, end));
-      if (query.bias) add_position_bias(query, tile.bias_reach, base, begin, ends[r], scores[r]);
-      if (ends[r] > begin) segment[r] = soften<F>(scores[r], begin, ends[r]);
+      const Index from = max(query.begin - base, begin), to = min(query.end - base, end);
+      seen[r] = {from, to};
+      if (from >= to) continue;
+      if (tile.soft_cap) cap_scores(scores[r], from, to, tile.soft_cap);
+      if (query.bias) add_position_bias(query, tile.bias_reach, base, from, to, scores[r]);
+      segment[r] = soften<F>(scores[r], from, to);
     }
 
     // Few rows wait for memory more than they compute, so they keep it busy in both halves.
     const Byte* later[kSegment];
     Ahead ahead = {values, 0};
-    if (3 * kRows <= 2 * kQueryRows && locate_later(tile, base + kSegment, end, later)) {
-      ahead = {later, -values_offset(cache)};
+    if (3 * kRows <= 2 * kQueryRows &&
+        locate_later(tile, base + kSegment, end - begin, later + begin)) {
+      ahead = {later, -cache.values_offset};
     }
 
-    // All rows take the whole steps that the first one sees, then each takes the rest of its own.
-    for (Index i = 0; i < kRows * pairs; ++i) added[i] = Pair{};
-    const Index shared = ends[0] == end ? end : max(begin, ends[0] & -F::kStepInputs);
-    if (shared > begin) {
-      weigh_values<F, kRows>(scores, values, ahead, begin, shared, pairs, added);
-    }
+    weigh_segment<F, kRows>(scores, values, ahead, seen, pairs, added);
     for (int r = 0; r < kRows; ++r) {
-      Pair* row = added + r * pairs;
-      if (ends[r] > shared) {
-        weigh_values<F, 1>(scores + r, values, ahead, shared, ends[r], pairs, row);
-      }
-      if (ends[r] > begin) merge(summary.rows[r], sums + r * pairs, segment[r], row, pairs);
+      if (seen[r].begin >= seen[r].end) continue;
+      merge(summary.rows[r], sums + r * pairs, segment[r], added + r * pairs, pairs);
     }
   }
 }

@@ -4,6 +4,7 @@
 //   values  [value][word]
 //
 // Where the block size is no multiple of a vector, keys lie like values, and are bundled when read.
+// Latents lie like values too, each padded with zeros to whole vectors.
 #pragma once
 
 #include "kernels/lanes.h"
@@ -11,10 +12,11 @@
 namespace hpu_runner {
 namespace {
 
-INLINE bool keys_are_bundled(const HeadCache& cache) { return cache.block_size % kLanes == 0; }
+INLINE bool holds_latents(const HeadCache& cache) { return cache.values_offset == 0; }
 
-// From a key, or a bundle, to its values.
-INLINE Index values_offset(const HeadCache& cache) { return cache.block_size * cache.vector_bytes; }
+INLINE bool keys_are_bundled(const HeadCache& cache) {
+  return cache.block_size % kLanes == 0 && !holds_latents(cache);
+}
 
 template <class F>
 constexpr Index vector_bytes(Index head_dim) {
@@ -43,29 +45,40 @@ void write_cache(const HeadCache& cache, Index slot, const float* key, const flo
               lane = keys_are_bundled(cache) ? offset % kLanes : 0;
   write_words<F>(cache, key, block + (offset - lane) * cache.vector_bytes + 4 * lane,
                  keys_are_bundled(cache) ? kVectorBytes : 4);
-  write_words<F>(cache, value, block + values_offset(cache) + offset * cache.vector_bytes, 4);
+  if (holds_latents(cache)) return;
+  write_words<F>(cache, value, block + cache.values_offset + offset * cache.vector_bytes, 4);
 }
 
 // Sets values[i] to the value at position `begin + i`.
-inline void locate_values(const HeadCache& cache, const int32_t* blocks, Index begin, Index count,
+inline void locate_values(const HeadCache& cache, Blocks blocks, Index begin, Index count,
                           const Byte** values) {
   const Index size = cache.block_size, step = cache.vector_bytes;
   Index offset = begin % size;
-  blocks += begin / size;
+  const int32_t* id = blocks.ids + (begin / size - blocks.first_column);
   for (Index i = 0; i < count; offset = 0) {
-    const Byte* value = cache.data + *blocks++ * cache.block_bytes + (size + offset) * step;
+    const Byte* value =
+        cache.data + *id++ * cache.block_bytes + cache.values_offset + offset * step;
     for (const Index end = min(count, i + size - offset); i < end; ++i, value += step) {
       values[i] = value;
     }
   }
 }
 
+// The same from `begin` up to `end` of the segment at `base`, and back to the start of a bundle.
+// Blocks before that of `begin` may be gone, so there its own value stands in.
+INLINE void locate_segment(const HeadCache& cache, Blocks blocks, Index base, Index begin,
+                           Index end, const Byte** values) {
+  const Index bundle = begin & -kLanes, first = keys_are_bundled(cache) ? bundle : begin;
+  locate_values(cache, blocks, base + first, end - first, values + first);
+  for (Index i = bundle; i < first; ++i) values[i] = values[first];
+}
+
 // The bundle of keys that goes with `count` values. It is put together in `spare` if need be.
 INLINE const Byte* key_bundle(const HeadCache& cache, const Byte* const* values, Index count,
                               Byte* spare) {
-  if (keys_are_bundled(cache)) return values[0] - values_offset(cache);
+  if (keys_are_bundled(cache)) return values[0] - cache.values_offset;
   for (Index lane = 0; lane < kLanes; ++lane) {
-    const Byte* key = values[min(lane, count - 1)] - values_offset(cache);
+    const Byte* key = values[min(lane, count - 1)] - cache.values_offset;
     for (Index at = 0; at < cache.vector_bytes; at += 4) {
       store(spare + at * kLanes + 4 * lane, load<uint32_t>(key + at));
     }

@@ -73,35 +73,44 @@ struct Norm {
   bool centered;
 };
 
-// One KV head of one layer. Each block has the head's keys, then its values.
+// One KV head of one layer. Each block has the head's keys, then its values, or latents alone.
 struct HeadCache {
   Byte* data;
   Index block_bytes;  // from one block to the next
   Index block_size;
   Index head_dim;
-  Index vector_bytes;  // one key or value, in whole 32-bit words
+  Index vector_bytes;   // one key or value, in whole 32-bit words
+  Index values_offset;  // from a key, or a bundle, to its values; 0 for a latent, which is both
+};
+
+// A request's block table, from one of its columns on.
+struct Blocks {
+  const int32_t* ids;
+  Index first_column;
 };
 
 struct Query {
   const float* vector;  // [head_dim], already scaled
-  float* out;           // [head_dim]
-  Index end;            // it sees keys up to this one, which is no earlier than its predecessor's
+  float* out;           // [value_dim]
+  Index begin, end;     // the keys that it sees; neither is earlier than its predecessor's
   Index position;
   const float* bias;  // at a distance of 0, or null
+  const float* sink;  // or null
 };
 
-// The keys that a thread will probably read next, from position 0 on.
+// The keys that a thread will probably read next.
 struct Upcoming {
   Byte* data;  // as in `HeadCache`
-  const int32_t* blocks;
-  Index keys;
+  Blocks blocks;
+  Index begin, end;
 };
 
 // Queries that read the same KV head of the same request.
 struct QueryTile {
   HeadCache cache;
-  const int32_t* blocks;
-  Index begin;  // the first key that they see
+  Blocks blocks;
+  Index value_dim;
+  float soft_cap;  // or 0
   Index bias_reach;
   int rows;
   Query queries[kMaxTileRows];

@@ -13,6 +13,16 @@ struct Softmax {
   float total = 0;
 };
 
+// A row has room for the spare bundle of an odd count, and keeps its neighbours off its cache sets.
+using Scores = float[kSegment + kPanelWidth];
+
+// cap * tanh(score / cap), on the vectors that hold scores `begin` up to `end`.
+INLINE void cap_scores(float* scores, Index begin, Index end, float cap) {
+  for (Index i = begin & -kLanes; i < end; i += kLanes) {
+    store(scores + i, cap * activate(Activation::kTanh, load(scores + i) * (1 / cap)));
+  }
+}
+
 // Turns scores `begin` up to `end` into weights: floats, or `kInDots`, bfloat16.
 template <class F>
 INLINE Softmax soften(float* scores, Index begin, Index end) {
@@ -67,7 +77,7 @@ constexpr Index summary_bytes(Index head_dim) {
 // Merges the summaries into the first, just as `attend` would have, and writes the outputs.
 template <class F>
 void conclude(const QueryTile& tile, Byte* summaries, Index count) {
-  const Index n = tile.cache.head_dim, pairs = ceil_div(n, kPanelWidth);
+  const Index n = tile.value_dim, pairs = ceil_div(n, kPanelWidth);
   const auto summary = [&](Index i) {
     return reinterpret_cast<Summary*>(summaries + i * summary_bytes(n));
   };
@@ -77,6 +87,10 @@ void conclude(const QueryTile& tile, Byte* summaries, Index count) {
     for (Index i = 1; i < count; ++i) {
       const Softmax segment = summary(i)->rows[r];
       if (segment.total != 0) merge(all, sums, segment, summary(i)->sums() + r * pairs, pairs);
+    }
+    if (const float* sink = tile.queries[r].sink) {
+      const float largest = max(all.largest, *sink), keep = exp(splat(all.largest - largest))[0];
+      all.total = (all.total * keep + exp(splat(*sink - largest))[0]) / keep;
     }
     const float factor = all.total == 0 ? 0 : 1 / all.total;  // a query may see no key at all
     for (Index at = 0; at < n; at += kPanelWidth) {

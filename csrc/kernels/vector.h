@@ -132,6 +132,15 @@ INLINE Floats add_product(Floats sums, Floats a, const void* x) {
   return fma(a, splat(load<float>(x)), sums);
 }
 
+// The same with a word of its own for each lane.
+template <bool kInDots>
+INLINE Floats add_products(Floats sums, Floats a, Floats b) {
+#if defined(__AVX512BF16__)
+  if constexpr (kInDots) return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#endif
+  return fma(a, b, sums);
+}
+
 // x86 multiplies unsigned by signed bytes, so there weights are stored with an offset. Without VNNI
 // it also adds bytes 0 and 1, and 2 and 3, in 16 bits: such a pair of x must sum to at most 128.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)

@@ -7,15 +7,26 @@ namespace hpu_runner {
 
 struct Heads {
   Index query_heads, kv_heads, head_dim;
+  Index latent_dim;  // or 0
 
+  Index value_dim() const { return latent_dim ? latent_dim : head_dim; }
   Index width() const { return query_heads * head_dim; }
+  Index out_width() const { return query_heads * value_dim(); }
 };
 
 class Attend final : public Op {
  public:
-  // `position_bias` is empty, or [query heads, 2 * reach + 1].
+  // Zero or empty turns one off.
+  struct Options {
+    bool causal;
+    Index window;
+    float soft_cap;
+    std::span<const float> position_bias;  // [query heads, 2 * reach + 1]
+    std::span<const float> sinks;          // [query heads]
+  };
+
   Attend(std::shared_ptr<KvCache> cache, KvCache::Place place, Heads heads, float scale,
-         bool causal, std::span<const float> position_bias);
+         const Options& options);
 
   void run(const Step& step, Operands in, Operands out) override;
 
@@ -38,9 +49,15 @@ class Attend final : public Op {
     Segments segments;
   };
 
-  Index first_key(const Pass::Row& row) const { return causal_ ? row.source_len : 0; }
+  Index first_key(const Pass::Row& row, Index position) const {
+    return std::max(causal_ ? row.source_len : 0, window_ ? position + 1 - window_ : 0);
+  }
   Index end_of_keys(const Pass::Row& row, Index position) const {
     return causal_ ? position + 1 : row.source_len;
+  }
+
+  Index position_of(const Pass::Row& row, Index query) const {
+    return row.first_position + query / (heads.query_heads / heads.kv_heads);
   }
 
   std::vector<Task> split(const Pass& pass) const;
@@ -49,7 +66,9 @@ class Attend final : public Op {
   void attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
 
   bool causal_;
-  std::vector<float> bias_;
+  Index window_;
+  float soft_cap_;
+  std::vector<float> bias_, sinks_;
   Index bias_reach_;
 };
 

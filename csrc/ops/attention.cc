@@ -10,7 +10,8 @@ Attention::Attention(Parts parts) : Op(parts.attend->machine), parts_(std::move(
   require(projected == heads.width() ||
               projected == heads.width() + 2 * heads.kv_heads * heads.head_dim,
           "the projections do not fit the heads");
-  require(parts_.output->depth() == heads.width(), "the output projection does not fit the heads");
+  require(parts_.output->depth() == heads.out_width(),
+          "the output projection does not fit the heads");
   for (const auto& norm : {parts_.query_norm, parts_.key_norm}) {
     require(!norm || norm->width() == heads.head_dim, "a norm does not fit the head size");
   }

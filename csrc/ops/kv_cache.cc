@@ -18,13 +18,22 @@ KvCache::KvCache(std::shared_ptr<Machine> owner, Format format, Index block_size
   require(kernels.write && block_size > 0, "the cache needs floats and a block size");
 }
 
+Index KvCache::vector_bytes(const Group& group) const {
+  const Index unit = group.latent ? kMaxLanes * sizeof(float) : 1;
+  return ceil_div(kernels.vector_bytes(group.head_dim), unit) * unit;
+}
+
+Index KvCache::head_bytes(const Group& group) const {
+  return (group.latent ? 1 : 2) * block_size_ * vector_bytes(group);
+}
+
 Index KvCache::page_bytes(const Layout& layout) const {
   Index most = 0;
   for (const Group& group : layout) {
     require(group.layers > 0 && group.heads > 0 && group.head_dim > 0 &&
                 8.0 * group.heads * group.head_dim * block_size_ < kMostBytes,
             "the cache's layout is out of range");
-    most = std::max(most, group.heads * 2 * block_size_ * kernels.vector_bytes(group.head_dim));
+    most = std::max(most, group.heads * head_bytes(group));
   }
   return most;
 }
@@ -84,20 +93,22 @@ const KvCache::Group& KvCache::require_fits(const Pass& pass, Place place) const
 }
 
 HeadCache KvCache::head(Place place, Index head) const {
-  const Index head_dim = layout_[place.group].head_dim, bytes = kernels.vector_bytes(head_dim);
-  Byte* data = memory_.get() + place.layer * page_bytes_ + head * 2 * block_size_ * bytes;
-  return {data, block_bytes_, block_size_, head_dim, bytes};
+  const Group& group = layout_[place.group];
+  const Index bytes = vector_bytes(group);
+  Byte* data = memory_.get() + place.layer * page_bytes_ + head * head_bytes(group);
+  return {data,           block_bytes_, block_size_,
+          group.head_dim, bytes,        group.latent ? 0 : block_size_ * bytes};
 }
 
 void WriteCache::run(const Step& step, Operands in, Operands) {
   const Pass& pass = require_pass(step, place_.group);
   const KvCache::Group& group = cache_->require_fits(pass, place_);
-  require_shapes(in, 2, group.heads * group.head_dim, pass.tokens());
+  require_shapes(in, group.latent ? 1 : 2, group.heads * group.head_dim, pass.tokens());
   machine->for_rows(pass.real_tokens.size(), 2 * in[0].width, [&](Index i) {
     const Index token = pass.real_tokens[i];
     for (Index h = 0, at = 0; h < group.heads; ++h, at += group.head_dim) {
       cache_->kernels.write(cache_->head(place_, h), pass.cache_slots[token], in[0][token] + at,
-                            in[1][token] + at);
+                            in.back()[token] + at);
     }
   });
 }

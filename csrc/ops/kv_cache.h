@@ -10,6 +10,7 @@ class KvCache {
  public:
   struct Group {
     Index layers, heads, head_dim;
+    bool latent;  // it holds no values
   };
   using Layout = std::vector<Group>;
 
@@ -33,6 +34,8 @@ class KvCache {
   const CacheKernels& kernels;
 
  private:
+  Index vector_bytes(const Group& group) const;
+  Index head_bytes(const Group& group) const;  // in one block
   Index page_bytes(const Layout& layout) const;
   Byte* checked_block(Index id) const;
 
@@ -42,7 +45,7 @@ class KvCache {
   std::shared_ptr<Byte> memory_;
 };
 
-// (keys, values) -> nothing. It takes the heads' number and size from the cache.
+// (keys, values) or latents -> nothing. It takes the heads' number and size from the cache.
 class WriteCache final : public Op {
  public:
   WriteCache(std::shared_ptr<KvCache> cache, KvCache::Place place)

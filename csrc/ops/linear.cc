@@ -114,6 +114,28 @@ void Linear::run(const Step&, Operands in, Operands out) {
   apply(in[0], out[0]);
 }
 
+void Linear::apply_here(const float* x, Index stride, Matrix out, Byte* scratch) const {
+  const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, kernels_.tile_rows));
+  Byte* packed = scratch + kernels_.panel_bytes(depth());
+  for (Index first = 0; first < out.rows; first += tile_rows) {
+    const Index count = std::min(tile_rows, out.rows - first);
+    const float* rows[kMaxTileRows];
+    for (Index r = 0; r < count; ++r) rows[r] = x + (first + r) * stride;
+    kernels_.pack_tile(rows, count, depth(), packed + first * kernels_.tile_row_bytes(depth()));
+  }
+  const Index columns = ceil_div(panel_count_, std::min<Index>(2, kernels_.tile_rows / tile_rows));
+  for (Index panel = 0; panel < columns; ++panel) {
+    kernels_.multiply(panels_, {.tiles = packed,
+                                .rows = out.rows,
+                                .tile_rows = tile_rows,
+                                .first_panel = panel,
+                                .panel_step = columns,
+                                .streams = int(ceil_div(panel_count_ - panel, columns)),
+                                .out = out.data,
+                                .spare = scratch});
+  }
+}
+
 void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   if (out.rows == 0) return;
   const int threads = machine->pool.size(), most_rows = kernels_.tile_rows;

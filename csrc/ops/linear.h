@@ -29,6 +29,12 @@ class Linear final : public Op {
   // Row r of `out` comes from row `picked[r]` of x, or with none picked, from row r.
   void apply(Matrix x, Matrix out, const int32_t* picked = nullptr) const;
 
+  // The same on the calling thread, for rows of x that lie `stride` values apart.
+  void apply_here(const float* x, Index stride, Matrix out, Byte* scratch) const;
+  Index scratch_bytes(Index rows) const {
+    return kernels_.panel_bytes(depth()) + rows * kernels_.tile_row_bytes(depth());
+  }
+
   void add_weight_row(Index row, float* out) const { kernels_.add_weight_row(panels_, row, out); }
 
  private:

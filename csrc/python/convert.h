@@ -58,10 +58,15 @@ class Fields {
       return {.num_tokens = nb::cast<Index>(part.attr("num_tokens"))};
     }
     const nb::object view = part.attr("blocks")[group];
-    return {ints(part, "token_starts"), ints(part, "token_counts"),
-            ints(part, "context_lens"), ints(part, "source_lens"),
-            ints(view, "block_starts"), ints(view, "block_counts"),
-            ints(view, "block_list"),   nb::cast<Index>(part.attr("num_tokens"))};
+    return {ints(part, "token_starts"),
+            ints(part, "token_counts"),
+            ints(part, "context_lens"),
+            ints(part, "source_lens"),
+            ints(view, "block_starts"),
+            ints(view, "block_counts"),
+            ints(view, "block_list"),
+            ints(view, "first_columns"),
+            nb::cast<Index>(part.attr("num_tokens"))};
   }
 
   TokenTable table(nb::handle table) {

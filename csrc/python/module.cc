@@ -10,6 +10,7 @@
 #include "ops/elementwise.h"
 #include "ops/embedding.h"
 #include "ops/experts.h"
+#include "ops/heads.h"
 #include "ops/program.h"
 #include "python/convert.h"
 #include "runtime/paths.h"
@@ -20,11 +21,11 @@ namespace {
 using namespace nb::literals;
 template <class T>
 using Shared = std::shared_ptr<T>;
-using Dims = std::array<Index, 3>;
+using Dims = std::array<Index, 4>;
 
 KvCache::Layout layout_of(const std::vector<Dims>& groups) {
   KvCache::Layout layout;
-  for (const Dims& d : groups) layout.push_back({d[0], d[1], d[2]});
+  for (const Dims& d : groups) layout.push_back({d[0], d[1], d[2], d[3] != 0});
   return layout;
 }
 
@@ -46,13 +47,14 @@ void bind_machine(nb::module_& m) {
   });
 
   nb::class_<Machine>(m, "Machine")
-      .def("__init__", [](Machine* self, const std::string& name, int threads) {
-        require(threads > 0, "a machine needs a thread");
-        for (const Path& path : supported_paths()) {
-          if (path.name == name) return void(new (self) Machine(*path.kernels, threads));
-        }
-        require(false, "this CPU has no such path");
-      })
+      .def("__init__",
+           [](Machine* self, const std::string& name, int threads) {
+             require(threads > 0, "a machine needs a thread");
+             for (const Path& path : supported_paths()) {
+               if (path.name == name) return void(new (self) Machine(*path.kernels, threads));
+             }
+             require(false, "this CPU has no such path");
+           })
       .def("stop_threads", [](Machine& machine) {
         Exclusive scope(machine);
         machine.pool.stop();
@@ -150,9 +152,15 @@ void bind_attention(nb::module_& m) {
 
   nb::class_<Attend, Op>(m, "Attend")
       .def("__init__", [](Attend* self, Shared<KvCache> cache, Index group, Index layer, Dims d,
-                          float scale, bool causal, const In<float>& bias) {
-        new (self) Attend(cache, {group, layer}, {d[0], d[1], d[2]}, scale, causal, span_of(bias));
+                          float scale, bool causal, Index window, float soft_cap,
+                          const In<float>& bias, const In<float>& sinks) {
+        new (self) Attend(cache, {group, layer}, {d[0], d[1], d[2], d[3]}, scale,
+                          {causal, window, soft_cap, span_of(bias), span_of(sinks)});
       });
+
+  nb::class_<HeadLinear, Op>(m, "HeadLinear")
+      .def(nb::init<Shared<Machine>, std::vector<Shared<Linear>>>());
+  nb::class_<JoinHeads, Op>(m, "JoinHeads").def(nb::init<Shared<Machine>, Index>());
 
   nb::class_<Attention, Op>(m, "Attention")
       .def(

@@ -35,12 +35,6 @@ class ComposingBackend(Backend):
         project, attend, output = self._qkv(spec), self.attend(spec), self.linear(spec.output)
         return lambda x, meta: output(attend(*project(x, meta), meta))
 
-    def head_linear(self, weights: specs.Weights) -> RowOp:
-        raise ConfigError("this back end does not have latent attention")
-
-    def join_heads(self, heads: int) -> PairOp:
-        raise ConfigError("this back end does not have latent attention")
-
     def latent_attention(self, spec: specs.LatentAttentionSpec) -> PassOp:
         return latent.compose(self, spec)
 

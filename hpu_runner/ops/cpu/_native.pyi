@@ -36,11 +36,11 @@ class Activation(Enum):
     tanh = ...
 
 class KvCache:
-    """The paged cache. Each of its groups is given as (layers, KV heads, head size)."""
+    """The paged cache. Each of its groups is given as (layers, KV heads, head size, latent)."""
 
     def __init__(self, machine: Machine, format: Format, block_size: int, /) -> None: ...
-    def block_bytes(self, groups: Sequence[tuple[int, int, int]], /) -> int: ...
-    def allocate(self, groups: Sequence[tuple[int, int, int]], blocks: int, /) -> None: ...
+    def block_bytes(self, groups: Sequence[tuple[int, int, int, int]], /) -> int: ...
+    def allocate(self, groups: Sequence[tuple[int, int, int, int]], blocks: int, /) -> None: ...
     def fill(self, blocks: Sequence[int], value: float, /) -> None: ...
     def copy(self, pairs: Ints, /) -> None: ...
 
@@ -108,19 +108,31 @@ class WriteCache(Op):
     def __init__(self, cache: KvCache, group: int, layer: int, /) -> None: ...
 
 class Attend(Op):
-    """Queries against the cache. `heads` is (query heads, KV heads, head size)."""
+    """Queries against the cache. `heads` is (query heads, KV heads, head size, latent size).
+
+    A latent size, a window or a soft cap of 0 is none.
+    """
 
     def __init__(
         self,
         cache: KvCache,
         group: int,
         layer: int,
-        heads: tuple[int, int, int],
+        heads: tuple[int, int, int, int],
         scale: float,
         causal: bool,
+        window: int,
+        soft_cap: float,
         position_bias: Floats,
+        sinks: Floats,
         /,
     ) -> None: ...
+
+class HeadLinear(Op):
+    def __init__(self, machine: Machine, heads: Sequence[Linear], /) -> None: ...
+
+class JoinHeads(Op):
+    def __init__(self, machine: Machine, heads: int, /) -> None: ...
 
 class Attention(Op):
     """A whole attention block. `projection` yields [queries | keys | values], or queries alone."""

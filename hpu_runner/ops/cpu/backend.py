@@ -22,7 +22,6 @@ from hpu_runner.ops.contract import (
     PairOp,
     PassOp,
     RowOp,
-    WriteOp,
 )
 from hpu_runner.ops.cpu import _native, collectives, host, layers
 from hpu_runner.ops.cpu.capture import Captured
@@ -45,7 +44,7 @@ class CpuBackend(ComposingBackend):
     fused_options = frozenset(
         {"bias", "format", "scales", "centered", "gate", "activation"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
-        | {"query_norm", "key_norm"}
+        | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
 
     def __init__(self, options: BackendOptions) -> None:
@@ -80,6 +79,15 @@ class CpuBackend(ComposingBackend):
     def linear(self, spec: specs.Projection) -> RowOp:
         return self._layer(self._pack.linear([spec]), spec.shape)
 
+    def head_linear(self, weights: specs.Weights) -> RowOp:
+        heads, outputs, inputs = weights.shape
+        linears = [self._pack.linear([specs.Projection(weight)]) for weight in weights]
+        op = _native.HeadLinear(self._machine, linears)
+        return self._layer(op, (heads * outputs, heads * inputs))
+
+    def join_heads(self, heads: int) -> PairOp:
+        return layers.Join(self._launcher, _native.JoinHeads(self._machine, heads))
+
     def head(self, spec: specs.Projection) -> RowOp:
         self._widest_head = max(self._widest_head, spec.shape[0])
         return layers.Head(self._launcher, self._pack.linear([spec]), spec.shape[0])
@@ -94,12 +102,15 @@ class CpuBackend(ComposingBackend):
     def rotate(self, spec: specs.Rotary) -> PassOp:
         return layers.Layer(self._launcher, self._pack.rotary(spec))
 
-    def write_cache(self, layer: int, group: int = 0) -> WriteOp:
+    def write_cache(self, layer: int, group: int = 0) -> layers.WriteCache:
         return layers.WriteCache(self._launcher, _native.WriteCache(self._cache, group, layer))
 
     def attend(self, spec: specs.AttendSpec) -> AttendOp:
         write = self.write_cache(spec.cache_layer, spec.cache_group)
-        return layers.Attend(write, layers.Layer(self._launcher, self._pack.attend(spec)))
+        read = layers.Layer(
+            self._launcher, self._pack.attend(spec), spec.num_heads * spec.value_dim
+        )
+        return layers.Attend(write, read)
 
     def route(self, spec: specs.RouteSpec) -> RowOp:
         return self._layer(self._pack.route(spec), spec.router.shape)
@@ -163,9 +174,10 @@ class CpuBackend(ComposingBackend):
             size = num_blocks * self.block_bytes(layout) / 2**30
             raise ConfigError(f"there is no room for {size:.1f} GiB of KV cache") from None
 
-    def _native_groups(self, layout: CacheLayout) -> list[tuple[int, int, int]]:
-        layout.require_served("cpu", self.options.dtype, [CacheNeed.MIXED_WIDTHS])
-        return [(group.num_layers, group.num_kv_heads, group.key_dim) for group in layout.groups]
+    def _native_groups(self, layout: CacheLayout) -> list[tuple[int, int, int, int]]:
+        served = [CacheNeed.MIXED_WIDTHS, CacheNeed.WINDOW, CacheNeed.LATENT]
+        layout.require_served("cpu", self.options.dtype, served)
+        return [(g.num_layers, g.num_kv_heads, g.key_dim, not g.value_dim) for g in layout.groups]
 
     def close(self) -> None:
         self._machine.stop_threads()

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
-from hpu_runner.ops.contract import WriteOp
 from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.cpu.launcher import HostOp, Launcher
 from hpu_runner.ops.cpu.tensors import Results, view
@@ -35,6 +34,13 @@ class Pair:
 
     def __call__(self, x: Tensor, y: Tensor) -> Tensor:
         return self.launcher.launch(self.op, [x, y], [(x.shape[0], x.shape[1])])[0]
+
+
+class Join(Pair):
+    """An op of two inputs, whose output is as wide as both."""
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.launcher.launch(self.op, [x, y], [(x.shape[0], x.shape[1] + y.shape[1])])[0]
 
 
 class Head(Layer):
@@ -94,20 +100,20 @@ class WriteCache:
     launcher: Launcher
     op: _native.WriteCache
 
-    def __call__(self, keys: Tensor, values: Tensor, meta: ForwardMeta) -> None:
-        self.launcher.launch(self.op, [keys, values], [], meta)
+    def __call__(self, keys: Tensor, values: Tensor | None, meta: ForwardMeta) -> None:
+        self.launcher.launch(self.op, [keys] if values is None else [keys, values], [], meta)
 
 
 @dataclass
 class Attend:
     """The contract's `attend`, as two native ops: write the cache, then read it."""
 
-    write: WriteOp
+    write: WriteCache
     read: Layer
 
     def __call__(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, meta: ForwardMeta
     ) -> Tensor:
-        if keys is not None and values is not None:
+        if keys is not None:
             self.write(keys, values, meta)
         return self.read(queries, meta)

@@ -72,10 +72,13 @@ class Packer:
             self._cache,
             spec.cache_group,
             spec.cache_layer,
-            (spec.num_heads, spec.num_kv_heads, spec.head_dim),
+            (spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.latent_dim or 0),
             spec.scale,
             spec.span is specs.Span.CAUSAL,
+            spec.window or 0,
+            spec.soft_cap or 0,
             _floats(spec.position_bias),
+            _floats(spec.sinks),
         )
 
     def attention(self, spec: specs.AttentionSpec) -> _native.Attention:
