@@ -46,6 +46,10 @@ def test_an_op(monkeypatch, vendor, name, target):
     monkeypatch.setattr(sim_backend, "Card", lambda: vendor.card)
     monkeypatch.setattr(sim_backend, "Vendor", lambda _: vendor)
     backend, path, *precision = target
+    if backend == "sim" and any(word in name for word in ("window", "soft cap,", "latents")):
+        with pytest.raises(AssertionError, match="does not have"):
+            assert_conforms(BY_NAME[name], backend, 16, *precision)
+        return
     if path:
         monkeypatch.setenv("HPU_RUNNER_CPU_ISA", path)
     assert_conforms(BY_NAME[name], backend, 16, *precision)
@@ -60,7 +64,7 @@ def test_attention_at_other_block_sizes(name, block_size, backend):
 
 def test_the_cases_reach_every_op_of_the_contract():
     names = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"}
-    compute_nothing = {"block_bytes", "free_memory", "synchronize", "counters"}
+    compute_nothing = {"block_bytes", "free_memory", "synchronize", "counters", "close"}
     unused = names - compute_nothing
 
     def spy(name, method, *arguments, **named):

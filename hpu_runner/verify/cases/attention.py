@@ -12,10 +12,12 @@ import numpy as np
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.contract import PassOp
 from hpu_runner.ops.specs import (
     AttentionSpec,
     EmbeddingSpec,
     KeyValueSpec,
+    LatentAttentionSpec,
     Rotary,
     Span,
 )
@@ -41,10 +43,16 @@ class _Layer:
     biases: bool = False
     position_bias: bool = False
     scale: float | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
     unrotated: int = 0
 
     def cache(self, layers: int) -> CacheLayout:
         return CacheLayout.uniform(layers, self.kv_heads, self.head_dim)
+
+    def op(self, bench: Bench, cache_layer: int) -> PassOp:
+        return bench.backend.attention(self.spec(bench, cache_layer))
 
     def key_value(self, bench: Bench) -> KeyValueSpec:
         width = self.kv_heads * self.head_dim
@@ -67,6 +75,9 @@ class _Layer:
             rotary=self._rotary(bench.limits.max_model_len),
             query_norm=bench.norm(self.head_dim) if self.norms else None,
             position_bias=bench.values(self.heads, 2 * 6 + 1) if self.position_bias else None,
+            window=self.window,
+            soft_cap=self.soft_cap,
+            sinks=bench.values(self.heads, mean=2.0) if self.sinks else None,
         )
 
     def _rotary(self, length: int) -> Rotary | None:
@@ -75,6 +86,40 @@ class _Layer:
         speeds = 100.0 ** -np.linspace(0, 1, (self.head_dim - self.unrotated) // 2)
         angles = (np.arange(length)[:, None] * speeds).astype(np.float32)
         return Rotary(np.cos(angles), np.sin(angles), self.rotary == "pairs", self.unrotated)
+
+
+@dataclass(frozen=True)
+class _LatentLayer(_Layer):
+    """`head_dim` counts the rotated channels."""
+
+    query_rank: int | None = None
+    latent_dim: int = 80
+    plain_dim: int = 40
+    value_dim: int = 24
+
+    def cache(self, layers: int) -> CacheLayout:
+        return CacheLayout.latent(layers, self.latent_dim + self.head_dim)
+
+    def op(self, bench: Bench, cache_layer: int) -> PassOp:
+        return bench.backend.latent_attention(self.latent_spec(bench, cache_layer))
+
+    def latent_spec(self, bench: Bench, cache_layer: int) -> LatentAttentionSpec:
+        hidden, heads, rank, biases = self.hidden, self.heads, self.query_rank, self.biases
+        size, rotary = self.plain_dim + self.head_dim, self._rotary(bench.limits.max_model_len)
+        assert rotary
+        return LatentAttentionSpec(
+            num_heads=heads,
+            scale=size**-0.5,
+            cache_layer=cache_layer,
+            query_down=bench.projection(rank, hidden, bias=biases) if rank else None,
+            query_norm=bench.norm(rank) if rank else None,
+            query=bench.projection(heads * size, rank or hidden),
+            latent=bench.projection(self.latent_dim + self.head_dim, hidden, bias=biases),
+            latent_norm=bench.norm(self.latent_dim),
+            key_value=bench.projection(heads * (self.plain_dim + self.value_dim), self.latent_dim),
+            output=bench.projection(hidden, heads * self.value_dim, bias=biases),
+            rotary=rotary,
+        )
 
 
 def _serving(bench: Bench) -> Iterator[tuple[str, Step]]:
@@ -99,7 +144,7 @@ def _serving(bench: Bench) -> Iterator[tuple[str, Step]]:
 
 
 def _causal(bench: Bench, layer: _Layer) -> Results:
-    ops = [bench.backend.attention(layer.spec(bench, index)) for index in range(2)]
+    ops = [layer.op(bench, index) for index in range(2)]
     bench.allocate_cache(layer.cache(2))
     for name, step in _serving(bench):
         bench.backend.upload(step)
@@ -112,7 +157,7 @@ def _captured(bench: Bench, layer: _Layer) -> Results:
     backend = bench.backend
     embed = backend.embedding(EmbeddingSpec(bench.values(VOCAB, layer.hidden)))
     norm = backend.add_norm(bench.norm(layer.hidden))
-    attention = backend.attention(layer.spec(bench, 0))
+    attention = layer.op(bench, 0)
 
     def forward(ids: Tensor, meta: ForwardMeta) -> Tensor:
         normed, residual = norm(embed(ids, meta))
@@ -146,7 +191,7 @@ def _two_groups(bench: Bench, layer: _Layer) -> Results:
 
 
 def _filled(bench: Bench, layer: _Layer) -> Results:
-    attention = bench.backend.attention(layer.spec(bench, 1))
+    attention = layer.op(bench, 1)
     bench.allocate_cache(layer.cache(2))
     bench.backend.fill_blocks(bench.tables.block_tables[0, 0].tolist(), 0.25)
     meta = bench.upload([], [(0, 3, 1)])
@@ -204,6 +249,7 @@ def _after_a_source(bench: Bench, layer: _Layer) -> Results:
 _GROUPED = _Layer(128, 4, 2, 128, rotary="halves")
 _PLAIN = _Layer(136, 2, 2, 64, biases=True)
 _BIASED = _Layer(144, 3, 3, 32, position_bias=True, scale=1.0)
+_LATENT = _LatentLayer(184, 7, 1, 12, "pairs")
 
 CASES = tuple(
     Case(f"attention: {name}", partial(run, layer=layer), _ROUNDINGS)
@@ -221,5 +267,10 @@ CASES = tuple(
         ("bidirectional, position bias", _bidirectional, _BIASED),
         ("after a source", _after_a_source, _PLAIN),
         ("after a source, position bias", _after_a_source, _BIASED),
+        ("sliding window", _causal, replace(_GROUPED, window=21)),
+        ("soft cap, heads of 256", _causal, _Layer(168, 2, 1, 256, "halves", soft_cap=1.5)),
+        ("sinks, a short window", _causal, _Layer(176, 4, 2, 16, "halves", window=3, sinks=True)),
+        ("latents", _causal, _LATENT),
+        ("latents, narrowed queries", _captured, replace(_LATENT, query_rank=56, biases=True)),
     )
 )
