@@ -22,6 +22,7 @@ from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.results import Results
 from hpu_runner.model_runner.shape_guard import ShapeGuard
+from hpu_runner.model_runner.sharing_check import may_write_shared
 from hpu_runner.model_runner.stats import Stats, count_joined, step_facts
 from hpu_runner.ops.contract import Backend, PassOp
 from hpu_runner.profiling import facts as stages
@@ -143,6 +144,8 @@ class Executor:
         if prepared is None:
             return None
         self.table.reserve(prepared.running.slots, prepared.running.positions)
+        if not warmup and may_write_shared(self.table, prepared.complete.slots):
+            prepared.read_before_next = True  # the next batch's check compares their new tokens
         for feature in features:
             feature.add_outputs(prepared)
         launched = Launched(prepared, features, timer, late_sampling)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.forward_meta.meta import Indices, Ints
 from hpu_runner.model_runner.checked import CheckedBatch
 from hpu_runner.model_runner.requests import RequestTable
 
@@ -18,6 +18,11 @@ from hpu_runner.model_runner.requests import RequestTable
 def check_sharing(table: RequestTable, batch: CheckedBatch) -> None:
     if batch.changes.new_blocks or table.holders.last_shared:
         _Sharing(table, batch).check()
+
+
+def may_write_shared(table: RequestTable, slots: Indices) -> bool:
+    """Whether one of these requests has yet to get past a block that another holds too."""
+    return any(table.slot_of[name] in slots for name in table.holders.last_shared)
 
 
 @dataclass
@@ -66,9 +71,9 @@ class _Sharing:
                 # The offsets in the block that this one writes, and the other has in use.
                 first = max(start - column * size, 0)
                 stop = min(end - column * size, self._in_use(other) - its_column * size, size)
-                if other != name and first < stop:
-                    ours = self._tokens(name)[: column * size + stop]
-                    if not np.array_equal(ours, self._tokens(other)[: its_column * size + stop]):
+                if other != name and first < stop and block != self.table.tables.pad_block:
+                    ours = self._context(name, column * size + stop)
+                    if not np.array_equal(ours, self._context(other, its_column * size + stop)):
                         raise RequestError(
                             f"it would overwrite what request {other!r} has in block {block}", name
                         )
@@ -82,8 +87,12 @@ class _Sharing:
         _, lengths = table.preview(batch.changes, [name])
         return 0 if lengths.ended[0] else int(lengths.computed[0])
 
-    def _tokens(self, name: str) -> Ints:
+    def _context(self, name: str, stop: int) -> Ints:
+        """The tokens that decide the keys and values before `stop`.
+
+        Positions that must run together all see one another.
+        """
         if joining := self.batch.changes.joining.get(name):
-            return joining.tokens
-        tokens: Ints = self.table.tables.token_ids[self.table.slot_of[name]]
-        return tokens
+            return joining.tokens[: max(stop, joining.unsplit)]
+        slot = self.table.slot_of[name]
+        return self.table.tables.token_ids[slot, : max(stop, self.table.lengths.unsplit.item(slot))]

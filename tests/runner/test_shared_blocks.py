@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import ModelForwardBatch, RequestError
-from tests.support.driving import finish, prompt_of, request, step, tokens_of
+from tests.support.driving import finish, make_runner, prompt_of, request, step, tokens_of
 
 
 def test_a_shared_block_may_be_computed_again(runner):
@@ -35,6 +35,31 @@ def test_a_block_that_two_hold_is_refused_when_the_second_reaches_it(runner):
         runner.execute_model()
     with pytest.raises(RequestError, match="has in block 2"):
         runner.execute_model()
+
+
+def test_tokens_that_are_not_yet_read_are_compared_too(runner):
+    def three_steps(*forced):
+        joining = [
+            request(name, prompt_of(7), [0, own], allowed_token_ids=[token], max_tokens=3)
+            for own, (name, token) in enumerate(zip("ab", forced, strict=True), 1)
+        ]
+        steps = [runner.submit(batch) for batch in (joining, None, None)]
+        return tokens_of(steps[-1].result())
+
+    assert three_steps(20, 20) == {"a": [20], "b": [20]}
+    with pytest.raises(RequestError, match="has in block 0"):
+        three_steps(20, 21)
+
+
+@pytest.mark.parametrize("model", ["bert", "t5"])
+def test_source_texts_share_a_block_only_if_they_are_equal_to_the_end(checkpoint, model):
+    runner = make_runner(checkpoint(model))
+    start = runner.model_info.decoder_start_token_id
+    first, second = ([*prompt_of(8), last, start or 0] for last in (20, 21))
+    with pytest.raises(RequestError, match="has in block 0"):
+        runner.execute_model([request("a", first, [0, 1]), request("b", second, [0, 2])])
+    equal = runner.execute_model([request("a", first, [0, 1]), request("b", first, [0, 2])])
+    assert equal.req_ids == ["a", "b"]
 
 
 def test_a_leaving_request_hands_its_blocks_on_in_the_same_batch(runner):
