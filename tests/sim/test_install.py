@@ -29,6 +29,14 @@ def test_the_card_loads_in_silence_and_is_not_passed_on_to_children():
     assert start(code, CUSTOM_DEVICE_ROOT="").communicate() == ("False\nnan sim_hpu:0 ''\n", "")
 
 
+def test_the_kernels_are_registered_though_their_modules_were_imported_before_paddle():
+    code = INSTALL + (
+        "import hpu_runner.ops.sim.fused.mlp, paddle; from hpu_runner.ops.sim.card import Card; "
+        "x = paddle.full([2], 1.0); x + x; print(dict(Card.in_use.fell_back))"
+    )
+    assert start(code).communicate() == ("{}\n", "")
+
+
 def test_processes_that_compile_at_once_leave_one_library(tmp_path):
     for process in [start(INSTALL, XDG_CACHE_HOME=tmp_path) for _ in range(2)]:
         assert process.communicate() == ("", "")

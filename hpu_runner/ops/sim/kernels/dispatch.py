@@ -97,7 +97,14 @@ def not_simulated(names: str, dtypes: Sequence[Dtype], inputs: int = 1) -> None:
 
 
 def register() -> None:
-    """Called while Paddle loads the plugin."""
+    """Called while Paddle loads the plugin.
+
+    So no kernel's module may import Paddle at its top: imported first, it would be half made here.
+    """
+    import paddle
+
+    # Paddle 3.3 renamed this kernel, and gave the old name to one with other arguments.
+    renamed = {"fused_rms_norm_quant": "rms_norm"} if paddle.__version__.startswith("3.2.") else {}
     loaded = plugin.load()
     Card()
     loaded.shared.on_kernel = plugin.OnKernel(_on_kernel)
@@ -110,8 +117,9 @@ def register() -> None:
         letters = "".join(_LETTERS[argument] for argument in entry.arguments)
         loaded.shared.arguments[slot] = (letters + "r" * entry.outputs).encode()
         inputs = [_INPUTS[argument] for argument in entry.arguments if argument in _INPUTS]
+        name = renamed.get(entry.name, entry.name)
         for dtype in entry.dtypes:
-            phi().register(entry.name, dtype, inputs, entry.outputs, address)
+            phi().register(name, dtype, inputs, entry.outputs, address)
 
 
 def _on_kernel(slot: int, address: int) -> None:

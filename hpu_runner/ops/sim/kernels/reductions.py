@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import (
@@ -125,8 +124,6 @@ _RMS_NORM = (
     *(Arg.DATA, Arg.OPTIONAL, Arg.OPTIONAL, Arg.DATA, Arg.OPTIONAL, Arg.FLOAT, Arg.INT),
     *(Arg.FLOAT, Arg.INT, Arg.FLOAT, Arg.FLOAT),
 )
-# Paddle 3.3 renamed the kernel, and gave the old name to one with other arguments.
-_RMS_NORM_NAME = "rms_norm" if paddle.__version__.startswith("3.2.") else "fused_rms_norm_quant"
 
 
 def _dry_rms_norm(x: Array, *arguments: Any) -> tuple[Array, Array | None, Array]:
@@ -134,7 +131,7 @@ def _dry_rms_norm(x: Array, *arguments: Any) -> tuple[Array, Array | None, Array
     return x, residual, hollow(x.shape[:first_axis], x.dtype)
 
 
-@kernel(_RMS_NORM_NAME, FLOATS, *_RMS_NORM, outputs=3, may_alias=True, dry=_dry_rms_norm)
+@kernel("fused_rms_norm_quant", FLOATS, *_RMS_NORM, outputs=3, may_alias=True, dry=_dry_rms_norm)
 def rms_norm(
     x: Array,
     ignored_bias: Array | None,
