@@ -10,8 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hpu_runner.forward_meta.meta import BlockView, Bools, ForwardMeta, Indices, Ints, Part
+from hpu_runner.forward_meta.meta import (
+    BlockView,
+    Bools,
+    ForwardMeta,
+    Indices,
+    Ints,
+    Part,
+    SharedTile,
+    Sharing,
+)
 from hpu_runner.forward_meta.shapes import StepShape, Tile, TileShape, Tiling
+from hpu_runner.forward_meta.shared_prefixes import find_shared
 
 _NONE: Ints = np.empty(0, np.int32)
 
@@ -116,7 +126,23 @@ def build_forward_meta(
         layout = _in_strips(decode, size, shape.decode_rows, shape.decode_blocks, last_strip)
         written = cache_slots[:, shape.prefill_tokens :] // size
         meta.decode = _part(tables, decode, starts, layout, written, shape.decode_rows)
+        if tiling and causal and groups == 1 and (shared := _shared(tables, decode, tiling)):
+            alone = np.ones(len(starts), np.bool_)
+            alone[np.concatenate([tile.rows for tile in shared])] = False
+            rest = decode.where(alone)
+            strip = last_strip(int(np.add.reduce(rest.block_counts(size))))
+            layout = _in_strips(rest, size, shape.decode_rows, strip, last_strip)
+            part = _part(tables, rest, starts[alone], layout, written, shape.decode_rows)
+            meta.decode.sharing = Sharing(shared, part)
     return meta
+
+
+def _shared(tables: Tables, rows: Rows, tiling: Tiling) -> list[SharedTile]:
+    if not tiling.shared:
+        nobody = _NONE.astype(np.intp)
+        return [SharedTile(nobody, _NONE, _NONE.reshape(0, strip)) for strip in tiling.idle_shared]
+    ends = rows.starts + rows.counts
+    return find_shared(tables.block_tables[0], rows.slots, ends, tiling.shared, tables.block_size)
 
 
 @cache

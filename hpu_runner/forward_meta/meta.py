@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,21 @@ class BlockView:
     first_columns: Ints | None = None
 
 
+class SharedTile(NamedTuple):
+    """Decode rows that attend over one list of their blocks, padded to a strip of W."""
+
+    rows: Indices  # [b] of the part
+    blocks: Ints  # [at most W] no two alike
+    opened: Ints  # [b, W] how many of each block's slots a row sees
+
+
+class Sharing(NamedTuple):
+    """Another way to read a decode part's blocks, for a back end that can: shared ones once."""
+
+    tiles: Sequence[SharedTile]
+    rest: Part  # the other rows, whose `token_starts` say which they are
+
+
 @dataclass(slots=True)
 class Part:
     """The prefill or the decode rows of a pass. b: real rows. All arrays are contiguous.
@@ -60,6 +75,7 @@ class Part:
     strip: int  # the longest in the block list
     num_tokens: int  # padding included; 0 if the part is absent
     total_batch: int  # rows, padding included (packed prefill rows are padded in tokens alone)
+    sharing: Sharing | None = None
 
 
 @dataclass(slots=True)

@@ -11,6 +11,8 @@ _SCORED_ROWS = 64
 # The most pairs of a query and a key that one launch scores. It bounds the workspace, and keeps
 # a mask far from the 2 ** 31 bytes at which a Gaudi's attention gives NaN.
 MOST_PAIRS = 1 << 25
+# Decode rows that read a shared prefix in one launch. So few are scored as fast as it is read.
+SHARED_QUERIES = 16
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ class Tile(NamedTuple):
 class Tiling(Protocol):
     """What the input builder asks of the buckets."""
 
+    @property
+    def shared(self) -> Sequence[int]:
+        """The strips in which decode rows may read a prefix that they share."""
+
+    @property
+    def idle_shared(self) -> Sequence[int]:
+        """Those of them that a step is to run with no rows, as in warmup."""
+
     def fit(self, need: StepShape) -> StepShape:
         """The bucket for `need`. A strip holds the whole list, or at least the longest request."""
 
@@ -102,6 +112,9 @@ class Buckets(Tiling, Protocol):
 
 class ExactSizes:
     """The buckets of a back end that compiles nothing: no padding, and nothing to warm up."""
+
+    shared: Sequence[int] = ()
+    idle_shared: Sequence[int] = ()
 
     def fit(self, need: StepShape) -> StepShape:
         return need

@@ -28,6 +28,14 @@ class ShapeGuard:
         """A guard that pads to `buckets`, and whose shapes count as seen here too."""
         return replace(self, buckets=buckets, warming_up=True)
 
+    @property
+    def shared(self) -> Sequence[int]:
+        return self.buckets.shared
+
+    @property
+    def idle_shared(self) -> Sequence[int]:
+        return self.buckets.idle_shared
+
     def fit(self, need: StepShape) -> StepShape:
         shape = self.buckets.fit(need)
         if self.compiles:

@@ -28,6 +28,7 @@ class Pinned(ExactSizes):
     shape: StepShape
     outputs: int
     tiles: Sequence[TileShape] = ()
+    idle_shared: Sequence[int] = ()
 
     def fit(self, need: StepShape) -> StepShape:
         return self.shape
@@ -77,6 +78,8 @@ class _Rehearsal:
             for shape in shapes
         ]
 
+        steps += self._sharing(shapes, min(outputs))
+
         smallest = [shape for shape in shapes if shape.prefill_tokens][-1]
         steps += [
             self._step(self._pinned(smallest, size), self._prefill(params, length))
@@ -104,6 +107,15 @@ class _Rehearsal:
         own = [t for t in fitting if self.buckets.fit(StepShape(t.tokens, 1))[0] == tokens]
         own.sort(key=lambda tile: tile.tokens * tile.strip, reverse=True)
         return Pinned(shape, outputs, [least, *(own or [least])])
+
+    def _sharing(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep | None]:
+        """Each number of decode rows runs a shared strip, and the first of them every one."""
+        strips = self.buckets.shared[::-1]
+        by_rows = {s.decode_rows: s for s in shapes if strips and not s.prefill_tokens}
+        return [
+            self._step(Pinned(shape, outputs, (), strips[-1:] if at else strips), self._decode())
+            for at, shape in enumerate(by_rows.values())
+        ]
 
     def _extras(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep]:
         """A block copy, then a step that is fed its token on the device."""

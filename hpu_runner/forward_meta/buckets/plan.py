@@ -10,17 +10,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.tiling import Sizes, Tiler
-from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits, StepShape, Tile, TileShape
+from hpu_runner.forward_meta.shapes import (
+    MOST_PAIRS,
+    SHARED_QUERIES,
+    Limits,
+    StepShape,
+    Tile,
+    TileShape,
+)
 
-# Version 2 adds `tiles`, and lets a prefill size have no strips. Any other plan is saved as 1.
+# Version 2 adds `tiles` and `shared`, and lets a prefill size have no strips.
+# Any other plan is saved as 1.
 FORMAT_VERSIONS = (1, 2)
 # A decode strip is gathered into the workspace whole, so it has a limit: this many positions,
 # or if that is more, this much context for every row.
 _DECODE_POSITIONS, _DECODE_CONTEXT = 1 << 19, 2048
+_SHARED_POSITIONS = 1 << 17
 
 
 def most_decode_rows(limits: Limits) -> int:
@@ -36,6 +45,11 @@ def widest_prefill_strip(limits: Limits, tokens: int) -> int:
 def widest_decode_strip(limits: Limits, rows: int) -> int:
     size = limits.block_size
     return _widest(limits, rows, max(_DECODE_POSITIONS // size, rows * -(-_DECODE_CONTEXT // size)))
+
+
+def widest_shared_strip(limits: Limits) -> int:
+    rows, most = min(SHARED_QUERIES, most_decode_rows(limits)), _SHARED_POSITIONS
+    return min(rows * limits.max_blocks_per_seq, max(most // limits.block_size, 1))
 
 
 def _widest(limits: Limits, rows: int, wanted: int) -> int:
@@ -54,6 +68,8 @@ class BucketPlan:
     outputs: Sizes
     # More tiles, for parts of any size: (segments, queries in each) -> strips.
     tiles: Mapping[tuple[int, int], Sizes] = field(default_factory=dict)
+    shared: Sizes = ()  # the strips for decode rows that share a prefix
+    idle_shared: ClassVar[Sizes] = ()
     # Warmup leaves out the buckets that only longer requests, or more prefill rows, can reach.
     warmup_model_len: int | None = None
     warmup_prefill_rows: int | None = None
@@ -77,6 +93,8 @@ class BucketPlan:
         for size, strips in self.decode.items():
             widest = widest_decode_strip(limits, size)
             _check_sizes(f"decoder {size}'s strips", strips, longest, widest)
+        if self.shared:
+            _check_sizes("shared", self.shared, 0, widest_shared_strip(limits))
         _check_sizes("mixed_rows", self.mixed_rows, rows, rows)
         _check_sizes("outputs", self.outputs, limits.max_output_rows, limits.max_output_rows)
         if not set(self.mixed_rows) <= set(self.decode):
@@ -201,6 +219,7 @@ class BucketPlan:
         lines += [
             "",
             f"decoder rows in a mixed step: {_spaced(self.mixed_rows)}",
+            f"strips for a shared prefix: {_spaced(self.shared) or '-'}",
             f"rows of logits: {_spaced(self.outputs)}",
         ]
         return "\n".join(lines)
@@ -213,7 +232,7 @@ class BucketPlan:
         longest = self.limits.max_blocks_per_seq
         as_first = all(max(strips, default=0) >= longest for strips in self.prefill.values())
         saved = {
-            "version": 1 if as_first and not self.tiles else 2,
+            "version": 1 if as_first and not (self.tiles or self.shared) else 2,
             "limits": dataclasses.asdict(self.limits),
             "encoder": {str(size): list(strips) for size, strips in self.prefill.items()},
             "decoder": {str(size): list(strips) for size, strips in self.decode.items()},
@@ -222,6 +241,8 @@ class BucketPlan:
         }
         if self.tiles:
             saved["tiles"] = {name: list(strips) for name, strips in self._named_tiles().items()}
+        if self.shared:
+            saved["shared"] = list(self.shared)
         return saved
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -242,6 +263,7 @@ class BucketPlan:
                 _ascending(saved.mixed_rows),
                 _ascending(saved.outputs),
                 {key: _ascending(strips) for key, strips in saved.tiles_by_shape().items()},
+                _ascending(saved.shared),
             )
         except ConfigError as error:
             raise ConfigError(f"bucket plan {path}: {error}") from None

@@ -22,6 +22,7 @@ class SavedPlan(Settings):
     mixed_rows: list[Int]
     outputs: list[Int]
     tiles: dict[str, list[Int]] = {}  # noqa: RUF012  (pydantic copies it)
+    shared: list[Int] = []  # noqa: RUF012
 
     def tiles_by_shape(self) -> dict[tuple[int, int], list[int]]:
         found = {}

@@ -11,9 +11,10 @@ from hpu_runner.forward_meta.buckets.plan import (
     most_decode_rows,
     widest_decode_strip,
     widest_prefill_strip,
+    widest_shared_strip,
 )
 from hpu_runner.forward_meta.buckets.tiling import Sizes
-from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits
+from hpu_runner.forward_meta.shapes import MOST_PAIRS, SHARED_QUERIES, Limits
 
 _LEAST_TOKENS = 32  # and prefill sizes are multiples of it, so that mixed steps share their sums
 _MOST_QUERIES = 1024  # a longer chunk is cut, which also leaves out much of its own future
@@ -21,10 +22,12 @@ _SHORT_TILES = (16, 24, 48, 80)  # for short rows on long contexts
 _SEGMENTS, _SEGMENT = (4, 8, 16), 128  # tiles for many rows of like lengths
 _LEAST_KEYS = 256  # prefill strips differ by this many positions or more
 _LONG_KEYS = 4096  # below this, padded keys cost little beside the rest of a layer
+_WIDE_KEYS = 16384  # above this, a shared strip is much of a decode step
 # Reading a layer's weights takes as long as decoding over this many positions, in a model 4,096
 # wide. So a decode step's time grows as this plus its positions, and strips are spaced by that.
 _WEIGHTS_AS_POSITIONS = 65536
-_FEWEST_ROWS, _FEWEST_OUTPUTS = 8, 4  # fewer take as long: reading the weights is all of it
+_FEWEST_ROWS = 8  # fewer take as long: reading the weights is all of it
+_FEWEST_SHARING = 4  # rows, for which reading a shared prefix once can pay
 _MOST_BUCKETS = 100_000
 _MOST_SHAPES = 1000  # of attention. With the other ops' they make about 2,000 recipes.
 
@@ -76,8 +79,9 @@ def plan_buckets(
         prefill,
         decode,
         mixed_rows=_up_to((_at_least(rows, size) for size in _quarters(rows[-1])), rows[-1]),
-        outputs=_up_to(_doublings(_FEWEST_OUTPUTS, limits.max_output_rows), limits.max_output_rows),
+        outputs=_up_to(_doublings(_FEWEST_ROWS, limits.max_output_rows), limits.max_output_rows),
         tiles=strips,
+        shared=_shared_strips(limits, per_doubling),
         warmup_model_len=_setting(environ, "HPU_WARMUP_MODEL_LEN"),
         warmup_prefill_rows=_setting(environ, "MAX_PREFILL_NUM"),
     )
@@ -125,6 +129,8 @@ def _prefill_strips(limits: Limits, key: tuple[int, int], top: int, per_doubling
     if queries in _SHORT_TILES:  # a short context does as well in a tile of the next size
         strips = strips[-1:]
     strips += [s for s in _ladder(step, top, min(per_doubling, 4)) if long // 2 < s <= long]
+    if 1 < segments < _SEGMENTS[-1]:  # rare, and a tile for each row costs little more
+        per_doubling = min(per_doubling, 2)
     strips += [strip for strip in _ladder(step, top, per_doubling) if strip > long]
     own = -(-queries // size)
     return _up_to([*(strip for strip in strips if strip >= own), *[own] * (segments > 1)], top)
@@ -135,6 +141,15 @@ def _decode_strips(limits: Limits, rows: int, top: int, per_doubling: int) -> Si
     while strips[-1] < top:
         strips.append(strips[-1] + max(int((base + strips[-1]) * (2 ** (1 / per_doubling) - 1)), 1))
     return _up_to((strip for strip in strips if strip > rows // 2), top)
+
+
+def _shared_strips(limits: Limits, per_doubling: int) -> Sizes:
+    """Those of the shortest prefill tile, whose recipes they share, and closer ones beyond."""
+    if limits.max_model_len <= _LONG_KEYS // 2 or most_decode_rows(limits) < _FEWEST_SHARING:
+        return ()
+    top, step = widest_shared_strip(limits), -(-_LEAST_KEYS // limits.block_size)
+    close = [s for s in _ladder(step, top, 2 * per_doubling) if s * limits.block_size > _WIDE_KEYS]
+    return _up_to([*_prefill_strips(limits, (1, SHARED_QUERIES), top, per_doubling), *close], top)
 
 
 def _row_sizes(limits: Limits, step: int | None) -> Sizes:

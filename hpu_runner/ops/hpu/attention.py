@@ -51,7 +51,7 @@ class FusedAttention:
         group = inputs.groups[self._group]
         for part in filter(None, (group.prefill, group.decode)):
             if part is group.decode and self._fused_decode:
-                wanted += [part.write_at, part.block_strips]
+                wanted += [part.write_at, part.block_strips, part.shared]
             else:
                 wanted += [part.write_index, self._attend.request(part, has_keys=True)]
         return wanted
@@ -77,8 +77,8 @@ class FusedAttention:
 
         return part.once((id(self._rotary), shape), gather)
 
-    def _write(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
-        """x [n, H] -> queries [n, Nq, D], and keys and values [2, 1, n, Nk, D], now cached."""
+    def _project(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
+        """x [n, H] -> queries [n, Nq, D], and keys and values [2, 1, n, Nk, D]."""
         qkv = self._qkv
         results: list[Tensor] = self._device.vendor.fused_qkv_rope_bf16(
             x, qkv.weight, qkv.bias, self._rotation(part, (2, 1, part.size, 1, self._head_dim)),
@@ -86,8 +86,13 @@ class FusedAttention:
             self._head_dim, self._heads, 1, TRANSPOSE, NEOX_STYLE, EPSILON,
         )  # fmt: skip
         queries, keys_values = results
-        self._cache.write(self._layer, part.write_index.tensor, keys_values)
         return queries.reshape(queries.shape[1:]), keys_values
+
+    def _write(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
+        """`_project`, and cache the keys and values."""
+        queries, keys_values = self._project(x, part)
+        self._cache.write(self._layer, part.write_index.tensor, keys_values)
+        return queries, keys_values
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
         qkv = self._qkv
@@ -111,4 +116,6 @@ class FusedAttention:
         assert result is not None
         if self._device.first_time(("sum of strips", part.size)):  # warmup never fills a second
             paddle.add(result, x)
+        if part.shared:
+            return self._attend.over_shared(self._project(x, part)[0], part, result)
         return result

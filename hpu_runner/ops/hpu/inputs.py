@@ -11,6 +11,7 @@ import numpy as np
 from hpu_runner.forward_meta.meta import ForwardMeta, Part
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Field, Packet
+from hpu_runner.ops.hpu.shared import SharedInputs
 from hpu_runner.ops.hpu.strips import BlockStrip, block_strips
 from hpu_runner.ops.hpu.tiles import Tiles
 
@@ -116,5 +117,13 @@ class PartInputs:
 
     @functools.cached_property
     def block_strips(self) -> list[BlockStrip]:
-        size = self._cache.block_size
-        return block_strips(self._part, self._view, self._packet, size, self._has_source)
+        """The rows of `shared` have no entries here."""
+        part, view, size = self._part, self._view, self._cache.block_size
+        if sharing := part.sharing:
+            part, view = sharing.rest, sharing.rest.blocks[0]
+        return block_strips(part, view, self._packet, size, self._has_source)
+
+    @functools.cached_property
+    def shared(self) -> list[SharedInputs]:
+        tiles = self._part.sharing.tiles if self._part.sharing else ()
+        return [SharedInputs(tile, self.size, self._packet, self._cache) for tile in tiles]

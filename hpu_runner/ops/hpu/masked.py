@@ -14,6 +14,7 @@ from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.inputs import PartInputs
 from hpu_runner.ops.hpu.layers import Linear
 from hpu_runner.ops.hpu.plain_attention import plain_attention, score_bias
+from hpu_runner.ops.hpu.shared import SharedInputs
 from hpu_runner.ops.hpu.tiles import TileInputs
 from hpu_runner.ops.specs import AttendSpec, Span
 
@@ -53,16 +54,25 @@ class MaskedAttention:
 
         def attend(tile: TileInputs) -> Tensor:
             bias = part.once((tile, self._span, self._bias_key), lambda: self._bias(tile))
-            return self._attend(queries, tile, bias)
+            return self._attend(queries[tile.tokens], tile, bias)
 
         def rehearse() -> None:
-            tiles.join(tiles.idle, lambda tile: self._attend(queries, tile, self._bias(tile)))
+            tiles.join(
+                tiles.idle, lambda tile: self._attend(queries[tile.tokens], tile, self._bias(tile))
+            )
 
         if tiles.idle:
             part.once(self._recipes, rehearse)
         if own is not None and self._is_causal(part):
             return self._sdpa(queries.reshape([1, *queries.shape]), own, None)
         return tiles.join(tiles.real, attend) if tiles.joined else attend(tiles.real[0])
+
+    def over_shared(self, queries: Tensor, part: PartInputs, result: Tensor) -> Tensor:
+        """`result` [n, H], with the rows that share a prefix filled in."""
+        for tile in part.shared:
+            mask = part.once(tile, tile.opening.bias)
+            result = tile.put(result, self._attend(tile.take(queries), tile, mask))
+        return result
 
     @property
     def _bias_key(self) -> object:
@@ -77,9 +87,9 @@ class MaskedAttention:
         mask = tile.opening(self._span).bias()
         return mask if self._fused else score_bias(self._device, mask, self._position_bias, tile)
 
-    def _attend(self, queries: Tensor, tile: TileInputs, bias: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, tile: TileInputs | SharedInputs, bias: Tensor) -> Tensor:
         segments, count, _ = tile.shape
-        queries = queries[tile.tokens].reshape([segments, count, *queries.shape[1:]])
+        queries = queries.reshape([segments, count, *queries.shape[1:]])
         keys_values = self._cache.read(self._layer, tile.read_index.tensor, segments)
         if not self._fused:
             heads = plain_attention(queries, keys_values, bias, self._scale)

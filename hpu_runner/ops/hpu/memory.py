@@ -12,6 +12,7 @@ from hpu_runner.forward_meta.buckets.plan import (
     most_decode_rows,
     widest_decode_strip,
     widest_prefill_strip,
+    widest_shared_strip,
 )
 from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits
 from hpu_runner.ops.specs import AttendSpec, Span
@@ -83,7 +84,7 @@ class StepMemory:
             biases = masked * 4 * (1 if spec.position_bias is None else spec.num_heads)
             held = 5 * tile_keys * per_key + biases + pairs * 3 * 4 * spec.num_heads
         else:
-            held = tile_keys * per_key
+            held = max(tile_keys, widest_shared_strip(limits) * limits.block_size) * per_key
             scores = pairs * 2 * spec.num_heads
             self.workspace = max(self.workspace, scores, decode_keys * per_key)
         self.attention = max(self.attention, held + masked * 3 * 2)

@@ -50,7 +50,7 @@ def block_strips(
     runs = np.empty((2, len(lengths)), np.int32)
     # Padding keeps its first slot open: a closed block gives NaN, which reaches every row.
     runs[0, ::2], runs[1, ::2] = part.num_tokens, 1
-    runs[0, 1::2], runs[1, 1::2] = np.arange(len(starts)), size
+    runs[0, 1::2], runs[1, 1::2] = part.token_starts, size
     groups, end = runs.repeat(lengths, axis=1)
     end[stops - 1] = part.context_lens % size + 1
 
