@@ -21,7 +21,7 @@ class Ceiling:
         self._weight_bytes = (self._body + self._head) * width // 8
         self._cached_bytes = layers * kv_heads * head_dim * 4  # a token
         self._attend_operations = layers * heads * head_dim * 4  # a query and a key
-        self.limits = _measure(threads, self._weight_bytes, avx2)
+        self.limits = measure_limits(threads, self._weight_bytes, avx2)
         self._float_peak = max(self.limits["fp32"], self.limits["bf16"])
         self._matmul_peak = self.limits["int8"] if width == 8 else self._float_peak
 
@@ -40,7 +40,7 @@ class Ceiling:
         return tokens / max(reading, multiplying + attending)
 
 
-def _measure(threads: int, size: int, avx2: bool) -> dict[str, float]:
+def measure_limits(threads: int, size: int, avx2: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "ceilings"), Path(__file__).with_suffix(".cc")
         target = "-march=haswell" if avx2 else "-march=native"
