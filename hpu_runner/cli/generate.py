@@ -16,8 +16,8 @@ import click
 from hpu_runner.cli.answers import Answer, AnswerWriter
 from hpu_runner.cli.jsonl import Line, read_jsonl
 from hpu_runner.cli.options import config_options, json_option, make_config, sampling_options
-from hpu_runner.cli.output import exit_if_failed
-from hpu_runner.cli.output_files import writing
+from hpu_runner.cli.output import exit_if_failed, write_json
+from hpu_runner.cli.output_files import STDOUT_NAMES, writing
 from hpu_runner.cli.progress import progress_bar
 from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
 from hpu_runner.cli.start import engine_for
@@ -61,7 +61,8 @@ def generate(
     if bool(prompts) == (file is not None):
         raise click.UsageError("give either --prompt or --input")
     config, flags = make_config(settings), SamplingParams(**sampling)
-    with engine_for("generate", config, stats) as engine, progress_bar(file, len(prompts)) as bar:
+    output = None if stats in STDOUT_NAMES else stats
+    with engine_for("generate", config, output) as engine, progress_bar(file, len(prompts)) as bar:
         writer = AnswerWriter(as_json=as_json, headings=len(prompts) != 1, on_end=bar.update)
         lines: Iterable[Line | None] = (
             [Line(None, index, {"prompt": text}) for index, text in enumerate(prompts)]
@@ -70,9 +71,11 @@ def generate(
         )
         with interrupt.held(), closing(writer):
             _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
-        if stats is not None:
-            with writing(stats):
-                stats.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
+        if output is not None:
+            with writing(output):
+                output.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
+        elif stats is not None:
+            write_json(engine.stats())
     exit_if_failed(writer.failed, writer.ended)
 
 

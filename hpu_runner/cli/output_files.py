@@ -16,11 +16,18 @@ import click
 from hpu_runner.cli.output import WriteError
 from hpu_runner.errors import ConfigError
 
+# Opened, these would reach standard error: see `reserve_stdout`.
+STDOUT_NAMES = (Path("/dev/stdout"), Path("/dev/fd/1"))
 
-def check_outputs(output: Path | None = None, also_read: Iterable[str | Path | None] = ()) -> None:
-    """Refuse an `output`, or a standard output, that is a file which the running command reads.
 
-    Those are the files among the command's other parameters, and `also_read`.
+def check_outputs(
+    output: Path | None = None,
+    also_read: Iterable[str | Path | None] = (),
+    logs: Iterable[Path] = (),
+) -> None:
+    """Refuse an `output`, a log or a standard output that is a file which the command reads.
+
+    Those are the files among the running command's other parameters, and `also_read`.
     """
     given = click.get_current_context().params.values()
     values = [item for value in given for item in (value if isinstance(value, tuple) else [value])]
@@ -29,11 +36,11 @@ def check_outputs(output: Path | None = None, also_read: Iterable[str | Path | N
     results = _identity(sys.stdout)
     if results in inputs:
         raise ConfigError("standard output goes to a file that this command reads")
-    if output and (written := _identity(output)):
-        if written in inputs:
-            raise ConfigError(f"{output} is an input of this command; write to another file")
-        if written == results:
-            raise ConfigError(f"{output} is where standard output goes; write to another file")
+    for written in (output, *logs):
+        if written and _identity(written) in inputs:
+            raise ConfigError(f"{written} is an input of this command; write to another file")
+    if output and results and _identity(output) == results:
+        raise ConfigError(f"{output} is where standard output goes; write to another file")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from hpu_runner.cli.output_files import check_outputs
 from hpu_runner.config import RunnerConfig
+from hpu_runner.profiling.files import records_path
+from hpu_runner.profiling.flags import Flags
 
 if TYPE_CHECKING:
     from hpu_runner.engine.engine import Engine
@@ -23,7 +26,12 @@ def engine_for(job: str, config: RunnerConfig, output: Path | None = None) -> It
 
     A model that cannot, and an `output` that will not do, are refused before weights are read.
     """
-    check_outputs(output, also_read=[config.bucket_plan, *_checkpoint_files(config.model)])
+    log = Flags.read(os.environ).log
+    check_outputs(
+        output,
+        also_read=[config.bucket_plan, *_checkpoint_files(config.model)],
+        logs=[log, records_path(log)] if log and log.name else [],
+    )
     if output is not None:
         output.touch()
     with ExitStack() as stack:
@@ -39,9 +47,9 @@ def engine_for(job: str, config: RunnerConfig, output: Path | None = None) -> It
 
 
 def _checkpoint_files(model: str) -> list[Path]:
-    """The files of a local model that it cannot do without."""
-    patterns = ("*config.json", "tokenizer.json", "*.safetensors*")
-    return [file for pattern in patterns for file in Path(model).glob(pattern)]
+    """The files that are read of a local model."""
+    patterns = "*config.json tokenizer.json *_tokens*.json modules.json *.jinja *.safetensors*"
+    return [file for pattern in patterns.split() for file in Path(model).glob(pattern)]
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import click
 
 from hpu_runner.cli.options import config_options, json_option
 from hpu_runner.cli.output import EXIT_FAILED, printable, write, write_json
+from hpu_runner.cli.output_files import check_outputs
 
 
 @click.command()
@@ -30,6 +31,7 @@ def verify(settings: dict[str, Any], save_figures: Path | None, as_json: bool) -
 
     if save_figures and not save_figures.parent.is_dir():
         raise click.UsageError(f"--save-figures: there is no folder {save_figures.parent}")
+    check_outputs(save_figures)
     report = run.verify(settings, save_figures)
     if as_json:
         write_json(report.to_json())

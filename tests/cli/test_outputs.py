@@ -19,12 +19,15 @@ def in_shell(arguments, redirection):
     return subprocess.run(f"{command} {redirection}", shell=True, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("victim", ["in.jsonl", "link", "config.yaml", "model/config.json"])
+@pytest.mark.parametrize(
+    "victim", ["in.jsonl", "link", "config.yaml", "model/config.json", "model/chat_template.jinja"]
+)
 def test_stats_never_overwrite_an_input(run, checkpoint, tmp_path, victim):
     shutil.copytree(checkpoint("llama"), tmp_path / "model")
     (tmp_path / "in.jsonl").write_text(REQUEST)
     (tmp_path / "link").hardlink_to(tmp_path / "in.jsonl")
     (tmp_path / "config.yaml").write_text("max_num_seqs: 2\n")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages }}")
     before = (tmp_path / victim).read_text()
     files = {"input": "in.jsonl", "config": "config.yaml", "model": "model", "stats": victim}
     done = run("generate", *(f"--{flag}={tmp_path / name}" for flag, name in files.items()))
@@ -33,10 +36,23 @@ def test_stats_never_overwrite_an_input(run, checkpoint, tmp_path, victim):
     assert (tmp_path / victim).read_text() == before
 
 
-def test_a_plan_never_overwrites_its_config(cli, tmp_path):
+def test_a_profile_is_never_appended_to_the_requests(run, tmp_path, monkeypatch):
+    (requests := tmp_path / "run.jsonl").write_text(REQUEST)
+    monkeypatch.setenv("HPU_PROFILE_LOG", str(tmp_path / "run"))
+    assert (run("generate", "--input", requests).exit_code, requests.read_text()) == (2, REQUEST)
+
+
+def test_stats_can_follow_the_answers(run):
+    answer, stats = run("generate", "--input=-", "--stats=/dev/stdout", stdin=REQUEST).rows
+    assert len(answer["token_ids"]) == stats["steps"] == 2
+
+
+@pytest.mark.parametrize("words", ["buckets --save", "verify --save-figures"])
+def test_what_is_saved_never_overwrites_the_config(cli, tmp_path, words):
     config = tmp_path / "config.yaml"
     config.write_text("max_model_len: 256\n")
-    done = cli("buckets", "--config", config, "--save", config)
+    done = cli(*words.split(), config, "--config", config)
+    assert "config.yaml is an input" in done.stderr
     assert (done.exit_code, config.read_text()) == (2, "max_model_len: 256\n")
 
 
