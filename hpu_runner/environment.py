@@ -60,6 +60,9 @@ class Number:
 BACKEND = Text("HPU_RUNNER_BACKEND")
 CPU_ISA = Text("HPU_RUNNER_CPU_ISA")
 
+# Warmup: docs/gaudi.md. Only "0" skips it.
+WARMUP = Text("HPU_WARMUP_BUCKET")
+
 # The simulated card: docs/simulator.md.
 SIM_FIGURES = Text("HPU_RUNNER_SIM_FIGURES")
 SIM_MEMORY_MB = Number("HPU_RUNNER_SIM_MEMORY_MB")

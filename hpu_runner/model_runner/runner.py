@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from hpu_runner import environment
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError, RunnerError
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
@@ -177,7 +178,7 @@ class ModelRunner:
         """Compile every bucket, unless HPU_WARMUP_BUCKET is 0."""
         if self.not_need_stop():
             raise RunnerError("warm up before any request joins")
-        if os.environ.get("HPU_WARMUP_BUCKET", "1").strip() != "0":
+        if (environment.WARMUP.read() or "").strip() != "0":
             warm_up(self._ready(), self.model_info, show_progress=self._ranks.world.rank == 0)
 
     # Serving.
