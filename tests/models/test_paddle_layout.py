@@ -1,12 +1,14 @@
 """ERNIE 4.5 in Paddle's layout gives what the same weights give in transformers."""
 
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from hpu_runner import ModelRunner
+from hpu_runner import ModelRunner, SamplingParams
+from hpu_runner.engine.chat_template import ChatTemplate
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError
 from hpu_runner.models.checkpoint import Checkpoint, read_config
@@ -106,6 +108,13 @@ def test_special_and_added_tokens_are_cut_out_first(ernie):
     assert tokens == [oracle["<|begin_of_sentence|>"], *oracle.encode(" the"), *added, 2]
     assert tokenizer.decode(tokens) == " the<think>"
     assert tokenizer.named_tokens["sep_token"] == "<|end_of_sentence|>"
+
+
+def test_a_chat_template_has_the_named_tokens(ernie):
+    write_sentencepiece(ernie)
+    with closing(ChatTemplate(ernie, Tokenizer.find(ernie), 1000)) as template:
+        text = template.render([{"role": "user", "content": "hi"}], SamplingParams())
+    assert text == "<|begin_of_sentence|>user: hi<|end_of_sentence|>"
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00003.safetensors"
 SENTENCE_CONFIG = "config_sentence_transformers.json"
+LONGROPE = {"type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 5}
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -58,6 +59,14 @@ def assert_refused(model, *words):
         ("llama3", {"head_dim": ...}, ["q_proj", "[32, 40]", "[40, 40]"]),
         ("llama-biased", {"mlp_bias": False}, ["no place for", "down_proj.bias"]),
         ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, ["linear_attention"]),
+        ("qwen3", {"layer_types": ["full_attention"]}, ["layer_types", "every one"]),
+        (
+            "llama",
+            {"model_type": "phi3", "architectures": ..., "partial_rotary_factor": 0.25},
+            ["3 values"],
+        ),
+        ("llama", {"rope_scaling": LONGROPE}, ["long_factor", "6 numbers"]),
+        ("ernie4_5", {"remove_tail_layer": True}, ["remove_tail_layer"]),
         ("qwen3_moe", {"num_experts_per_tok": 9}, ["9 experts", "there are 8"]),
         ("qwen3_moe", {"hidden_act": "gelu"}, ["hidden_act"]),
         ("qwen3_moe", {"decoder_sparse_step": 2}, ["lacks the tensor model.layers.0.mlp.gate_"]),
