@@ -1,8 +1,9 @@
-"""`hpu-runner profile`: read what profiling recorded. Nothing here needs Paddle or a model."""
+"""`hpu-runner profile`: read what profiling recorded. Only `plan` needs Paddle."""
 
 from __future__ import annotations
 
 import sys
+import textwrap
 from pathlib import Path
 
 import click
@@ -98,44 +99,47 @@ def compare(a: Path, b: Path, threshold: int, as_json: bool) -> None:
 @click.option("--save", type=_OUTPUT, help="Write the plan to this file, for --bucket-plan.")
 @json_option
 def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json: bool) -> None:
-    """Fit the buckets to recorded traffic.
+    """Fit the buckets to recorded traffic, if that saves time.
 
-    The plan still covers every step that the recorded run's limits allow.
+    A plan is fitted to the earlier requests, and its time on the later ones is calculated. Unless
+    it wins there, the default plan is given. Either covers all that the recorded limits allow.
     """
-    from hpu_runner.cli.profile_plan import Traffic
-    from hpu_runner.forward_meta.buckets.fitting import fit_to_traffic
-    from hpu_runner.forward_meta.buckets.planner import plan_buckets
+    from hpu_runner.cli.profile_plan import offer_plan
     from hpu_runner.profiling.reports.read import read_steps
     from hpu_runner.profiling.reports.summary import VERSION
     from hpu_runner.profiling.reports.tables import padding_table
 
     steps = read_steps(logs)
     _mention_skipped(steps.skipped_lines)
-    traffic = Traffic.of(steps)
-    default = plan_buckets(traffic.limits, {})
-    default_size = len(default.warmup_shapes())
-    fitted = fit_to_traffic(
-        traffic.limits, traffic.needs, default_size if budget is None else budget
-    )
     if save:
         _refuse_overwrite(save, [*logs, *steps.files])
+    offer = offer_plan(steps, budget)
+    if save:
         with writing(save):
-            fitted.save(save)
-    padding = {
-        "recorded": traffic.recorded_padding,
-        "default": traffic.replay(default),
-        "fitted": traffic.replay(fitted),
-    }
+            offer.plan.save(save)
     if as_json:
-        buckets = {"default": default_size, "fitted": len(fitted.warmup_shapes())}
-        figures = {"version": VERSION, "steps": len(steps), "buckets": buckets, "padding": padding}
-        write_json(figures | {"plan": fitted.to_json()})
+        plans = {"default": offer.default, "fitted": offer.plan}
+        write_json(
+            {
+                "version": VERSION,
+                "steps": len(steps),
+                "is_fitted": offer.is_fitted,
+                "verdict": offer.verdict,
+                "calculated": offer.calculated,
+                "buckets": {name: len(each.warmup_shapes()) for name, each in plans.items()},
+                "padding": offer.padding,
+                "plan": offer.plan.to_json(),
+            }
+        )
         return
-    then = f"Run with --bucket-plan {save}" if save else "--save FILE writes it, for --bucket-plan"
-    write(
-        f"{fitted}\n\nA replay of {len(steps):,} steps (the default plan has {default_size} "
-        f"buckets):\n\n{padding_table(padding)}\n\n{printable(then)}\n"
-    )
+    parts = [textwrap.fill(offer.verdict, 100, break_long_words=False, break_on_hyphens=False)]
+    if offer.plan is not offer.default:
+        parts += [str(offer.plan), str(padding_table(offer.padding))]
+        then = f"Run with --bucket-plan {save}"
+        parts.append(then if save else "--save FILE writes it, for --bucket-plan")
+    elif save:
+        parts.append(f"{save} holds the default plan, which needs no --bucket-plan.")
+    write(printable("\n\n".join(parts)) + "\n")
 
 
 def _mention_skipped(lines: int) -> None:

@@ -96,13 +96,14 @@ class Estimate:
         limits, started = limits_of(self.config), self.started
         rows = [
             ("Limits", ", ".join(f"{key} {getattr(limits, key):,}" for key in _SETTINGS[:3])),
-            ("Weights", f"{self.weights_gib:,.1f} GiB of each card's {self.card_gib:,.1f}"),
+            ("Weights", f"{_number(self.weights_gib)} GiB of each card's {self.card_gib:.1f}"),
         ]
         if started:
             blocks = f"{_count(started.num_blocks, 'block')} of {limits.block_size} tokens"
             users = _count(self._full_length(started.num_blocks), "request")
+            size = _number(started.cache_gib)
             rows += [
-                ("KV cache", f"{started.cache_gib:,.1f} GiB: {blocks}, for {users} at full length"),
+                ("KV cache", f"{size} GiB: {blocks}, for {users} at full length"),
                 ("Warmup", f"{started.buckets:,} buckets, {started.recipes:,} recipes"),
             ]
         return [f"{name:10}{text}" for name, text in rows]

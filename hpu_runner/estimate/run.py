@@ -44,6 +44,7 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         card_gib=dry_backend(sizing.backend_options(config, 0)).card.memory_total / _GIB,
         cards=_room_by_cards(config, checkpoint, room),
     )
+    config = config.replace(model=checkpoint.folder)  # the hub is asked once
     if problem := _lack_of_room(result, room(config)):
         found = _remedies(config, checkpoint.info, workload, room)
         return replace(result, problem=problem, remedies=found)

@@ -28,9 +28,10 @@ def test_a_pause_too_short_to_feel_is_no_finding():
     assert finding.startswith("Nothing stands out")
 
 
-def test_padding_and_the_bucket_that_would_save_most():
+def test_padding_and_when_a_plan_is_advised():
     prompts = [353] * 9 + [500, 250]
-    records = [record((n, 32, 0, 0), (512 if n > 256 else 256, 32, 0, 0)) for n in prompts]
+    one = {"output_rows": [1, 4], "running": 1}
+    records = [record((n, 32, 0, 0), (512 if n > 256 else 256, 32, 0, 0), **one) for n in prompts]
     report = report_of(records)
     assert report["padding"]["buckets"][0] == {
         "encoder_tokens": 512,
@@ -39,11 +40,9 @@ def test_padding_and_the_bucket_that_would_save_most():
         "tokens": 5120,
         "padding_tokens": 9 * 159 + 12,
     }
-    # 1,449 of 5,376 tokens; then 153 of 4,080
-    [short], [long] = report["findings"], report_of(records * 1000)["findings"]
-    assert long.startswith(
-        "27% of prefill tokens are padding: add a bucket at 368, which leaves 4%."
-    )
+    # 1,449 of 5,376 tokens
+    [short], [long] = report["findings"], report_of(records * 20)["findings"]
+    assert long.startswith("27% of prefill tokens are padding. Padding need not cost time")
     assert short.startswith("27% of prefill tokens are padding. This run is too short")
     assert "profile plan" in long and "profile plan" not in short
 

@@ -6,12 +6,15 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
 from hpu_runner import Engine, SamplingParams, profiling
+from hpu_runner.cli import profile_plan
 from hpu_runner.ops.contract import BackendOptions, OpMaker
 from hpu_runner.ops.registry import create_backend
 from hpu_runner.ops.timed import time_ops
+from hpu_runner.profiling.reports.holdout import Holdout
 from hpu_runner.profiling.trace import for_perfetto
 from hpu_runner.verify.bench import limits_for
 from tests.support.driving import finish, make_runner, prompt_of, request
@@ -58,8 +61,13 @@ def test_one_needless_sync_is_named(runner, cli, monkeypatch, sync):
     assert json.loads(cli("compare", "a", "c", "--json").stdout)["regressions"] == [STAGES[2]]
 
 
-def test_a_fitted_plan_loads_and_pads_as_its_replay_said(runner, cli):
+def test_a_fitted_plan_loads_and_pads_as_its_replay_said(runner, cli, monkeypatch):
     said = serve(runner({"HPU_PROFILE_LOG": "a"}, **SIM), length=35)
+    # One request could neither fit a plan nor judge it, and padding costs a tiny model no time.
+    every_step = np.arange(6)
+    monkeypatch.setattr(profile_plan, "hold_out", lambda *_: Holdout(every_step, every_step, 100))
+    times = {"default": [2] * 3, "thinned": [2] * 3, "fitted": [1] * 3}
+    monkeypatch.setattr(profile_plan, "_calculate", lambda *_: {"model": "m", "steps_s": times})
     result = json.loads(cli("plan", "a", "--budget", 8, "--save", "plan.json", "--json").stdout)
     assert result["buckets"]["fitted"] <= 8
     assert result["padding"]["recorded"] == result["padding"]["default"]
@@ -68,13 +76,13 @@ def test_a_fitted_plan_loads_and_pads_as_its_replay_said(runner, cli):
     fitted = runner({"HPU_PROFILE_LOG": "b"}, **SIM, bucket_plan="plan.json", strict_shapes=True)
     assert serve(fitted, length=35) == said
     report = profiling.report("b")
-    assert report["padding"]["encoder_tokens"] == {"real": 35, "padded": 35, "share": 0}
+    assert report["padding"]["encoder_tokens"] == {"real": 35, "padded": 48, "share": 0.270833}
     assert result["padding"]["fitted"].items() <= report["padding"].items()
     assert report["warmup"]["steps"] > 0 == report["new_shapes"]["count"]
     assert report["device"]["host_syncs"] == {"PostProcessing": 6}
     assert "B's buckets are better for this traffic" in cli("compare", "a", "b").stdout
     assert json.loads(cli("compare", "b", "a", "--json").stdout)["regressions"] == ["padding"]
-    assert "prefill tokens        45.3%    45.3%    0.0%" in cli("plan", "a").stdout
+    assert "prefill tokens        45.3%    45.3%   27.1%" in cli("plan", "a").stdout
 
 
 def engine_report(checkpoint, monkeypatch, batches, params, **settings):
@@ -116,9 +124,11 @@ def test_what_no_plan_can_be_made_from(cli):
     Path("text").write_text("Sampler execution time(ms): 0.1, BT=132\n")
     write_records(Path("two"), [record(), record(limits=LIMITS | {"block_size": 32})])
     write_records(Path("good"), [record()])
+    write_records(Path("large"), [record((513, 33, 0, 0))])
     for words, message in [
         (["text"], "only padded sizes"),
         (["two"], "block_size 16 and 32"),
+        (["large"], "larger than these limits"),
         (["good", "--budget", 1], "at least 3 buckets"),
         (["good", "--save", "good"], "is part of the profile"),
     ]:

@@ -5,66 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Final
 
-import numpy as np
-
 from hpu_runner.profiling import facts
 from hpu_runner.profiling.reports.findings.finding import NOTABLE, Finding, counted
-from hpu_runner.profiling.reports.steps import IDLE, Array, Steps
+from hpu_runner.profiling.reports.holdout import LEAST_REQUESTS, hold_out
+from hpu_runner.profiling.reports.steps import IDLE, Steps
 from hpu_runner.profiling.reports.summary import Data, ratio
-
-_TOKEN_GRAIN: Final = 16  # suggested token buckets are multiples of this
-# Buckets that are fitted to fewer steps fit those steps alone, and pad the next ones more.
-_STEPS_TO_FIT: Final = 10_000
 
 
 def _padding(steps: Steps, report: Data) -> Iterator[Finding]:
     """One finding for all four sizes, since they have one remedy."""
     if not (details := steps.details):
         return
-    all_tokens, can_fit = int(details.padded[:, [0, 2]].sum()), len(steps) >= _STEPS_TO_FIT
-    found = []
-    for axis, name, noun, grain in (
-        (0, "encoder_tokens", "prefill tokens", _TOKEN_GRAIN),
-        (2, "decoder_rows", "decode rows", 1),
-    ):
+    all_tokens, found = int(details.padded[:, [0, 2]].sum()), []
+    for name, noun in (("encoder_tokens", "prefill tokens"), ("decoder_rows", "decode rows")):
         totals = report["padding"][name]
-        if totals["share"] < NOTABLE:
-            continue
-        wasted = totals["padded"] - totals["real"]
-        text = f"{totals['share']:.0%} of {noun} are padding"
-        size, saved = _best_new_bucket(details.real[:, axis], details.padded[:, axis], grain)
-        if saved and can_fit:
-            left = ratio(wasted - saved, totals["padded"] - saved)
-            text += f": add a bucket at {size}, which leaves {left:.0%}"
-        found.append(Finding(ratio(wasted, all_tokens), f"{text}."))
+        if totals["share"] >= NOTABLE:
+            weight = ratio(totals["padded"] - totals["real"], all_tokens)
+            found.append(Finding(weight, f"{totals['share']:.0%} of {noun} are padding."))
     for name, part in (("encoder_blocks", "prefill"), ("decoder_blocks", "decode")):
         if (share := report["padding"][name]["share"]) >= 3 * NOTABLE:
             text = f"{share:.0%} of the KV blocks that {part} attention reads are padding."
             found.append(Finding(share / 10, text))
     if found:
         advice = (
-            "`hpu-runner profile plan` fits the buckets to this traffic. Judge its plan on other "
-            "traffic, with `hpu-runner profile compare`."
-            if can_fit
-            else f"This run is too short to choose other buckets by: that takes "
-            f"{_STEPS_TO_FIT:,} steps of real traffic."
+            "Padding need not cost time: `hpu-runner profile plan` calculates whether buckets "
+            "fitted to this traffic would be faster, and offers them only then."
+            if hold_out(steps, details).is_enough
+            else f"This run is too short to choose other buckets by: that takes {LEAST_REQUESTS} "
+            f"requests to fit them to, and {LEAST_REQUESTS} later ones to judge them on."
         )
         found.sort(reverse=True)
         yield Finding(found[0].weight, " ".join([*(each.text for each in found), advice]))
-
-
-def _best_new_bucket(real: Array, padded: Array, grain: int) -> tuple[int, int]:
-    """The one more size that saves the most padding, and how much."""
-    fits = -(-real // grain) * grain
-    helped = (real > 0) & (fits < padded)
-    if not helped.any():
-        return 0, 0
-    sizes, ids = np.unique(fits[helped], return_inverse=True)
-    now, saved = padded[helped], np.zeros(len(sizes), np.int64)
-    for bucket in np.unique(now):
-        fitting = np.bincount(ids[now == bucket], minlength=len(sizes)).cumsum()
-        saved += fitting * np.maximum(int(bucket) - sizes, 0)
-    return int(sizes[saved.argmax()]), int(saved.max())
 
 
 def _missed_shapes(steps: Steps, report: Data) -> Iterator[Finding]:
