@@ -37,8 +37,8 @@ class Started:
 class Estimate:
     """Whether a model fits, and then its speed. If not, the problem and its remedies."""
 
+    model: str  # as the user named it
     config: RunnerConfig
-    architecture: str
     workload: Workload
     figures: Figures
     weights_gib: float  # on each rank
@@ -56,7 +56,7 @@ class Estimate:
         times |= {each.name: getattr(self.speed, each.name, None) for each in fields(Speed)}
         counts = ("buckets", "recipes", "requests_at_once")
         return {
-            "model": self.config.model,
+            "model": self.model,
             "fits": self.problem is None,
             "problem": self.problem,
             "remedies": self.remedies,
@@ -85,8 +85,8 @@ class Estimate:
         config = self.config
         cards = _count(config.tensor_parallel_size * config.data_parallel_size, "Gaudi 2 card")
         if self.problem is None:
-            return [f"{config.model} fits on {cards}."]
-        lines = [f"{config.model} does not fit on {cards}: {self.problem}."]
+            return [f"{self.model} fits on {cards}."]
+        lines = [f"{self.model} does not fit on {cards}: {self.problem}."]
         if not self.remedies:
             return [*lines, f"No setting makes it fit on a machine's {CARDS_IN_A_MACHINE} cards."]
         first, *others = map(_as_flags, self.remedies)

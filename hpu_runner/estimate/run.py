@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.errors import ConfigError
+from hpu_runner.errors import ConfigError, DeviceError
 from hpu_runner.estimate.report import Estimate, Started
 from hpu_runner.estimate.serving import requests_at_once, serve
 from hpu_runner.estimate.workload import Workload, config_for, make_workload, tokens_needed
@@ -31,41 +31,44 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         raise ConfigError(f"estimate is for a Gaudi; `hpu-runner bench` measures {config.backend}")
     checkpoint = ConfigOnlyCheckpoint.open(config.model)
     workload = make_workload(config, checkpoint.info, **sizes)
-    config = config_for(workload, config.replace(backend="sim", device_id=0), checkpoint.info)
+    model, config = config.model, config.replace(backend="sim", device_id=0)
+    config = config_for(workload, config, checkpoint.info)
+    config = config.replace(model=checkpoint.folder)  # so that the hub is asked only once
     check_options(sizing.backend_options(config, 0))
     weights = checkpoint.weight_count(remedies.first_rank(config))
     room = functools.cache(remedies.room_on_card(checkpoint, dry_backend))
     result = Estimate(
+        model=model,
         config=config,
-        architecture=checkpoint.info.architecture,
         workload=workload,
         figures=figures,
         weights_gib=count_bytes(weights, config.dtype) / _GIB,
         card_gib=dry_backend(sizing.backend_options(config, 0)).card.memory_total / _GIB,
         cards=_room_by_cards(config, checkpoint, room),
     )
-    config = config.replace(model=checkpoint.folder)  # the hub is asked once
     if problem := _lack_of_room(result, room(config)):
         found = _remedies(config, checkpoint.info, workload, room)
         return replace(result, problem=problem, remedies=found)
 
     try:
-        runner = dry_runner(config, figures)
+        with closing(dry_runner(config, figures)) as runner:
+            return replace(
+                result, started=_started(runner, workload), speed=serve(runner, workload)
+            )
     except sizing.NoRoomError:  # a `num_blocks` that is given may take more than the cache's share
         problem = f"there is no room for {config.num_blocks:,} KV blocks"
         fewer: list[Remedy] = [{"num_blocks": room(config)}, {"num_blocks": None}]
         return replace(result, problem=problem, remedies=fewer)
-    with closing(runner):
-        result = replace(result, started=_started(runner, workload))
-        if not (problem := _failed_launches(runner)):
-            speed = serve(runner, workload)
-            if not (problem := _failed_launches(runner)):
-                return replace(result, speed=speed)
+    except DeviceError as error:
+        problem = str(error).partition(": ")[0]  # what follows is advice that was not tried
+    remedies.empty_card()
 
     def room_after_warmup(other: RunnerConfig) -> int:
         if blocks := room(other):
-            with closing(dry_runner(other.replace(num_blocks=None), figures)) as runner:
-                return 0 if _failed_launches(runner) else blocks
+            with suppress(DeviceError):
+                dry_runner(other.replace(num_blocks=None), figures).close()
+                return blocks
+            remedies.empty_card()
         return 0
 
     found = _remedies(config, checkpoint.info, workload, functools.cache(room_after_warmup))
@@ -96,15 +99,6 @@ def _lack_of_room(result: Estimate, room: int) -> str | None:
         return "the weights and a step of these limits leave no room for a KV cache"
     if needed > (blocks := config.num_blocks or room):
         return f"one request needs {needed:,} KV blocks, and the cache has {blocks:,}"
-    return None
-
-
-def _failed_launches(runner: DryRunner) -> str | None:
-    runner.card.counters()
-    if ops := ", ".join(runner.card.skipped):
-        return f"the card has no workspace left for {ops}, and would skip it"
-    if ops := ", ".join(runner.card.gave_nan):
-        return f"{ops} would get a mask so large that it gives NaN"
     return None
 
 

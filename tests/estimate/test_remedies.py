@@ -75,6 +75,18 @@ def test_a_request_larger_than_the_cache(estimate, llama):
     assert estimate(model, **settings | remedy)["fits"]
 
 
+def test_a_warmup_that_finds_no_workspace(estimate, llama, tmp_path):
+    (figures := tmp_path / "figures.json").write_text(
+        '{"version": 1, "figures": {"score_bytes": 5e5}}'
+    )
+    model, settings = llama(num_hidden_layers=2), LIMITS | {"figures": figures, "new_tokens": 1}
+    result = estimate(model, **settings)
+    assert not result["fits"] and "workspace" in result["problem"]
+    assert result["remedies"]
+    for remedy in result["remedies"]:
+        assert estimate(model, **settings | remedy)["fits"]
+
+
 def test_nothing_is_offered_when_nothing_works(estimate, llama):
     model = llama(**WIDE, num_hidden_layers=60)
     result = estimate(model)

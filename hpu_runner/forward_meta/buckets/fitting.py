@@ -105,7 +105,8 @@ def _choices(usual: Sizes, values: Numbers, grain: int) -> list[Sizes]:
     # added[i, j]: the padded total of the values above size i, up to size j.
     added = (served - served[:, None]) * sizes
     added[np.tril_indices(len(sizes))] = np.inf
-    totals, paths, choices = served * sizes, [(size,) for size in sizes.tolist()], []
+    paths: list[Sizes] = [(size,) for size in sizes.tolist()]
+    totals, choices = served * sizes, []
     for _ in sizes:
         choices.append(paths[-1])
         options = totals[:, None] + added
