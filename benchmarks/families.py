@@ -86,7 +86,7 @@ def load(folder, threads):
 @click.command(help=__doc__)
 @click.option("--family", multiple=True, type=click.Choice(FAMILIES), default=list(FAMILIES))
 @click.option("--rounds", default=9, show_default=True)
-@click.option("--cpu-time", is_flag=True, help="One thread by its own clock, for a busy machine.")
+@click.option("--cpu-time", is_flag=True, help="For a busy machine; only the ratios then hold.")
 def main(family, rounds, cpu_time):
     runners, floors, sizes, limits = {}, {}, {}, None
     for name in dict.fromkeys(("llama", *family)):

@@ -104,20 +104,26 @@ def snapshot(home, name):
     return home / "hub" / f"models--tiny--{name}" / "snapshots" / COMMIT
 
 
-def test_only_what_is_needed_is_fetched_and_only_once(hub, open_each, dead_port, tmp_path):
+def test_only_what_is_needed_is_fetched_and_only_once(
+    checkpoint, hub, open_each, dead_port, tmp_path
+):
     hub.models["tiny/llama3"]["chat_template.jinja"] = b"{{ messages }}"
     hub.models["tiny/bert"]["config_sentence_transformers.json"] = b"{}"
+    ernie = files_in(checkpoint("ernie4_5"))
+    ernie["tokenizer.model"] = ernie.pop("tokenizer.json")  # fetched only in its place
+    hub.models["tiny/ernie"] = ernie
     needed = {name: dict(files) for name, files in hub.models.items()}
     for files in hub.models.values():
         files |= dict.fromkeys(["pytorch_model.bin", "onnx/model.onnx", "modeling.py"], b"-")
-    architectures = ["LlamaForCausalLM", "LlamaForCausalLM", "BertModel"]
+    hub.models["tiny/llama3"]["tokenizer.model"] = b"-"
+    architectures = ["LlamaForCausalLM", "LlamaForCausalLM", "BertModel", "Ernie4_5ForCausalLM"]
 
     assert open_each(hub.server_port, *hub.models) == architectures
     for name, files in needed.items():
         assert files_in(snapshot(tmp_path, name.removeprefix("tiny/"))) == files
 
     hub.requests.clear()
-    assert open_each(hub.server_port, "tiny/llama3", "tiny/bert") == architectures[1:]
+    assert open_each(hub.server_port, "tiny/llama3", "tiny/bert") == architectures[1:3]
     assert hub.requests == []
     assert open_each(dead_port, *hub.models) == architectures
 
