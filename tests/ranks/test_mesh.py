@@ -1,5 +1,6 @@
 """The rendezvous and the collectives, with a thread for each rank."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import ConfigError, DeviceError
+from hpu_runner.engine.ranks.channels import channel_to_leader
 from hpu_runner.ops import distributed
 from hpu_runner.ops.groups import Ranks, free_port
 from hpu_runner.ops.host_tensor import host_tensor
@@ -89,6 +91,17 @@ def test_a_rank_of_another_world_is_refused():
             Rendezvous(address).meet(0, 2)
         with pytest.raises(DeviceError, match="rank 0 has ended"):
             visitor.result()
+
+
+def test_a_rank_takes_no_calls_from_another_users_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a socket's path has to be short
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    world = MagicMock(rank=1, broadcast=lambda _: "1 ranks")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("ranks")
+        listener.listen()
+        with pytest.raises(DeviceError, match="another user's"):
+            channel_to_leader(world)
 
 
 def test_the_cards_of_a_group_agree_on_a_store_and_a_new_number(monkeypatch):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import socket
+import struct
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -61,11 +63,22 @@ def channel_to_leader(world: Group) -> Channel:
     pid, _, path = world.broadcast("").partition(" ")
     try:
         connection = Client(path, "AF_UNIX")
+        _require_own_user(connection)
         connection.send((world.rank, os.getpid()))
     except OSError as error:
         raise DeviceError(f"rank {world.rank} cannot reach rank 0: {error}") from None
     world.wait_for_all()
     return Channel(connection, world.rank, 0, int(pid))
+
+
+def _require_own_user(connection: Connection) -> None:
+    """The path came from a peer that nothing vouches for, and unpickling can run code."""
+    credentials = struct.Struct("iII")  # process, user and group
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    if credentials.unpack(peer)[1] != os.geteuid():
+        connection.close()
+        raise PermissionError("its socket is another user's")
 
 
 def _leave_to_parent() -> None:
