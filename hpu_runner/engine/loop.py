@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hpu_runner.engine.ranks.solo import Solo
     from hpu_runner.model_runner.pending import PendingStep
 
-J = TypeVar("J", bound=Task)
+T = TypeVar("T", bound=Task)
 
 _IDLE_SECONDS = 0.001
 
@@ -47,8 +47,8 @@ class StepLoop:
         self._closed = False
 
     def run(
-        self, tasks: Iterable[J | RequestError | None]
-    ) -> Generator[tuple[int, J | RequestError], None, None]:
+        self, tasks: Iterable[T | RequestError | None]
+    ) -> Generator[tuple[int, T | RequestError], None, None]:
         """Yields (index, task) when a task ends or has tokens to stream, and refusals as they are.
 
         `tasks` is read only as far as the next step could use. None means that none is ready yet.
@@ -83,7 +83,7 @@ class StepLoop:
                 while call.news:
                     ready, _ = call.news.popitem()
                     index = call.indices[ready] if ready.runs else call.indices.pop(ready)
-                    yield index, cast(J, ready)
+                    yield index, cast(T, ready)
         finally:
             self._abandoned += call.indices
             if os.getpid() == pid:  # a forked child that exits should run no step

@@ -33,17 +33,23 @@ class Delta:
 
 @dataclass(frozen=True)
 class Embedding:
+    """One text's vector."""
+
     embedding: list[float] | None
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class Score:
+    """How well one text answers a query."""
+
     score: float | None  # the raw logit, unless `generation_config` is auto
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class Perplexity:
+    """How well the model predicts a text. Lower is better."""
+
     perplexity: float
     tokens: int  # those scored: all but the first

@@ -55,6 +55,8 @@ class TokenLogprobs:
 
 @dataclass
 class ModelRunnerOutput:
+    """What one step gave each request."""
+
     req_ids: list[str]  # the requests that ran, in the order of `num_scheduled_tokens`
     sampled_token_ids: list[list[int]]  # one token each, or none while the prompt is not through
     # Requests that ended in this step. The runner has dropped them.

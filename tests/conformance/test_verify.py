@@ -197,8 +197,8 @@ def padding_into_block_0(upload, step):
 def test_a_small_fault_shows_even_at_the_tolerance_of_bfloat16(name, method, fault):
     def create(options):
         backend = ReferenceBackend(options)
-        sound = getattr(backend, method)
-        setattr(backend, method, lambda *arguments: fault(sound, *arguments))
+        right = getattr(backend, method)
+        setattr(backend, method, lambda *arguments: fault(right, *arguments))
         return backend
 
     check = check_op(BY_NAME[name], create, BackendOptions(limits_for(16), "bfloat16"))

@@ -1,4 +1,4 @@
-"""A request's tokens and log-probabilities do not depend on its company, to the bit."""
+"""A request's tokens and log-probabilities do not depend on its batch, to the bit."""
 
 import random
 

@@ -27,7 +27,7 @@ TEXTS = ["a", "The cat sat on the mat.", "Gaudi", "x" * 30, "Padding changes no 
     "name",
     ["llama", "llama3", "llama-biased", "qwen2", "qwen3", "ernie4_5", "gpt2", "gpt2-untied"],
 )
-def test_decodes(checkpoint, name):
+def test_decoders(checkpoint, name):
     engine = card_engine(checkpoint(name), max_num_seqs=4)
     results = engine.generate(PROMPTS, GREEDY)
     assert_greedy_as_reference(reference_engine(checkpoint(name)), PROMPTS, results)
@@ -50,7 +50,7 @@ def test_experts(checkpoint, name):
 
 
 @pytest.mark.parametrize(("name", "narrow_strips"), [("t5", False), ("t5-gated", True)])
-def test_prefill_decodes(checkpoint, tmp_path, name, narrow_strips):
+def test_encoder_decoders(checkpoint, tmp_path, name, narrow_strips):
     limits = {"max_model_len": 64, "max_num_seqs": 3, "max_num_batched_tokens": 56}
     path = tmp_path / "plan.json" if narrow_strips else None
     if path:  # so that the rows of one step are spread over several
