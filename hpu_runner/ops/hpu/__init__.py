@@ -42,7 +42,11 @@ def create(options: BackendOptions) -> Backend:
         )
     cards = paddle.base.core.get_custom_device_count(_DEVICE_TYPE)
     if options.device_id >= cards:
-        raise ConfigError(f"card {options.device_id} is needed, but this machine has {cards}")
+        # The plugin takes a module id, but Paddle refuses any id beyond its count of cards.
+        raise ConfigError(
+            f"card {options.device_id} is needed, but Paddle sees {cards}. device_id is a module "
+            "id, as hl-smi lists it: in a container, make every module up to that one visible"
+        )
     vendor = importlib.import_module(_VENDOR)
     if missing := [name for name in _FUSED_OPS if not hasattr(vendor, name)]:
         raise ConfigError(
