@@ -60,14 +60,20 @@ class Number:
 BACKEND = Text("HPU_RUNNER_BACKEND")
 CPU_ISA = Text("HPU_RUNNER_CPU_ISA")
 
-# Warmup: docs/gaudi.md. Only "0" skips it.
-WARMUP = Text("HPU_WARMUP_BUCKET")
-
 # The simulated card: docs/simulator.md.
 SIM_FIGURES = Text("HPU_RUNNER_SIM_FIGURES")
 SIM_MEMORY_MB = Number("HPU_RUNNER_SIM_MEMORY_MB")
 SIM_MODULES = Text("HPU_RUNNER_SIM_MODULES")
 SIM_PROCESS_GROUP = Switch("HPU_RUNNER_SIM_PROCESS_GROUP")
+
+# FastDeploy's, for the bucket plan and its warmup: docs/gaudi.md.
+WARMUP = Text("HPU_WARMUP_BUCKET")  # only "0" skips it
+WARMUP_MODEL_LEN = Number("HPU_WARMUP_MODEL_LEN")
+WARMUP_PREFILL_ROWS = Number("MAX_PREFILL_NUM")
+TOKEN_STEP = Number("SEQUENCE_STEP_PREFILL")
+CONTEXT_STEP = Number("CONTEXT_BLOCK_STEP_PREFILL")
+ROW_STEP = Number("BATCH_STEP_DECODE")
+BLOCK_STEP = Number("BLOCK_STEP_DECODE")
 
 # Profiling: docs/profiling.md.
 PROFILE_LOG = Text("HPU_PROFILE_LOG")

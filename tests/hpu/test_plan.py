@@ -175,7 +175,7 @@ def test_steps_give_fastdeploys_sizes():
 
 @pytest.mark.parametrize("value", ["0", "-4", "four", "1.5", "9" * 5000])
 def test_a_bad_variable_is_named(value):
-    with pytest.raises(ConfigError, match="BLOCK_STEP_DECODE must be a positive whole number"):
+    with pytest.raises(ConfigError, match="BLOCK_STEP_DECODE must be a whole number of at least 1"):
         plan_buckets(SERVER, {"BLOCK_STEP_DECODE": value})
 
 

@@ -5,7 +5,14 @@ from contextlib import closing
 
 import pytest
 
-from hpu_runner import ConfigError, DeviceError, Request, RunnerConfig, SamplingParams
+from hpu_runner import (
+    ConfigError,
+    DeviceError,
+    ModelForwardBatch,
+    Request,
+    RunnerConfig,
+    SamplingParams,
+)
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.model_runner.dry import DryRunner
 from hpu_runner.ops import hpu
@@ -77,7 +84,8 @@ def test_the_largest_cache_that_is_accepted_leaves_room_for_the_scores(loaded):
     with loaded({"num_attention_heads": 64, "hidden_size": 8192}) as runner:
         runner.allocate_cache(runner.backend.free_memory() // runner.block_bytes - 1)
         runner.execute_model([chunk(2048, 30592)])
-        runner.execute_model(decoding(127, 4000, shared=1))
+        runner.execute_model(ModelForwardBatch(finished_request_ids=["a"]))
+        runner.execute_model(decoding(128, 4000, shared=1))
         assert runner.stats()["device"]["failed_launches"] == 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from hpu_runner import environment
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.buckets.plan import (
     BucketPlan,
@@ -45,8 +46,12 @@ def plan_buckets(
     limits: Limits, environ: Mapping[str, str], most_shapes: int = _MOST_SHAPES
 ) -> BucketPlan:
     """The finest plan with at most `most_shapes` of attention, or failing that the coarsest."""
-    names = "SEQUENCE_STEP_PREFILL CONTEXT_BLOCK_STEP_PREFILL BATCH_STEP_DECODE BLOCK_STEP_DECODE"
-    steps = _Steps(*(_setting(environ, name) for name in names.split()))
+    steps = _Steps(
+        environment.TOKEN_STEP.read(environ),
+        environment.CONTEXT_STEP.read(environ),
+        environment.ROW_STEP.read(environ),
+        environment.BLOCK_STEP.read(environ),
+    )
     tokens, rows = _token_sizes(limits, steps.tokens), _row_sizes(limits, steps.rows)
     tiles = _tile_sizes(limits, tokens, stepped=bool(steps.tokens))
     widest_decode = {size: widest_decode_strip(limits, size) for size in rows}
@@ -82,18 +87,9 @@ def plan_buckets(
         outputs=_up_to(_doublings(_FEWEST_ROWS, limits.max_output_rows), limits.max_output_rows),
         tiles=strips,
         shared=_shared_strips(limits, per_doubling),
-        warmup_model_len=_setting(environ, "HPU_WARMUP_MODEL_LEN"),
-        warmup_prefill_rows=_setting(environ, "MAX_PREFILL_NUM"),
+        warmup_model_len=environment.WARMUP_MODEL_LEN.read(environ),
+        warmup_prefill_rows=environment.WARMUP_PREFILL_ROWS.read(environ),
     )
-
-
-def _setting(environ: Mapping[str, str], name: str) -> int | None:
-    text = environ.get(name, "").strip()
-    if not text:
-        return None
-    if not text.isdecimal() or len(text) > 9 or int(text) < 1:
-        raise ConfigError(f"{name} must be a positive whole number, not {text!r}")
-    return int(text)
 
 
 def _token_sizes(limits: Limits, step: int | None) -> Sizes:

@@ -48,7 +48,9 @@ class Device:
         self.place, self.vendor = place, vendor
         self.stays_finite = True  # as far as the weights so far tell: see nan_guard.py
         self.uploads = 0  # non-blocking ones, so far
-        self._in_flight: Tensor | None = None  # the host's side of the last, until it is done
+        self._in_flight = False  # the last of them may not be done
+        self._words = np.empty(_ALIGNMENT, np.int32)
+        self._host_words = host_tensor(self._words)
         self._stream = paddle.device.current_stream(place)
         self._uploaded = self._stream.record_event()  # recorded anew after each
         self._reading = paddle.device.Stream(place)
@@ -71,16 +73,33 @@ class Device:
         if self.stays_finite and values.dtype.kind != "i":
             self.stays_finite = _is_moderate(values)
 
-    def upload(self, array: Array, *, blocking: bool = True) -> Tensor:
-        if self._in_flight is not None:
-            self._uploaded.synchronize()
+    def upload(self, array: Array) -> Tensor:
+        self._finish_upload()
         host = host_tensor(np.require(array, requirements=["C", "W"]))
-        tensor: Tensor = host._copy_to(self.place, blocking)
-        self._in_flight = None if blocking else host
+        tensor: Tensor = host._copy_to(self.place, True)
+        return tensor
+
+    def host_words(self, count: int) -> NDArray[np.int32]:
+        """Zeros to fill for `send_words`. Steps share them, since a new host tensor is slow."""
+        self._finish_upload()
+        if len(self._words) < count:
+            self._words = np.empty(2 * count, np.int32)
+            self._host_words = host_tensor(self._words)
+        words = self._words[:count]
+        words.fill(0)
+        return words
+
+    def send_words(self, count: int, *, blocking: bool) -> Tensor:
+        tensor: Tensor = self._host_words[:count]._copy_to(self.place, blocking)
         if not blocking:
             self._uploaded.record(self._stream)
-            self.uploads += 1
+            self.uploads, self._in_flight = self.uploads + 1, True
         return tensor
+
+    def _finish_upload(self) -> None:
+        if self._in_flight:
+            self._uploaded.synchronize()
+            self._in_flight = False
 
     def fetch(self, x: Tensor, uploads: int | None = None) -> Floats:
         """Copy x out. `uploads` is that count when x was launched.
@@ -94,7 +113,7 @@ class Device:
                 values: Array = x.numpy()
         else:
             values = x.numpy()
-        self._in_flight = None
+        self._in_flight = False
         if values.dtype == np.uint16:
             values = values.view(ml_dtypes.bfloat16).astype(np.float32)
         return values
@@ -102,7 +121,7 @@ class Device:
     def wait(self) -> None:
         # Only the stream's own wait drains the plugin's launch queue; the device's may not.
         self._stream.synchronize()
-        self._in_flight = None
+        self._in_flight = False
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
         """A tensor that is uploaded at its first use, which warmup sees to."""
@@ -167,10 +186,10 @@ class Packet:
         return self._add(values.astype(np.float32, copy=False))
 
     def send(self, *, blocking: bool = True) -> None:
-        words = np.zeros(self._length, np.int32)
+        words = self.device.host_words(self._length)
         for start, array in self._arrays:
-            words[start : start + array.size] = array.reshape(-1).view(np.int32)
-        self.words = self.device.upload(words, blocking=blocking)
+            words[start : start + array.size] = array
+        self.words = self.device.send_words(self._length, blocking=blocking)
 
     def _add(self, array: Array, room: int | None = None) -> Field:
         if self.words is not None:  # wanted by an op that was made after the upload
@@ -179,7 +198,7 @@ class Packet:
             late.send()
             return field
         start = self._length
-        self._arrays.append((start, array))
+        self._arrays.append((start, array.ravel().view(np.int32)))
         size = room or array.size
         self._length += size + -size % _ALIGNMENT
         return Field(self, start, (room,) if room else array.shape, array.dtype.kind == "f")
