@@ -128,3 +128,9 @@ def test_gemma3_reads_both_spellings_of_its_rotary_settings(tmp_path):
         config = config_of(tmp_path, model_type="gemma3_text", **spelling)
         assert (config.rope.rope_theta, config.rope.stretch) == (9, 8)
         assert (config.sliding_rope.rope_theta, config.sliding_rope.stretch) == (7, 1)
+
+
+def test_gemma_goes_by_hidden_activation_alone(tmp_path):
+    """The two forms of GELU are too close for the tiny checkpoints to tell apart."""
+    assert config_of(tmp_path, model_type="gemma2", hidden_act="gelu").hidden_act == "gelu_tanh"
+    assert config_of(tmp_path, model_type="gemma2", hidden_activation="gelu").hidden_act == "gelu"
