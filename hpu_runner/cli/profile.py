@@ -10,8 +10,7 @@ import click
 
 from hpu_runner.cli.options import json_option
 from hpu_runner.cli.output import EXIT_FAILED, printable, warn, write, write_json
-from hpu_runner.cli.output_files import writing
-from hpu_runner.errors import ConfigError
+from hpu_runner.cli.output_files import check_outputs, writing
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -47,7 +46,7 @@ def report(logs: tuple[Path, ...], html: Path | None, as_json: bool) -> None:
     steps = read_steps(logs)
     figures = full_report(steps)
     if html:
-        _refuse_overwrite(html, [*logs, *steps.files])
+        check_outputs(html, also_read=steps.files)
         page = render_page(steps, figures)
         with writing(html):
             html.write_text(page, encoding="utf-8", errors="backslashreplace")
@@ -112,7 +111,7 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
     steps = read_steps(logs)
     _mention_skipped(steps.skipped_lines)
     if save:
-        _refuse_overwrite(save, [*logs, *steps.files])
+        check_outputs(save, also_read=steps.files)
     offer = offer_plan(steps, budget)
     if save:
         with writing(save):
@@ -145,8 +144,3 @@ def plan(logs: tuple[Path, ...], budget: int | None, save: Path | None, as_json:
 def _mention_skipped(lines: int) -> None:
     if lines:
         warn(f"Skipped {lines:,} foreign or cut-off line{'s' * (lines > 1)}.")
-
-
-def _refuse_overwrite(output: Path, inputs: list[Path]) -> None:
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise ConfigError(f"{output} is part of the profile; write to another file")

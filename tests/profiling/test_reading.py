@@ -179,7 +179,7 @@ def test_what_cannot_be_read_is_named(cli, tmp_path):
         (["absent"], "does not exist"),
         (["newer"], "format version 2"),
         (["good", "bare"], "one kind at a time"),
-        (["good", "--html", "good"], "is part of the profile"),
+        (["good", "--html", "good"], "good is an input"),
     ]:
         result = cli("report", *words)
         assert (result.exit_code, result.stdout) == (2, "")

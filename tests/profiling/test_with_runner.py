@@ -130,7 +130,7 @@ def test_what_no_plan_can_be_made_from(cli):
         (["two"], "block_size 16 and 32"),
         (["large"], "larger than these limits"),
         (["good", "--budget", 1], "at least 3 buckets"),
-        (["good", "--save", "good"], "is part of the profile"),
+        (["good", "--save", "good"], "good is an input"),
     ]:
         result = cli("plan", *words)
         assert result.exit_code == 2
