@@ -189,5 +189,6 @@ def test_what_cannot_be_read_is_named(cli, tmp_path):
 def test_the_tools_do_not_import_paddle():
     command = [sys.executable, "-X", "importtime", "-m", "hpu_runner", "profile", "report"]
     child = subprocess.run([*command, SAMPLES / "v1.log"], capture_output=True, text=True)
-    assert "Findings" in child.stdout and "numpy" in child.stderr
-    assert "paddle" not in child.stderr and "matplotlib" not in child.stderr
+    imported = {line.rpartition("|")[2].strip() for line in child.stderr.splitlines()}
+    assert "Findings" in child.stdout and "numpy" in imported
+    assert not imported & {"paddle", "matplotlib"}
