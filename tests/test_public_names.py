@@ -48,7 +48,7 @@ def test_what_a_runner_shows(checkpoint):
     config = hpu_runner.RunnerConfig(model=checkpoint("llama"), backend="cpu")
     runner = hpu_runner.ModelRunner.from_config(config)
     shown = [
-        (runner, "config model_folder model_info"),
+        (runner, "config model_folder model_info cache_windows"),
         (runner.model_info, "architecture job vocab_size max_positions eos_token_ids"),
         (runner.model_info, "decoder_start_token_id"),
         (runner.forward_meta, "total_batch_encoder total_batch_decoder seq_lens_encoder"),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from benchmarks.card.fastdeploy_step import Settings, round_up, shape_of
 from benchmarks.card.setting import CACHE_TOKENS, MAX_NUM_SEQS, Row
 from benchmarks.card.traffic import Turn, Users
-from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
+from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool, longer_prefix
 
 # Compiling is not charged, so finer buckets than the defaults cost it nothing.
 FINE = Settings(row_step=1, block_step=4)
@@ -34,7 +34,7 @@ class _Request:
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     cached_blocks: int = 0
-    prefix: int = EMPTY_PREFIX
+    prefix: bytes = EMPTY_PREFIX
 
 
 def shapes(turns, settings):
@@ -53,7 +53,7 @@ def shapes(turns, settings):
                 _advance(request, count, pool)
         while waiting and len(running) < MAX_NUM_SEQS:
             request, prompt = waiting[0], waiting[0].turn.prompt
-            request.blocks, request.prefix = pool.find_prefix(prompt, len(prompt) - 1)
+            [request.blocks], request.prefix = pool.find_prefix(prompt, len(prompt) - 1)
             request.cached_blocks = len(request.blocks)
             request.computed = request.cached_blocks * size
             if not (count := _chunk(request, prefill, len(lengths), settings)):
@@ -89,5 +89,6 @@ def _advance(request, count, pool):
         request.blocks.append(pool.allocate())
     for index in range(request.cached_blocks, request.computed // size):
         tokens = request.tokens[index * size : (index + 1) * size]
-        request.prefix = pool.cache(request.blocks[index], request.prefix, tokens)
+        request.prefix = longer_prefix(request.prefix, tokens)
+        pool.cache(request.blocks[index], request.prefix)
         request.cached_blocks = index + 1

@@ -15,6 +15,7 @@ from hpu_runner.cli.start import engine_for
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.errors import ConfigError
+from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.checkpoint import Checkpoint
 
@@ -38,7 +39,8 @@ def bench_batch(
     new_tokens: int,
     repeat: int,
 ) -> dict[str, Any]:
-    info = Checkpoint.open(config.model).info
+    checkpoint = Checkpoint.open(config.model)
+    info = checkpoint.info
     info.require("generate", config.model)
     length = prompt_len + (info.decoder_start_token_id is not None)
     if length + 1 + new_tokens > info.max_positions:
@@ -58,7 +60,7 @@ def bench_batch(
         return _measure(engine, prompts.tolist(), own, steps)
 
     with engine_for("generate", config) as engine:
-        _check_cache(engine.config, batch, length + new_tokens + head_start)
+        _check_cache(engine.config, checkpoint, batch, length + new_tokens + head_start)
         run(0, min(new_tokens, _WARMUP_STEPS))
         numbers = tqdm(range(1, 1 + repeat), unit="run", delay=1, leave=False, disable=None)
         runs = [run(number, new_tokens) for number in numbers]
@@ -101,9 +103,11 @@ def _fit_limits(
     ), head_start
 
 
-def _check_cache(config: RunnerConfig, batch: int, positions: int) -> None:
-    assert config.block_size is not None and config.num_blocks is not None
-    needed = batch * -(-positions // config.block_size)
+def _check_cache(config: RunnerConfig, checkpoint: Checkpoint, batch: int, positions: int) -> None:
+    assert config.num_blocks is not None
+    retention = CacheShape(checkpoint, table_per_group=True).retention(config)
+    needed = (batch - 1) * retention.blocks_for(positions)
+    needed += retention.blocks_for(positions, config.max_num_batched_tokens)
     if needed > config.num_blocks:
         raise ConfigError(
             f"this batch needs {needed} KV blocks at once, and only {config.num_blocks} exist"

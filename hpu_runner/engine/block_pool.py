@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from hashlib import sha256
 from typing import Final
 
-# Each cached block has a number, never used again, for "these tokens after that prefix". Keys
-# hold the tokens themselves, so unlike a hash they cannot collide.
-EMPTY_PREFIX: Final = 0
-_Key = tuple[int, tuple[int, ...]]  # (the prefix before the block, its tokens)
-_REMEMBERED_TOKENS = 2**17  # of evicted blocks; their keys take up to 8 MB
+from hpu_runner.model_runner.retention import Retention
+
+EMPTY_PREFIX: Final = b""
+_Key = tuple[int, bytes]  # (a cache group, the prefix that the block ends)
+_REMEMBERED_BLOCKS = 2**15  # of the evicted; their keys take up to 8 MB
 # What idle blocks may take of host memory at first: the larger of these.
 _IDLE_BYTES = 64 * 2**20
 _IDLE_TOKENS = 4096
+
+
+def longer_prefix(prefix: bytes, tokens: Sequence[int]) -> bytes:
+    """The name of `prefix` followed by a block of tokens.
+
+    It is a digest, so that a window's blocks can be found when those before them are gone.
+    """
+    return sha256(prefix + array("q", tokens).tobytes()).digest()
 
 
 class BlockPool:
@@ -25,30 +34,35 @@ class BlockPool:
     evicted to keep it, and then had to be computed again.
     """
 
-    def __init__(self, num_blocks: int, block_size: int, max_idle: int | None = None) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        max_idle: int | None = None,
+        windows: tuple[int | None, ...] = (None,),  # by cache group
+    ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
+        self.retention = Retention(block_size, windows)
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._holders: list[int] = []  # by block; those past its end were never used
         self._empty: list[int] = []  # used before, and hold nothing of value
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, unheld; oldest first
-        self._cached: dict[_Key, tuple[int, int]] = {}  # -> (block, the prefix that it ends)
+        self._cached: dict[_Key, int] = {}
         self._keys: dict[int, _Key] = {}
-        self._evicted: OrderedDict[_Key, int] = OrderedDict()  # for `max_idle`; -> its prefix
-        self._prefixes = itertools.count(EMPTY_PREFIX + 1)
+        self._evicted: OrderedDict[_Key, int] = OrderedDict()  # what `max_idle` gains by each
 
     @classmethod
-    def in_host_memory(cls, num_blocks: int, block_size: int, block_bytes: int) -> BlockPool:
+    def in_host_memory(
+        cls, num_blocks: int, block_size: int, block_bytes: int, windows: tuple[int | None, ...]
+    ) -> BlockPool:
         """A pool that keeps the process small until prefixes prove to be worth more memory."""
-        max_idle = max(_IDLE_BYTES // block_bytes, _IDLE_TOKENS // block_size)
-        return cls(num_blocks, block_size, max_idle)
+        max_idle = max(_IDLE_BYTES // block_bytes, _IDLE_TOKENS // block_size * len(windows))
+        return cls(num_blocks, block_size, max_idle, windows)
 
     @property
     def num_free(self) -> int:
         return self.num_blocks - len(self._holders) + len(self._empty) + len(self._idle)
-
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
 
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
@@ -64,10 +78,10 @@ class BlockPool:
         elif len(self._idle) > self._max_idle or len(self._holders) == self.num_blocks:
             block, _ = self._idle.popitem(last=False)
             key = self._keys.pop(block)
-            _, prefix = self._cached.pop(key)
+            del self._cached[key]
             if len(self._holders) < self.num_blocks:
-                self._evicted[key] = prefix
-                if len(self._evicted) > min(self.num_blocks, _REMEMBERED_TOKENS // self.block_size):
+                self._evicted[key] = 1
+                if len(self._evicted) > min(self.num_blocks, _REMEMBERED_BLOCKS):
                     self._evicted.popitem(last=False)
         else:
             block = len(self._holders)
@@ -92,26 +106,32 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def find_prefix(self, tokens: Sequence[int], limit: int) -> tuple[list[int], int]:
-        """The cached blocks that `tokens[:limit]` starts with, and the prefix that they make."""
-        blocks, prefix, size = [], EMPTY_PREFIX, self.block_size
-        for start in range(0, limit - size + 1, size):
-            found = self._cached.get((prefix, tuple(tokens[start : start + size])))
-            if found is None:
-                break
-            block, prefix = found
-            blocks.append(block)
-        return blocks, prefix
+    def find_prefix(self, tokens: Sequence[int], limit: int) -> tuple[list[list[int]], bytes]:
+        """The tables and the name of the longest cached prefix of `tokens[:limit]`.
 
-    def cache(self, block: int, prefix: int, tokens: Sequence[int]) -> int:
-        """Note that a held, full `block` has `tokens` after `prefix`. Returns the longer prefix."""
-        key = (prefix, tuple(tokens))
+        That is the longest after which every group has the blocks that it can still see.
+        """
+        size, windows = self.block_size, self.retention.windows
+        tables: list[list[int]] = [[] for _ in windows]
+        prefix = best = EMPTY_PREFIX
+        columns = usable_from = 0  # the first position whose queries see no missing block
+        for end in range(size, limit + 1, size):
+            prefix = longer_prefix(prefix, tokens[end - size : end])
+            for group, table in enumerate(tables):
+                block = self._cached.get((group, prefix))
+                table.append(block or 0)
+                if block is None:
+                    usable_from = max(usable_from, end - 1 + (windows[group] or limit + 1))
+            if usable_from <= end:
+                columns, best = end // size, prefix
+            elif usable_from > limit:
+                break
+        return [table[:columns] for table in tables], best
+
+    def cache(self, block: int, prefix: bytes, group: int = 0) -> None:
+        """Note that a held, full `block` has this group's keys and values of `prefix`'s end."""
+        key = (group, prefix)
         if key not in self._cached:
-            if block in self._keys:  # shared, and noted by a holder whose prefix was since evicted
-                del self._cached[self._keys[block]]
-            # With its old number, the blocks that came after it are known again too.
-            known = self._evicted.pop(key, None)
-            self._max_idle += known is not None
-            self._cached[key] = (block, known or next(self._prefixes))
+            self._max_idle += self._evicted.pop(key, 0)
+            self._cached[key] = block
             self._keys[block] = key
-        return self._cached[key][1]

@@ -213,16 +213,17 @@ def _start_ranks(config: RunnerConfig) -> Solo | Leader:
     from hpu_runner.engine.ranks.solo import Solo
     from hpu_runner.model_runner.runner import ModelRunner
 
-    return Solo(ModelRunner.from_config(config))
+    return Solo(ModelRunner.from_config(config, table_per_group=True))
 
 
 def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:
     config = runner.config
     assert config.num_blocks is not None and config.block_size is not None
+    sizes = config.num_blocks, config.block_size
     if config.backend == "cpu" and not sized_by_user:
-        pool = BlockPool.in_host_memory(config.num_blocks, config.block_size, runner.block_bytes)
+        pool = BlockPool.in_host_memory(*sizes, runner.block_bytes, runner.cache_windows)
     else:
-        pool = BlockPool(config.num_blocks, config.block_size)
+        pool = BlockPool(*sizes, windows=runner.cache_windows)
     return Scheduler(
         pool,
         max_num_seqs=config.max_num_seqs,

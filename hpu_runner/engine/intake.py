@@ -41,6 +41,7 @@ class Intake:
         self.max_model_len = runner.config.max_model_len
         self._max_characters = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
         self._runner, self._info, self._pool = runner, runner.model_info, pool
+        self._longest = pool.retention.longest(pool.num_blocks, self.max_model_len)
         folder, job = runner.model_folder, self._info.job
         self._tokenizer = tokenizer = Tokenizer.find(folder)
         self._chat_template = (
@@ -88,7 +89,7 @@ class Intake:
 
         request = self._checked(Request("", tokens, self._without_text(params)))
         # As in the runner, a request ends for length when it has filled the cache.
-        max_len = min(max_len, self._pool.num_blocks * self._pool.block_size + 1)
+        max_len = min(max_len, self._longest + 1)
         return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
     def pooling(self, texts: list[str], truncate: bool) -> PoolingTask:
@@ -158,12 +159,14 @@ class Intake:
         return request
 
     def _check_beams_fit(self, beams: int, prompt_len: int, max_len: int) -> None:
-        slots, pool = self._runner.config.max_num_seqs, self._pool
+        config, pool = self._runner.config, self._pool
+        slots, budget = config.max_num_seqs, config.max_num_batched_tokens
         if beams > slots:
             raise RequestError(f"num_beams ({beams}) exceeds max_num_seqs ({slots})")
-        # After a preemption, a source text may have to be read again for each beam.
-        shared = 0 if self._info.has_source else prompt_len // pool.block_size
-        needed = shared + beams * (pool.blocks_for(max_len - 1) - shared)
+        # After a preemption, each beam may have to read a source text again, or fill its windows.
+        apart = self._info.has_source or pool.retention.slides
+        shared = 0 if apart else prompt_len // pool.block_size
+        needed = shared + beams * (pool.retention.blocks_for(max_len - 1, budget) - shared)
         if needed > pool.num_blocks:
             raise RequestError(
                 f"{beams} beams of up to {max_len} tokens need {needed} KV blocks, and only "

@@ -10,7 +10,8 @@ import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
+from hpu_runner.engine.block_pool import BlockPool
+from hpu_runner.engine.block_tables import BlockTables
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput, Request
 
@@ -23,7 +24,7 @@ class _NextBatch:
 
     budget: int  # tokens left
     joining: list[Request] = field(default_factory=list)
-    new_blocks: dict[str, list[int]] = field(default_factory=dict)
+    new_blocks: dict[str, list[list[int]]] = field(default_factory=dict)
     copies: list[tuple[int, int]] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
 
@@ -108,7 +109,7 @@ class Scheduler:
                     news.append(task)
             elif successors:
                 for successor in successors:
-                    self.pool.hold(successor.blocks)
+                    self.pool.hold(successor.blocks.held(self.pool))
                 self._release(task)
                 task.runs = successors
             else:
@@ -149,12 +150,11 @@ class Scheduler:
             self._whole_prompts and start + count < len(run.task.request.prompt_token_ids)
         ):
             return False
-        if start == len(run.blocks) * size:
-            if not self._make_room(run.task):
+        blocks = run.blocks
+        if start + count > blocks.room or start >= blocks.slid_to + size:
+            self._move_blocks(run, start + count, batch)
+            if not (count := min(count, blocks.room - start)):
                 return False
-            run.blocks.append(self.pool.allocate())
-            if run.runner_id is not None:
-                batch.new_blocks[run.runner_id] = run.blocks[-1:]
         if run.runner_id is None:
             if not self._own_open_block(run, batch):
                 return False
@@ -162,9 +162,20 @@ class Scheduler:
         batch.counts[run.runner_id] = count
         batch.budget -= count
         run.computed = start + count
-        if self._prefix_caching and run.computed >= (run.cached_blocks + 1) * size:
-            self._cache_full_blocks(run)
+        if self._prefix_caching and run.computed >= (blocks.cached + 1) * size:
+            # Before they are filled, so that a later task in this very step can share them.
+            blocks.cache(self.pool, run.tokens, min(run.computed, known))
         return count == wanted
+
+    def _move_blocks(self, run: TokenRun, end: int, batch: _NextBatch) -> None:
+        """Give back the blocks that have left a window, and take those up to `end`, or some."""
+        blocks = run.blocks
+        blocks.slide(self.pool, run.computed)
+        had = len(blocks.tables[0])
+        while blocks.room < end and self._make_room(run.task, len(blocks.tables)):
+            blocks.grow(self.pool)
+        if run.runner_id is not None and len(blocks.tables[0]) > had:
+            batch.new_blocks[run.runner_id] = [table[had:] for table in blocks.tables]
 
     def _join(self, run: TokenRun, batch: _NextBatch) -> str:
         runner_id, request = str(next(_RUNNER_IDS)), run.task.request
@@ -174,7 +185,7 @@ class Scheduler:
                 runner_id,
                 request.prompt_token_ids,
                 request.sampling_params,
-                list(run.blocks),
+                run.blocks.copy().tables,
                 output_token_ids=run.tokens[len(request.prompt_token_ids) :],
                 num_computed_tokens=run.computed,
                 token_type_ids=request.token_type_ids,
@@ -184,39 +195,35 @@ class Scheduler:
 
     def _own_open_block(self, run: TokenRun, batch: _NextBatch) -> bool:
         """Copy on write: beams share a half-filled block until one of them adds to it."""
-        index, filled = divmod(run.computed, self.pool.block_size)
-        shared = run.blocks[index]
-        if filled and self.pool.is_shared(shared):
-            if not self._make_room(run.task):
-                return False
-            run.blocks[index] = self.pool.allocate()
-            batch.copies.append((shared, run.blocks[index]))
-            self.pool.release([shared])
+        column, filled = divmod(run.computed, self.pool.block_size)
+        for table in run.blocks.tables if filled else ():
+            shared = table[column]
+            if self.pool.is_shared(shared):
+                if not self._make_room(run.task, 1):
+                    return False
+                table[column] = self.pool.allocate()
+                batch.copies.append((shared, table[column]))
+                self.pool.release([shared])
         return True
 
-    def _cache_full_blocks(self, run: TokenRun) -> None:
-        """Done before they are filled, so that a later task in this very step can share them."""
-        size = self.pool.block_size
-        for index in range(run.cached_blocks, min(run.computed, len(run.tokens)) // size):
-            tokens = run.tokens[index * size : (index + 1) * size]
-            run.prefix = self.pool.cache(run.blocks[index], run.prefix, tokens)
-            run.cached_blocks = index + 1
-
     def _admit(self, task: Task) -> bool:
-        """Give the task blocks for all the tokens that it has, or nothing."""
+        """Start the task, if the blocks are free that it takes to run all the tokens it has."""
         pool, (first, *others) = self.pool, task.runs
         limit = task.reusable_tokens(first) if self._prefix_caching else 0
-        hits, prefix = pool.find_prefix(first.tokens, limit)
+        tables, prefix = pool.find_prefix(first.tokens, limit)
+        found = len(tables[0]) * pool.block_size
+        cached = BlockTables(tables, found, found, len(tables[0]), prefix)
+        hits = cached.held(pool)
         shares = [self._blocks_in_common(first, run) for run in others]
-        total = sum(pool.blocks_for(len(run.tokens)) for run in task.runs)
-        if total - sum(shares) - len(hits) + pool.count_idle(hits) > pool.num_free:
+        total = sum(pool.retention.blocks_for(len(r.tokens), self._token_budget) for r in task.runs)
+        needed = total - sum(shares) - len(hits) + pool.count_idle(hits)
+        if min(needed, pool.num_blocks) > pool.num_free:  # alone, it makes do with shorter chunks
             return False
 
-        self._give_blocks(first, hits)
-        first.cached_blocks, first.prefix = len(hits), prefix
+        self._give_blocks(first, cached)
         for run, count in zip(others, shares, strict=True):
-            self._give_blocks(run, first.blocks[:count])
-            run.cached_blocks, run.prefix = 0, EMPTY_PREFIX
+            common = [table[:count] for table in first.blocks.tables]
+            self._give_blocks(run, BlockTables(common, room=count * pool.block_size))
         del self._waiting[task]
         self._running[task] = None
         self._free_slots -= task.width
@@ -226,20 +233,23 @@ class Scheduler:
 
     def _blocks_in_common(self, first: TokenRun, other: TokenRun) -> int:
         """Preempted beams share their start again: the first recomputes it for all."""
+        if self.pool.retention.slides:  # the first has yet to take those blocks
+            return 0
         pairs = enumerate(zip(first.tokens, other.tokens, strict=True))
         blocks = next(at for at, (a, b) in pairs if a != b) // self.pool.block_size
         splits_prompt = blocks * self.pool.block_size < len(first.task.request.prompt_token_ids)
         return 0 if self._whole_prompts and splits_prompt else blocks
 
-    def _give_blocks(self, run: TokenRun, shared: list[int]) -> None:
-        self.pool.hold(shared)
-        missing = self.pool.blocks_for(len(run.tokens)) - len(shared)
-        run.blocks = shared + [self.pool.allocate() for _ in range(missing)]
-        run.computed = len(shared) * self.pool.block_size
+    def _give_blocks(self, run: TokenRun, shared: BlockTables) -> None:
+        """Those for all its tokens. Under a window, it takes them a chunk at a time instead."""
+        self.pool.hold(shared.held(self.pool))
+        run.blocks, run.computed = shared, shared.room
+        while shared.room < len(run.tokens) and not self.pool.retention.slides:
+            shared.grow(self.pool)
 
-    def _make_room(self, task: Task) -> bool:
-        """Preempt younger tasks until a block is free. None of them is in the batch yet."""
-        while not self.pool.num_free:
+    def _make_room(self, task: Task, blocks: int) -> bool:
+        """Preempt younger tasks until this many blocks are free. None is in the batch yet."""
+        while self.pool.num_free < blocks:
             youngest = next(reversed(self._running))
             if youngest is task:
                 return False
@@ -259,5 +269,5 @@ class Scheduler:
             if run.runner_id is not None:
                 del self._joined[run.runner_id]
                 self._leaving.append(run.runner_id)
-            self.pool.release(run.blocks)
-            run.runner_id, run.blocks = None, []
+            self.pool.release(run.blocks.held(self.pool))
+            run.runner_id, run.blocks = None, BlockTables()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from hpu_runner.engine.block_pool import EMPTY_PREFIX
+from hpu_runner.engine.block_tables import BlockTables
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 
 
@@ -18,15 +18,13 @@ class TokenRun:
     # The rest is the scheduler's.
     runner_id: str | None = None  # set while it is in the runner, and new each time it joins
     computed: int = 0  # positions that are in the cache once the submitted steps have run
-    blocks: list[int] = field(default_factory=list)
-    cached_blocks: int = 0  # leading blocks that the prefix cache has been told of
-    prefix: int = EMPTY_PREFIX  # the pool's number for those
+    blocks: BlockTables = field(default_factory=BlockTables)
 
     def fork(self, token: int) -> TokenRun:
         """A run that continues with `token`, in the same blocks, for one step."""
         tokens = [*self.tokens, token]
         return replace(
-            self, tokens=tokens, max_len=len(tokens) + 1, runner_id=None, blocks=list(self.blocks)
+            self, tokens=tokens, max_len=len(tokens) + 1, runner_id=None, blocks=self.blocks.copy()
         )
 
 

@@ -9,6 +9,7 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.estimate.serving import Speed
 from hpu_runner.estimate.workload import Workload
 from hpu_runner.model_runner.remedies import CARDS_IN_A_MACHINE, Remedy
+from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.sizing import limits_of
 from hpu_runner.ops.sim.figures import Figures
 
@@ -43,6 +44,7 @@ class Estimate:
     figures: Figures
     weights_gib: float  # on each rank
     card_gib: float
+    retention: Retention
     cards: dict[int, int]  # the KV blocks that each replica has room for, by the number of cards
     started: Started | None = None
     speed: Speed | None = None
@@ -153,7 +155,8 @@ class Estimate:
         return [*lines, "On a card, `hpu-runner verify --save-figures FILE` measures most of them."]
 
     def _full_length(self, blocks: int) -> int:
-        return blocks // limits_of(self.config).max_blocks_per_seq * self.config.data_parallel_size
+        each = self.retention.blocks_for(limits_of(self.config).max_model_len)
+        return blocks // each * self.config.data_parallel_size
 
 
 def _as_flags(remedy: Remedy) -> str:

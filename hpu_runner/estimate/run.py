@@ -12,11 +12,11 @@ from hpu_runner.estimate.report import Estimate, Started
 from hpu_runner.estimate.serving import requests_at_once, serve
 from hpu_runner.estimate.workload import Workload, config_for, make_workload, tokens_needed
 from hpu_runner.model_runner import remedies, sizing
+from hpu_runner.model_runner.cache_shape import CacheShape, first_rank
 from hpu_runner.model_runner.dry import DryRunner, dry_backend, dry_runner
 from hpu_runner.model_runner.remedies import Remedy, Room
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
-from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.hpu.options import check_options
 from hpu_runner.ops.registry import ON_A_CARD
@@ -35,8 +35,9 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
     config = config_for(workload, config, checkpoint.info)
     config = config.replace(model=checkpoint.folder)  # so that the hub is asked only once
     check_options(sizing.backend_options(config, 0))
-    weights = checkpoint.weight_count(remedies.first_rank(config))
-    room = functools.cache(remedies.room_on_card(checkpoint, dry_backend))
+    weights = checkpoint.weight_count(first_rank(config))
+    cache = CacheShape(checkpoint, table_per_group=True)
+    room = functools.cache(remedies.room_on_card(cache, dry_backend))
     result = Estimate(
         model=model,
         config=config,
@@ -44,10 +45,11 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         figures=figures,
         weights_gib=count_bytes(weights, config.dtype) / _GIB,
         card_gib=dry_backend(sizing.backend_options(config, 0)).card.memory_total / _GIB,
+        retention=cache.retention(config),
         cards=_room_by_cards(config, checkpoint, room),
     )
     if problem := _lack_of_room(result, room(config)):
-        found = _remedies(config, checkpoint.info, workload, room)
+        found = _remedies(config, cache, workload, room)
         return replace(result, problem=problem, remedies=found)
 
     try:
@@ -71,7 +73,7 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
             remedies.empty_card()
         return 0
 
-    found = _remedies(config, checkpoint.info, workload, functools.cache(room_after_warmup))
+    found = _remedies(config, cache, workload, functools.cache(room_after_warmup))
     return replace(result, problem=problem, remedies=found)
 
 
@@ -82,7 +84,7 @@ def _room_by_cards(config: RunnerConfig, checkpoint: Checkpoint, room: Room) -> 
     for size in sorted(sizes):
         other = config.replace(tensor_parallel_size=size)
         try:
-            checkpoint.cache_layout(remedies.first_rank(other))
+            checkpoint.cache_layout(first_rank(other))
         except ConfigError:
             continue
         blocks[size * data] = room(other)
@@ -91,8 +93,7 @@ def _room_by_cards(config: RunnerConfig, checkpoint: Checkpoint, room: Room) -> 
 
 def _lack_of_room(result: Estimate, room: int) -> str | None:
     config = result.config
-    assert config.block_size
-    needed = -(-result.workload.length // config.block_size)
+    needed = result.retention.blocks_for(result.workload.length)
     if result.weights_gib > result.card_gib:
         return "the weights are larger than the memory"
     if not room:
@@ -103,13 +104,13 @@ def _lack_of_room(result: Estimate, room: int) -> str | None:
 
 
 def _remedies(
-    config: RunnerConfig, info: ModelInfo, workload: Workload, room: Room
+    config: RunnerConfig, cache: CacheShape, workload: Workload, room: Room
 ) -> list[Remedy]:
-    lowest = dict(remedies.LOWEST_LIMITS)
+    lowest, info = dict(remedies.LOWEST_LIMITS), cache.checkpoint.info
     lowest["max_model_len"] = max(lowest["max_model_len"], tokens_needed(workload, info))
     if info.has_source:
         lowest["max_num_batched_tokens"] = workload.first_answer_position
-    return remedies.find_remedies(config, room, lowest)
+    return remedies.find_remedies(config, cache, room, lowest)
 
 
 def _started(runner: DryRunner, workload: Workload) -> Started:

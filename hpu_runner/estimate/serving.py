@@ -20,6 +20,7 @@ from hpu_runner.errors import RunnerError
 from hpu_runner.estimate.workload import Workload
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.dry import DryRunner
+from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -84,7 +85,11 @@ def requests_at_once(runner: DryRunner, workload: Workload) -> int:
     """How many of these requests one replica has slots, token budget and blocks for."""
     config = runner.config
     assert config.num_blocks and config.block_size
-    by_cache = config.num_blocks // -(-workload.length // config.block_size)
+    retention = Retention(config.block_size, runner.cache_windows)
+    each = retention.blocks_for(workload.length)
+    # The last to be admitted needs room for a chunk beside its windows.
+    chunk = retention.blocks_for(workload.length, config.max_num_batched_tokens) - each
+    by_cache = max(config.num_blocks - chunk, min(each, config.num_blocks)) // each
     return min(config.max_num_seqs, config.max_num_batched_tokens, by_cache)
 
 
@@ -152,7 +157,7 @@ def _run(runner: DryRunner, tasks: list[_Timed], *, timed: int) -> list[list[Arr
     config = runner.config
     assert config.num_blocks and config.block_size
     scheduler = Scheduler(
-        BlockPool(config.num_blocks, config.block_size),
+        BlockPool(config.num_blocks, config.block_size, windows=runner.cache_windows),
         max_num_seqs=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
         prefix_caching=False,  # all the prompts are zeros

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class Tables:
     block_tables: Ints  # [G, S, max_blocks_per_seq]
     block_size: int
     pad_block: int
+    windows: tuple[int | None, ...] = ()  # [G], or empty if no group has one
 
 
 class Rows(NamedTuple):
@@ -56,6 +58,16 @@ class Rows(NamedTuple):
     def block_counts(self, block_size: int) -> Ints:
         return (self.starts + self.counts + (block_size - 1)) // block_size
 
+    def total_blocks(self, block_size: int) -> int:
+        return int(np.add.reduce(self.block_counts(block_size)))
+
+    def within(self, window: int | None, block_size: int) -> Rows:
+        """These rows, with positions counted from the first block that their queries can see."""
+        if window is None:
+            return self
+        unseen = np.maximum(self.starts - (window - 1), 0) // block_size * block_size
+        return Rows(self.slots, self.starts - unseen, self.counts)
+
     def token_by_token(self) -> Rows:
         """A row for each token. As decode rows they are right too, since writes precede reads."""
         slots = np.repeat(self.slots, self.counts)
@@ -64,9 +76,13 @@ class Rows(NamedTuple):
         return Rows(slots, positions, np.ones(len(slots), np.int32))
 
 
-def needed_shape(prefill: Rows, decode: Rows, block_size: int) -> StepShape:
+def needed_shape(
+    prefill: Rows, decode: Rows, block_size: int, window: int | None = None
+) -> StepShape:
+    """`window` is the widest of the cache groups', which is the first's."""
+
     def blocks(rows: Rows) -> int:
-        return int(np.add.reduce(rows.block_counts(block_size))) if len(rows.slots) else 0
+        return rows.within(window, block_size).total_blocks(block_size) if len(rows.slots) else 0
 
     tokens: int = sum(prefill.counts.tolist())
     return StepShape(tokens, blocks(prefill), len(decode.slots), blocks(decode))
@@ -103,17 +119,22 @@ def build_forward_meta(
         opens_block = each.starts % size == 0
         opens_block[starts] = True
         meta.seq_lens_encoder[prefill.slots] = prefill.counts
-        tiles: Sequence[Tile] = ()
-        if tiling:
-            rows = prefill.starts.tolist(), prefill.counts.tolist()
-            tiles = tiling.cut(*rows, shape.prefill_tokens, causal=causal)
-        layout = (
-            _in_tiles(prefill, tiles, size, causal)
-            if tiles
-            else _in_strips(prefill, size, shape.prefill_tokens, shape.prefill_blocks)
-        )
+
+        def lay_out_prefill(rows: Rows) -> _Layout:
+            strip = shape.prefill_blocks
+            if tiling:
+                lists = rows.starts.tolist(), rows.counts.tolist()
+                if tiles := tiling.cut(*lists, shape.prefill_tokens, causal=causal):
+                    return _in_tiles(rows, tiles, size, causal)
+                if rows is not prefill:  # a window's list is shorter
+                    need = shape._replace(prefill_blocks=rows.total_blocks(size) or 1)
+                    strip = tiling.fit(need).prefill_blocks
+            return _in_strips(rows, size, shape.prefill_tokens, strip)
+
         written = cache_slots[:, opens_block.nonzero()[0]] // size
-        meta.prefill = _part(tables, prefill, starts, layout, written, shape.prefill_tokens)
+        meta.prefill = _part(
+            tables, prefill, starts, lay_out_prefill, written, shape.prefill_tokens
+        )
         meta.prefill.total_batch = len(prefill.slots)
     if shape.decode_rows:
         _place_tokens(meta, tables, shape.prefill_tokens, decode)
@@ -123,16 +144,19 @@ def build_forward_meta(
             need = shape._replace(decode_blocks=blocks)
             return tiling.fit(need).decode_blocks if tiling else shape.decode_blocks
 
-        layout = _in_strips(decode, size, shape.decode_rows, shape.decode_blocks, last_strip)
+        def lay_out_decode(rows: Rows) -> _Layout:
+            whole = rows is decode
+            strip = shape.decode_blocks if whole else last_strip(rows.total_blocks(size) or 1)
+            return _in_strips(rows, size, shape.decode_rows, strip, last_strip)
+
         written = cache_slots[:, shape.prefill_tokens :] // size
-        meta.decode = _part(tables, decode, starts, layout, written, shape.decode_rows)
-        if tiling and causal and groups == 1 and (shared := _shared(tables, decode, tiling)):
+        meta.decode = _part(tables, decode, starts, lay_out_decode, written, shape.decode_rows)
+        sees_all = causal and groups == 1 and not any(tables.windows)
+        if tiling and sees_all and (shared := _shared(tables, decode, tiling)):
             alone = np.ones(len(starts), np.bool_)
             alone[np.concatenate([tile.rows for tile in shared])] = False
             rest = decode.where(alone)
-            strip = last_strip(int(np.add.reduce(rest.block_counts(size))))
-            layout = _in_strips(rest, size, shape.decode_rows, strip, last_strip)
-            part = _part(tables, rest, starts[alone], layout, written, shape.decode_rows)
+            part = _part(tables, rest, starts[alone], lay_out_decode, written, shape.decode_rows)
             meta.decode.sharing = Sharing(shared, part)
     return meta
 
@@ -183,32 +207,50 @@ def _part(
     tables: Tables,
     rows: Rows,
     token_starts: Ints,
-    layout: _Layout,
+    lay_out: Callable[[Rows], _Layout],
     written: Ints,  # [G, any] each group's `block_indices`
     tokens: int,
 ) -> Part:
-    slots, starts, counts = rows.slots, layout.run_starts, layout.run_blocks
-    if layout.run_rows is not None:  # a row's last run lists all its blocks
-        last = np.searchsorted(layout.run_rows, np.arange(len(slots)), side="right") - 1
-        slots, starts, counts = slots[layout.run_rows], starts[last], counts[last]
-    views = [
-        BlockView(
-            starts, counts, _block_list(table, slots, layout, tables.pad_block), written[group],
-            layout.tiles, layout.run_starts, layout.run_tokens,
-        )
-        for group, table in enumerate(tables.block_tables)
-    ]  # fmt: skip
+    views: list[BlockView] = []
+    for window, alike in groupby(tables.windows or (None,) * len(written)):
+        groups = slice(len(views), len(views) + len(list(alike)))
+        seen = rows.within(window, tables.block_size)
+        firsts = (rows.starts - seen.starts) // tables.block_size if window else None
+        views += _views(tables, groups, rows.slots, firsts, lay_out(seen), written)
     return Part(
         slots=rows.slots.astype(np.int32),
         token_starts=token_starts,
         token_counts=rows.counts,
         context_lens=rows.starts,
-        source_lens=np.zeros(len(counts), np.int32),
+        source_lens=np.zeros(len(rows.slots), np.int32),
         blocks=tuple(views),
-        strip=max(tile.shape.strip for tile in layout.tiles),
+        strip=max(tile.shape.strip for tile in views[0].tiles),
         num_tokens=tokens,
         total_batch=tokens,
     )
+
+
+def _views(
+    tables: Tables,
+    groups: slice,  # of one window
+    slots: Indices,
+    firsts: Ints | None,
+    layout: _Layout,
+    written: Ints,
+) -> list[BlockView]:
+    starts, counts, run_firsts = layout.run_starts, layout.run_blocks, firsts
+    if layout.run_rows is not None:  # a row's last run lists all its blocks
+        last = np.searchsorted(layout.run_rows, np.arange(len(slots)), side="right") - 1
+        slots, starts, counts = slots[layout.run_rows], starts[last], counts[last]
+        run_firsts = None if firsts is None else firsts[layout.run_rows]
+    lists = _end_to_end(tables.block_tables[groups], slots, run_firsts, layout.run_blocks)
+    return [
+        BlockView(
+            starts, counts, _block_list(lists[at], layout, tables.pad_block), written[group],
+            layout.tiles, layout.run_starts, layout.run_tokens, firsts,
+        )
+        for at, group in enumerate(range(groups.start, groups.stop))
+    ]  # fmt: skip
 
 
 @lru_cache(maxsize=4)
@@ -217,14 +259,19 @@ def _staircase(width: int) -> Bools:
     return sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 
-def _end_to_end(block_tables: Ints, slots: Indices, counts: Ints) -> Ints:
-    width = int(np.maximum.reduce(counts, initial=0))
-    blocks: Ints = block_tables[slots, :width][_staircase(width)[counts]]
-    return blocks
+def _end_to_end(block_tables: Ints, slots: Indices, firsts: Ints | None, counts: Ints) -> Ints:
+    """[G, sum of counts] the runs' blocks, from the columns `firsts` on (None: from the start)."""
+    if firsts is None and len(block_tables) == 1:
+        width = int(np.maximum.reduce(counts, initial=0))
+        blocks: Ints = block_tables[0][slots, :width][_staircase(width)[counts]][None]
+        return blocks
+    origins = slots * block_tables.shape[2] + (0 if firsts is None else firsts)
+    entries = np.repeat(origins - _starts_of(counts), counts)
+    entries += np.arange(len(entries))
+    return block_tables.reshape(len(block_tables), -1).take(entries, axis=1)
 
 
-def _block_list(block_tables: Ints, slots: Indices, layout: _Layout, pad_block: int) -> Ints:
-    blocks = _end_to_end(block_tables, slots, layout.run_blocks)
+def _block_list(blocks: Ints, layout: _Layout, pad_block: int) -> Ints:
     if len(blocks) == layout.length:
         return blocks
     listed = np.full(layout.length, pad_block, np.int32)

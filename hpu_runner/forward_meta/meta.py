@@ -34,7 +34,7 @@ class BlockView:
     """
 
     block_starts: Ints  # [b]
-    block_counts: Ints  # [b] blocks up to the row's last position in this pass
+    block_counts: Ints  # [b] blocks listed, up to the row's last position in this pass
     block_list: Ints  # blocks to read; padding names the pad block
     block_indices: Ints  # blocks written, row by row; a padded decode row names the pad block
     tiles: Sequence[Tile]

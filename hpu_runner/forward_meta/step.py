@@ -36,8 +36,8 @@ class Step:
 
     passes: dict[str, ForwardMeta]  # in order, by the method of the model that runs each
     outputs: list[Output] = field(default_factory=list)  # none while all prompts are mid-way
-    # [C, 2] (from, to), C <= max_num_seqs. No block is both a source and a target, and no target
-    # appears twice.
+    # [C, 2] (from, to), C <= max_num_seqs for each cache group. No block is both a source and a
+    # target, and no target appears twice.
     block_copies: Ints = field(default_factory=lambda: NO_COPIES)
 
     @property

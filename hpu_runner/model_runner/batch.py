@@ -10,6 +10,8 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
+# Block ids. A runner with `table_per_group` takes a list of them for each cache group.
+BlockIds = Sequence[int] | Sequence[Sequence[int]]
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Request:
     request_id: str
     prompt_token_ids: Sequence[int]
     sampling_params: SamplingParams = field(default_factory=SamplingParams)
-    block_tables: Sequence[int] = ()
+    block_tables: BlockIds = ()
     _: KW_ONLY
     output_token_ids: Sequence[int] = ()
     num_computed_tokens: int = 0  # leading positions that are in the cache, or will be this step
@@ -37,7 +39,7 @@ class ModelForwardBatch:
     # Requests that leave: ended, aborted or preempted. An id that is not running is ignored.
     finished_request_ids: Sequence[str] = ()
     new_requests: Sequence[Request] = ()
-    new_block_ids: Mapping[str, Sequence[int]] = field(default_factory=dict)  # appended to tables
+    new_block_ids: Mapping[str, BlockIds] = field(default_factory=dict)  # appended to tables
     block_copies: Sequence[tuple[int, int]] = ()  # (from, to)
     # How many tokens each request runs, from its first position that is not yet computed.
     num_scheduled_tokens: Mapping[str, int] = field(default_factory=dict)

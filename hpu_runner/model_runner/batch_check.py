@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.forward_meta.step import NO_COPIES
-from hpu_runner.model_runner.batch import ModelForwardBatch, Request
+from hpu_runner.model_runner.batch import BlockIds, ModelForwardBatch, Request
 from hpu_runner.model_runner.checked import Changes, CheckedBatch, as_ints
 from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import Lengths, RequestTable
@@ -20,6 +21,7 @@ from hpu_runner.model_runner.sharing_check import check_sharing
 
 # The concrete types come first, since they are much quicker to test for.
 _LIST, _DICT = (tuple, list, Collection), (dict, Mapping)
+_LISTS = (list, tuple, range, np.ndarray)  # what a table among several may be
 _BATCH_FIELDS = {
     "finished_request_ids": _LIST,
     "new_requests": _LIST,
@@ -59,7 +61,7 @@ class BatchChecker:
         self,
         finished: Sequence[str],
         joining: Sequence[Request],
-        new_blocks: Mapping[str, Sequence[int]],
+        new_blocks: Mapping[str, BlockIds],
     ) -> Changes:
         running, changes = self.table.slot_of, Changes()
         if not all(isinstance(name, Hashable) for name in finished):
@@ -115,7 +117,22 @@ class BatchChecker:
         check_sharing(self.table, batch)
         return batch
 
-    def block_ids(self, blocks: Iterable[int], request_id: str | None = None) -> list[int]:
+    def block_tables(self, blocks: BlockIds, request_id: str) -> list[list[int]]:
+        """A list for each of the request's tables. One table's may come bare."""
+        count = len(self.table.retention.windows)
+        nested = isinstance(blocks, list | tuple) and blocks and isinstance(blocks[0], _LISTS)
+        lists: Sequence[Any] = blocks if nested else [blocks]
+        tables = [self._block_ids(ids, request_id) for ids in lists]
+        if tables == [[]]:
+            return tables * count
+        if len(tables) != count or len(set(map(len, tables))) > 1:
+            wanted = f"{count} lists of one length, one for each of cache_windows"
+            raise RequestError(
+                f"block ids must be {wanted if count > 1 else 'one list'}", request_id
+            )
+        return tables
+
+    def _block_ids(self, blocks: Iterable[int], request_id: str | None = None) -> list[int]:
         try:
             ids: list[int] = as_ints(blocks, "block ids").tolist()
         except RequestError as error:
@@ -128,18 +145,23 @@ class BatchChecker:
                 )
         return ids
 
-    def _add_blocks(self, changes: Changes, name: str, blocks: Sequence[int]) -> None:
+    def _add_blocks(self, changes: Changes, name: str, blocks: BlockIds) -> None:
         """Blocks past `max_model_len`, which some engines hand out ahead, are never needed."""
         table = self.table
         held = 0 if name in changes.joining else table.lengths.blocks.item(table.slot_of[name])
-        ids = changes.new_blocks.get(name, []) + self.block_ids(blocks, name)
-        changes.new_blocks[name] = ids[: table.limits.max_blocks_per_seq - held]
+        tables, room = self.block_tables(blocks, name), table.limits.max_blocks_per_seq - held
+        if earlier := changes.new_blocks.get(name):
+            tables = [old + new for old, new in zip(earlier, tables, strict=True)]
+        changes.new_blocks[name] = [ids[:room] for ids in tables]
 
     def _copies(self, pairs: Sequence[tuple[int, int]]) -> Ints:
         paired = all(isinstance(pair, _LIST) and len(pair) == 2 for pair in pairs)
-        if not paired or len(pairs) > self.table.limits.max_num_seqs:
-            raise RequestError("block_copies must be at most max_num_seqs pairs (from, to)")
-        sources, targets = (self.block_ids(side) for side in zip(*pairs, strict=True))
+        most = self.table.limits.max_num_seqs * len(self.table.retention.windows)
+        if not paired or len(pairs) > most:
+            raise RequestError(
+                "block_copies must be at most max_num_seqs pairs (from, to) for each block table"
+            )
+        sources, targets = (self._block_ids(side) for side in zip(*pairs, strict=True))
         if len(set(targets) - set(sources)) < len(targets):
             raise RequestError("block_copies names a target twice, or as a source too")
         return np.column_stack([sources, targets]).astype(np.int32)

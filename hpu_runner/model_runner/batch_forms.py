@@ -36,11 +36,12 @@ def _changes(checker: BatchChecker, requests: Sequence[Request]) -> Changes:
         if slot is None:
             joining.append(request)
             continue
-        held = checker.table.blocks_of(slot)
-        blocks = checker.block_ids(request.block_tables, request.request_id)
-        if blocks[: len(held)] != held:
-            raise RequestError("its block table may only grow", request.request_id)
-        more_blocks[request.request_id] = blocks[len(held) :]
+        table, name = checker.table, request.request_id
+        held, blocks = table.blocks_of(slot), checker.block_tables(request.block_tables, name)
+        for old, new, first in zip(held, blocks, table.first_columns(slot), strict=True):
+            if new[first : len(old)] != old[first:]:
+                raise RequestError("its block table may only grow", name)
+        more_blocks[name] = [new[len(held[0]) :] for new in blocks]
     return checker.check_changes((), joining, more_blocks)
 
 

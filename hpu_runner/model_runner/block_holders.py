@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-_NOBODY: Mapping[str, int] = MappingProxyType({})
+Place = tuple[int, int]  # which of a request's tables, and the column in it
+_NOBODY: Mapping[str, Place] = MappingProxyType({})
 
 
 class BlockHolders:
     """The requests that hold each block, and those that may yet write to a shared one."""
 
     def __init__(self) -> None:
-        self._columns: dict[int, dict[str, int]] = {}
+        self._places: dict[int, dict[str, Place]] = {}
         # By request, the column of its last shared block. One that is past it can be dropped.
         self.last_shared: dict[str, int] = {}
+        self.count = 0  # of blocks, once for each holder
 
-    def of(self, block: int) -> Mapping[str, int]:
-        """By request id, the block's column in that request's table."""
-        return self._columns.get(block, _NOBODY)
+    def of(self, block: int) -> Mapping[str, Place]:
+        """By request id, where that request has the block."""
+        return self._places.get(block, _NOBODY)
 
-    def add(self, request_id: str, first_column: int, blocks: Iterable[int]) -> None:
+    def add(self, request_id: str, table: int, first_column: int, blocks: Sequence[int]) -> None:
         last_shared = self.last_shared
+        self.count += len(blocks)
         for column, block in enumerate(blocks, first_column):
-            holders = self._columns.setdefault(block, {})
+            holders = self._places.setdefault(block, {})
             if len(holders) == 1:  # with more, each was noted as it came
-                ((other, its_column),) = holders.items()
+                ((other, (_, its_column)),) = holders.items()
                 last_shared[other] = max(last_shared.get(other, 0), its_column)
             if holders:
-                last_shared[request_id] = column
-            holders[request_id] = column
+                last_shared[request_id] = max(last_shared.get(request_id, 0), column)
+            holders[request_id] = (table, column)
 
-    def remove(self, request_id: str, blocks: Iterable[int]) -> None:
-        self.last_shared.pop(request_id, None)
-        for block in set(blocks):
-            holders = self._columns[block]
-            del holders[request_id]
-            if not holders:
-                del self._columns[block]
+    def remove(self, request_id: str, blocks: Sequence[int]) -> None:
+        self.count -= len(blocks)
+        for block in blocks:
+            if holders := self._places.get(block):  # warmup has the pad block many times over
+                holders.pop(request_id, None)
+                if not holders:
+                    del self._places[block]

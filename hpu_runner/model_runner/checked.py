@@ -36,7 +36,8 @@ class Changes:
 
     leaving: set[str] = field(default_factory=set)
     joining: dict[str, CheckedRequest] = field(default_factory=dict)
-    new_blocks: dict[str, list[int]] = field(default_factory=dict)  # a joining request's too
+    # A joining request's too. By table, and as many for each.
+    new_blocks: dict[str, list[list[int]]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

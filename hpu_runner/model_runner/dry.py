@@ -38,7 +38,7 @@ class DryRunner(ModelRunner):
     """Rank 0 of the config's ranks, from config.json alone. Every token that it samples is 0.
 
     Start it up as any runner, or call `dry_runner`. The process has one card's memory, so close
-    each before the next is loaded.
+    each before the next is loaded. As in the engine, each cache group has its own block table.
     """
 
     _checkpoint_type = ConfigOnlyCheckpoint
@@ -52,7 +52,13 @@ class DryRunner(ModelRunner):
         self.card = Card(dry=True, figures=figures)
         config = config.replace(backend="sim")
         nobody = _DryRendezvous(self.card)
-        super().__init__(config, apply_stop_rules=apply_stop_rules, rank=0, rendezvous=nobody)
+        super().__init__(
+            config,
+            apply_stop_rules=apply_stop_rules,
+            rank=0,
+            rendezvous=nobody,
+            table_per_group=True,
+        )
 
     def load_model(self) -> None:
         from hpu_runner.models.layers.decoder import Decoder

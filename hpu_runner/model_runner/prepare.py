@@ -42,7 +42,8 @@ class StepBuilder:
         for feature in features:
             feature.add_passes(prepared)
 
-        need = needed_shape(prepared.prefill, prepared.decode, self.table.limits.block_size)
+        tables = self.table.tables
+        need = needed_shape(prepared.prefill, prepared.decode, tables.block_size, tables.windows[0])
         prepared.need = need
         if len(batch.block_copies) and not need.tokens:
             need = _ALL_PADDING  # copies travel with a step
@@ -50,7 +51,7 @@ class StepBuilder:
         if not need.tokens:
             return None
         meta = prepared.step.passes[FORWARD] = build_forward_meta(
-            self.table.tables, prepared.prefill, prepared.decode, shapes.fit(need), shapes,
+            tables, prepared.prefill, prepared.decode, shapes.fit(need), shapes,
             causal=shapes.causal,
         )  # fmt: skip
         prepared.new_shape = shapes.met_new_shape()

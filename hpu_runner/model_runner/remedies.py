@@ -10,7 +10,7 @@ from typing import Any
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.model_runner import sizing
-from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.model_runner.cache_shape import CacheShape, first_rank
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.formats import count_bytes
@@ -28,15 +28,11 @@ Remedy = dict[str, Any]  # settings to change, all together
 Room = Callable[[RunnerConfig], int]  # the KV blocks that fit under a resolved config
 
 
-def first_rank(config: RunnerConfig) -> Ranks:
-    sizes = config.tensor_parallel_size, config.data_parallel_size
-    return Ranks.laid_out(0, *sizes, config.enable_expert_parallel)
-
-
 def room_on_card(
-    checkpoint: Checkpoint, create_backend: Callable[[BackendOptions], Backend], rank: int = 0
+    cache: CacheShape, create_backend: Callable[[BackendOptions], Backend], rank: int = 0
 ) -> Room:
     """Loads a rank without the weights' values, as start-up would. The card must be empty."""
+    checkpoint = cache.checkpoint
     if not isinstance(checkpoint, ConfigOnlyCheckpoint):
         checkpoint = ConfigOnlyCheckpoint(checkpoint.folder)
 
@@ -44,9 +40,9 @@ def room_on_card(
         from hpu_runner.models.loader import load_model
 
         backend, ranks = create_backend(sizing.backend_options(config, rank)), first_rank(config)
-        block_bytes = backend.block_bytes(checkpoint.cache_layout(ranks))
+        block_bytes = backend.block_bytes(cache.layout(config))
         sizing.check_weights_fit(config, checkpoint.weight_count(ranks), backend.free_memory())
-        _held = load_model(checkpoint, backend, ranks)
+        _held = load_model(checkpoint, backend, ranks, table_per_group=cache.table_per_group)
         return sizing.most_blocks(backend.options.limits, block_bytes, backend.free_memory())
 
     def room(config: RunnerConfig) -> int:
@@ -60,9 +56,9 @@ def room_on_card(
     return room
 
 
-def room_on_host(checkpoint: Checkpoint, backend: Backend, ranks: Ranks, *, loaded: bool) -> Room:
+def room_on_host(cache: CacheShape, backend: Backend, ranks: Ranks, *, loaded: bool) -> Room:
     """From sizes, since the host cannot load weights without their values."""
-    weights, layout = checkpoint.weight_count(ranks), checkpoint.cache_layout(ranks)
+    weights = cache.checkpoint.weight_count(ranks)
 
     def size(options: BackendOptions) -> int:
         return count_bytes(weights, options.quantization or options.dtype)
@@ -73,7 +69,8 @@ def room_on_host(checkpoint: Checkpoint, backend: Backend, ranks: Ranks, *, load
         free = other.free_memory() + loaded * size(backend.options)
         # What a step needs is known only after loading. Until then it gets a share.
         free = free if loaded else sizing.cache_budget(free)
-        return sizing.most_blocks(options.limits, other.block_bytes(layout), free - size(options))
+        block_bytes = other.block_bytes(cache.layout(config))
+        return sizing.most_blocks(options.limits, block_bytes, free - size(options))
 
     return room
 
@@ -87,13 +84,14 @@ def empty_card() -> None:
 
 
 def find_remedies(
-    config: RunnerConfig, room: Room, lowest: Mapping[str, int] = LOWEST_LIMITS
+    config: RunnerConfig, cache: CacheShape, room: Room, lowest: Mapping[str, int] = LOWEST_LIMITS
 ) -> list[Remedy]:
     """Each leaves room for a request of `max_model_len`. No limit goes below `lowest`."""
 
     def works(changes: Remedy) -> bool:
         changed = config.replace(**changes)
-        return room(changed) >= sizing.limits_of(changed).max_blocks_per_seq
+        blocks = room(changed)  # 0 for ranks that the model cannot be split over
+        return blocks > 0 and blocks >= cache.blocks_at_full_length(changed)
 
     def lowered(beside: Remedy) -> Remedy | None:
         # A saved plan is for one set of limits.
@@ -101,7 +99,7 @@ def find_remedies(
 
     def with_cache(changes: Remedy) -> Remedy:
         changed = config.replace(**changes)
-        needed = sizing.limits_of(changed).max_blocks_per_seq
+        needed = cache.blocks_at_full_length(changed)
         if config.num_blocks is None or needed <= config.num_blocks <= room(changed):
             return changes
         return changes | {"num_blocks": None}

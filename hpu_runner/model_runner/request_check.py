@@ -12,6 +12,7 @@ from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_ints, as_token_ids
 from hpu_runner.model_runner.feature import Feature
+from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 
@@ -30,6 +31,7 @@ class RequestChecker:
     vocab_size: int
     limits: Limits
     num_blocks: int
+    retention: Retention
     features: Sequence[Feature]
 
     def check(self, request: Request) -> CheckedRequest:
@@ -71,7 +73,7 @@ class RequestChecker:
         limit, size = self.limits.max_model_len, self.limits.block_size
         if length > limit:
             raise RequestError(f"a prompt of {length} tokens is too long: max_model_len is {limit}")
-        needed = -(-length // size)
+        needed = self.retention.blocks_for(length)
         if needed > self.num_blocks:
             raise RequestError(
                 f"a prompt of {length} tokens needs {needed} KV blocks of {size}, and only "

@@ -13,6 +13,7 @@ from hpu_runner.forward_meta.meta import Indices, Ints
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.model_runner.block_holders import BlockHolders
 from hpu_runner.model_runner.checked import Changes, CheckedRequest
+from hpu_runner.model_runner.retention import Retention
 
 
 class Lengths(NamedTuple):
@@ -22,7 +23,7 @@ class Lengths(NamedTuple):
     prompt: Ints
     computed: Ints  # positions in the cache once all submitted steps have run
     unsplit: Ints  # leading positions that must run in one step
-    blocks: Ints  # entries in its block table
+    blocks: Ints  # entries in each of its block tables
     ended: Ints  # 1 if it runs no more, though the engine has yet to hear of that
 
 
@@ -36,25 +37,32 @@ class RequestTable:
     A request joins in `apply`. Each step then does `reserve` before the device runs, and `commit`
     once it is read. The request leaves in `apply`, or by `retire` and `release`. A row's stale tail
     is never read, so joining and leaving clear nothing.
+
+    `retention` describes the engine's tables, and `windows` the cache groups. If the engine has
+    just one table, every group gets a copy of it.
     """
 
-    def __init__(self, limits: Limits, pad_block: int, num_groups: int = 1) -> None:
+    def __init__(
+        self, limits: Limits, pad_block: int, retention: Retention, windows: tuple[int | None, ...]
+    ) -> None:
         slots = limits.max_num_seqs
         width = limits.max_model_len + 1  # a request of full length may still sample a token
-        self.limits = limits
+        self.limits, self.retention = limits, retention
         self.slot_of: dict[str, int] = {}  # in order of joining
         self.tables = Tables(
             token_ids=np.zeros((slots, width), np.int32),
-            block_tables=np.zeros((num_groups, slots, limits.max_blocks_per_seq), np.int32),
+            block_tables=np.zeros((len(windows), slots, limits.max_blocks_per_seq), np.int32),
             block_size=limits.block_size,
             pad_block=pad_block,
+            windows=windows,
         )
         self._lengths = np.zeros((len(Lengths._fields), slots), np.int32)
         self.lengths = Lengths(*self._lengths)  # [S] each
         # [S] changes with the slot's holder, so that a late token never reaches a newcomer
         self.generation = np.zeros(slots, np.int64)
         self.holders = BlockHolders()
-        self.blocks_held = 0  # the sum of `lengths.blocks`
+        self._windows = {window for window in retention.windows if window}
+        self._names = [""] * slots
         self._retired: dict[str, int] = {}  # by request id, the step whose output tells of its end
         self._free = list(range(slots))  # a heap: low slots first keeps few rows resident
 
@@ -63,9 +71,15 @@ class RequestTable:
     def slots_of(self, request_ids: Sequence[str]) -> Indices:
         return _look_up(self.slot_of, request_ids)
 
-    def blocks_of(self, slot: int) -> list[int]:
-        blocks: list[int] = self.tables.block_tables[0, slot, : self.lengths.blocks[slot]].tolist()
+    def blocks_of(self, slot: int) -> list[list[int]]:
+        """Its tables, as the engine gave them."""
+        tables = self.tables.block_tables[: len(self.retention.windows), slot]
+        blocks: list[list[int]] = tables[:, : self.lengths.blocks[slot]].tolist()
         return blocks
+
+    def first_columns(self, slot: int) -> list[int]:
+        """By table, where the blocks start that it still holds."""
+        return self.retention.first_columns(self.lengths.computed.item(slot))
 
     def output_of(self, slot: int, length: int) -> Ints:
         """The generated tokens among the request's first `length`."""
@@ -88,7 +102,7 @@ class RequestTable:
                 row = request_ids.index(name)
                 if name in changes.joining:
                     columns[:, row] = _on_joining(changes.joining[name])
-                lengths.blocks[row] += len(blocks)
+                lengths.blocks[row] += len(blocks[0])
         return slots, lengths
 
     # Writing, in the order of a request's life.
@@ -100,17 +114,21 @@ class RequestTable:
             slot = self.slot_of[request_id] = heapq.heappop(self._free)
             self.tables.token_ids[slot, : len(request.tokens)] = request.tokens
             self._lengths[:, slot] = _on_joining(request)
+            self._names[slot] = request_id
         for request_id, blocks in changes.new_blocks.items():
             slot = self.slot_of[request_id]
             held = self.lengths.blocks.item(slot)
-            self.tables.block_tables[:, slot, held : held + len(blocks)] = blocks
-            self.lengths.blocks[slot] = held + len(blocks)
-            self.blocks_held += len(blocks)
-            self.holders.add(request_id, held, blocks)
+            self.tables.block_tables[:, slot, held : held + len(blocks[0])] = blocks
+            self.lengths.blocks[slot] = held + len(blocks[0])
+            for table, first in enumerate(self.first_columns(slot)):
+                stale = max(first - held, 0)
+                self.holders.add(request_id, table, held + stale, blocks[table][stale:])
 
     def reserve(self, slots: Indices, ends: Indices) -> None:
         """Count the positions before `ends` as computed, since a step will run them."""
         computed, last_shared = self.lengths.computed, self.holders.last_shared
+        for window in self._windows:
+            self._slide(window, slots, ends)
         computed[slots] = ends
         for request_id, column in list(last_shared.items()):
             if computed.item(self.slot_of[request_id]) // self.limits.block_size > column:
@@ -139,11 +157,22 @@ class RequestTable:
         for request_id in [name for name, ended_in in self._retired.items() if ended_in <= step]:
             self._leave(request_id)
 
+    def _slide(self, window: int, slots: Indices, ends: Indices) -> None:
+        """Forget the blocks that leave this window, since the engine may now reuse them."""
+        size = self.limits.block_size
+        firsts = np.maximum(self.lengths.computed[slots] - (window - 1), 0) // size
+        stops = (ends - (window - 1)) // size
+        tables = [table for table, its in enumerate(self.retention.windows) if its == window]
+        for row in (firsts < stops).nonzero()[0].tolist():
+            blocks = self.tables.block_tables[tables, slots[row], firsts[row] : stops[row]]
+            self.holders.remove(self._names[slots[row]], blocks.ravel().tolist())
+
     def _leave(self, request_id: str) -> None:
         slot = self.slot_of.pop(request_id)
         self._retired.pop(request_id, None)
-        self.holders.remove(request_id, self.blocks_of(slot))
-        self.blocks_held -= self.lengths.blocks.item(slot)
+        self.holders.last_shared.pop(request_id, None)
+        for blocks, first in zip(self.blocks_of(slot), self.first_columns(slot), strict=True):
+            self.holders.remove(request_id, blocks[first:])
         self.generation[slot] += 1
         heapq.heappush(self._free, slot)
 

@@ -17,6 +17,7 @@ from hpu_runner.forward_meta.share_inputs import share_inputs
 from hpu_runner.model_runner import remedies, sizing
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.batch_forms import AnyBatch
+from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.executor import Executor
 from hpu_runner.model_runner.feature import Setting
 from hpu_runner.model_runner.features import FEATURES
@@ -24,6 +25,7 @@ from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import RequestTable
+from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.shape_guard import ShapeGuard
 from hpu_runner.model_runner.warmup import warm_up
 from hpu_runner.models.checkpoint import Checkpoint
@@ -49,6 +51,9 @@ class ModelRunner:
 
     With several ranks, each process makes its own runner. It gives its `rank` and the `rendezvous`
     ("host:port", where rank 0 will listen), or neither under `paddle.distributed.launch`.
+
+    With `table_per_group` a request has a block table for each of `cache_windows`, and the engine
+    may reuse a block that has left its window. Without it, one table keeps every position.
     """
 
     _checkpoint_type = Checkpoint
@@ -60,6 +65,7 @@ class ModelRunner:
         apply_stop_rules: bool = True,
         rank: int | None = None,
         rendezvous: str | Rendezvous | None = None,
+        table_per_group: bool = False,
     ) -> None:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
         if not isinstance(config, RunnerConfig):
@@ -71,7 +77,12 @@ class ModelRunner:
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
         self._ranks = lay_out_ranks(config, rank, rendezvous)
-        self._cache_layout = self._checkpoint.cache_layout(self._ranks, config.max_model_len)
+        self._table_per_group = table_per_group
+        self._cache_layout = self._checkpoint.cache_layout(
+            self._ranks, config.max_model_len, table_per_group=table_per_group
+        )
+        # For each block table of a request, how many positions a query sees in it. None is all.
+        self.cache_windows = self._cache_layout.windows if table_per_group else (None,)
 
         world = self._ranks.world
         self.backend = self._create_backend(sizing.backend_options(config, world.rank))
@@ -105,9 +116,16 @@ class ModelRunner:
         apply_stop_rules: bool = True,
         rank: int | None = None,
         rendezvous: str | Rendezvous | None = None,
+        table_per_group: bool = False,
     ) -> _Runner:
         """A runner that is ready to serve."""
-        runner = cls(config, apply_stop_rules=apply_stop_rules, rank=rank, rendezvous=rendezvous)
+        runner = cls(
+            config,
+            apply_stop_rules=apply_stop_rules,
+            rank=rank,
+            rendezvous=rendezvous,
+            table_per_group=table_per_group,
+        )
         runner.load_model()
         runner.allocate_cache()
         runner.warm_up()
@@ -129,11 +147,13 @@ class ModelRunner:
             sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
-        self._model = load_model(self._checkpoint, self._ops, self._ranks)
+        self._model = load_model(
+            self._checkpoint, self._ops, self._ranks, table_per_group=self._table_per_group
+        )
 
     @property
     def block_bytes(self) -> int:
-        """The size of one KV block on this rank: keys and values, all layers."""
+        """The size of one KV block on this rank: keys and values, of the layers that share it."""
         return self.backend.block_bytes(self._cache_layout)
 
     def cache_budget(self) -> int:
@@ -146,16 +166,19 @@ class ModelRunner:
             raise RunnerError("call load_model before allocate_cache")
         config = self.config if num_blocks is None else self.config.replace(num_blocks=num_blocks)
         self._drop_cache()  # or it would count as taken
-        free = self.backend.free_memory()
+        free, limits = self.backend.free_memory(), self._limits
+        retention = Retention(limits.block_size, self.cache_windows)
         try:
-            count = sizing.count_blocks(config.num_blocks, self._limits, self.block_bytes, free)
+            count = sizing.count_blocks(
+                config.num_blocks, limits, retention, self.block_bytes, free
+            )
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(config)}") from None
         count = self._lockstep.fewest(count)
         self._ops.allocate_cache(self._cache_layout, count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
-        table = RequestTable(self._limits, count, len(self._cache_layout.groups))
+        table = RequestTable(limits, count, retention, self._cache_layout.windows)
         info = self.model_info
         setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
         features = [make(setting) for make in FEATURES]
@@ -163,7 +186,7 @@ class ModelRunner:
             model=self._model,
             backend=self._ops,
             table=table,
-            requests=RequestChecker(info.vocab_size, self._limits, count, features),
+            requests=RequestChecker(info.vocab_size, limits, count, retention, features),
             shapes=ShapeGuard(
                 self.buckets,
                 compiles=self.backend.compiles_shapes,
@@ -259,15 +282,16 @@ class ModelRunner:
         loaded, free = self._model is not None, self.backend.free_memory()
         if loaded and (most := sizing.most_blocks(self._limits, self.block_bytes, free)):
             return remedies.advise(config, [{"num_blocks": most}, {"num_blocks": None}])
+        cache = CacheShape(self._checkpoint, self._table_per_group)
         if config.backend in ON_A_CARD:
             self._model = None
             self._ops = self.backend = self._create_backend(self.backend.options)
             remedies.empty_card()
             rank = self._ranks.world.rank
-            room = remedies.room_on_card(self._checkpoint, self._create_backend, rank)
+            room = remedies.room_on_card(cache, self._create_backend, rank)
         else:
-            room = remedies.room_on_host(self._checkpoint, self.backend, self._ranks, loaded=loaded)
-        return remedies.advise(config, remedies.find_remedies(config, room))
+            room = remedies.room_on_host(cache, self.backend, self._ranks, loaded=loaded)
+        return remedies.advise(config, remedies.find_remedies(config, cache, room))
 
     def _create_backend(self, options: BackendOptions) -> Backend:
         return create_backend(self.config.backend, options)

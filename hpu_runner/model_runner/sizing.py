@@ -5,6 +5,7 @@ from __future__ import annotations
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.model_runner.retention import Retention
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.formats import count_bytes
@@ -85,9 +86,12 @@ def most_blocks(limits: Limits, block_bytes: int, free: int) -> int:
     return max(min(cache_budget(free) // block_bytes - 1, _addressable(limits)), 0)
 
 
-def count_blocks(wanted: int | None, limits: Limits, block_bytes: int, free: int) -> int:
+def count_blocks(
+    wanted: int | None, limits: Limits, retention: Retention, block_bytes: int, free: int
+) -> int:
     """`wanted` if it fits. Without it, all that the limits can use, or as many as fit."""
-    usable = limits.max_num_seqs * limits.max_blocks_per_seq
+    each = retention.blocks_for(limits.max_model_len, limits.max_num_batched_tokens)
+    usable = limits.max_num_seqs * each
     count = wanted or max(min(usable, most_blocks(limits, block_bytes, free)), 1)
     needed = (count + 1) * block_bytes  # with the pad block
     if needed > free and wanted is None:

@@ -106,7 +106,7 @@ def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
             len(decode.block_indices),
         ),
         running=len(table.slot_of),
-        kv_blocks_held=table.blocks_held,
+        kv_blocks_held=table.holders.count,
         kv_blocks_total=table.tables.pad_block,
         new_shape=prepared.new_shape,
         joined=prepared.joined,

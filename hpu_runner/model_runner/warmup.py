@@ -132,7 +132,8 @@ class _Rehearsal:
 
     def _prefill(self, params: SamplingParams, length: int = 1) -> Request:
         prompt = [0] * length + self.prompt_end
-        return Request(_REQUEST_ID, prompt, params, [self.requests.num_blocks] * (len(prompt) + 1))
+        table = [self.requests.num_blocks] * (len(prompt) + 1)
+        return Request(_REQUEST_ID, prompt, params, [table] * len(self.requests.retention.windows))
 
     def _decode(self) -> Request:
         request = self._prefill(SamplingParams())

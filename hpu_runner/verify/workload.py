@@ -10,6 +10,7 @@ from hpu_runner.engine.engine import Engine
 from hpu_runner.engine.results import Result
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import DeviceError
+from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
@@ -38,15 +39,17 @@ class Text:
         return cls(tokens, "built-in passages, their bytes as token ids: there is no tokenizer")
 
 
-def _room(config: RunnerConfig) -> int:
+def _room(config: RunnerConfig, *, table_per_group: bool) -> int:
     """The most tokens that one request can have. `config` is a started runner's."""
-    assert config.max_model_len and config.block_size and config.num_blocks
-    return min(config.max_model_len, config.num_blocks * config.block_size)
+    assert config.max_model_len and config.num_blocks
+    retention = CacheShape(Checkpoint.open(config.model), table_per_group).retention(config)
+    return retention.longest(config.num_blocks, config.max_model_len)
 
 
 def pooling_prompts(config: RunnerConfig, text: Text) -> list[list[int]]:
     """Prompts for a model that embeds or reranks: each passage's start, at three lengths."""
-    longest = min(_room(config), config.max_num_batched_tokens, _LONGEST_POOLED)
+    room = _room(config, table_per_group=False)
+    longest = min(room, config.max_num_batched_tokens, _LONGEST_POOLED)
     return [tokens[: max(1, longest // part)] for tokens in text.tokens for part in (1, 2, 5)]
 
 
@@ -57,13 +60,14 @@ class Workload:
         config = engine.config
         assert config.block_size
         self._engine, self._has_source = engine, info.has_source
-        new_tokens = max(1, min(_NEW_TOKENS, _room(config) // 2 - 1))
+        room = _room(config, table_per_group=True)
+        new_tokens = max(1, min(_NEW_TOKENS, room // 2 - 1))
         self._greedy = SamplingParams(
             max_tokens=new_tokens, ignore_eos=True, logprobs=min(REPORTED, info.vocab_size)
         )
         budget, block = config.max_num_batched_tokens, config.block_size
         longest = budget - 1 if info.has_source else budget + block + 3
-        longest = max(1, min(longest, _room(config) - new_tokens - 1, _LONGEST_PROMPT))
+        longest = max(1, min(longest, room - new_tokens - 1, _LONGEST_PROMPT))
         lengths = zip(text.tokens, (longest, 1, 7, block, 29), strict=False)
         self._prompts = [tokens[: min(length, longest)] for tokens, length in lengths]
         self._shares_a_block = (self._prompts[0][: block + 1] + text.tokens[-1][1:5])[:longest]

@@ -1,4 +1,4 @@
-from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool
+from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool, longer_prefix
 
 
 def fill(pool, tokens):
@@ -6,12 +6,13 @@ def fill(pool, tokens):
     blocks, prefix, size = [], EMPTY_PREFIX, pool.block_size
     for start in range(0, len(tokens), size):
         blocks.append(pool.allocate())
-        prefix = pool.cache(blocks[-1], prefix, tokens[start : start + size])
+        prefix = longer_prefix(prefix, tokens[start : start + size])
+        pool.cache(blocks[-1], prefix)
     return blocks
 
 
 def found(pool, tokens):
-    return pool.find_prefix(tokens, len(tokens))[0]
+    return pool.find_prefix(tokens, len(tokens))[0][0]
 
 
 def test_a_block_is_found_only_after_the_same_prefix():
@@ -20,7 +21,7 @@ def test_a_block_is_found_only_after_the_same_prefix():
     assert found(pool, [1, 2, 3, 4, 5]) == blocks
     assert found(pool, [1, 2, 3, 9]) == blocks[:1]
     assert found(pool, [3, 4]) == []
-    assert pool.find_prefix([1, 2, 3, 4], limit=3)[0] == blocks[:1]
+    assert pool.find_prefix([1, 2, 3, 4], limit=3)[0] == [blocks[:1]]
 
 
 def test_tokens_with_equal_hashes_do_not_collide():

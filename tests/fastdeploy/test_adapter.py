@@ -14,7 +14,9 @@ from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner
 from hpu_runner.integrations.fastdeploy.settings import runner_config
 from tests.fastdeploy import stand_in
 from tests.fastdeploy.stand_in import ScheduledDecodeTask, ScheduledPreemptTask, fd_config
+from tests.oracle import expected
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
+from tests.support.checkpoints_dense import write_dense
 from tests.support.driving import finish, make_runner, prompt_of, request
 
 FAILED, PREEMPTED = -3, -9
@@ -68,8 +70,8 @@ class Worker:
 def start(checkpoint, envs):
     queue, workers = stand_in.TokenQueue(8002), []
 
-    def start(**changes):
-        workers.append(Worker(fd_config(checkpoint("llama"), **changes), queue))
+    def start(folder=None, **changes):
+        workers.append(Worker(fd_config(folder or checkpoint("llama"), **changes), queue))
         return workers[-1]
 
     yield start
@@ -120,6 +122,12 @@ def test_a_prefix_hit_reads_blocks_filled_in_the_same_step(start, alone):
     other = [*LONG[:16], 7, 8, 9]
     hit = prefill(0, other, start=16, blocks=[16, 17, 5, 6])
     assert start().run(hit, prefill(1, LONG[:20])) == {0: alone(other), 1: alone(LONG[:20])}
+
+
+def test_a_model_with_windows_is_served_from_one_table(start, tmp_path_factory):
+    folder = write_dense("gemma2", tmp_path_factory.mktemp("gemma2"))
+    case = expected("dense")["gemma2"][1]  # its 13 + 11 tokens outgrow the window of 19
+    assert start(folder).run(prefill(0, case["prompt"]))[0][:11] == case["tokens"][:11]
 
 
 def test_decoding_pauses_until_blocks_come(start, alone):

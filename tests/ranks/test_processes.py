@@ -17,6 +17,7 @@ import pytest
 from hpu_runner import ConfigError, DeviceError, Engine, ModelRunner, RunnerError, SamplingParams
 from hpu_runner.ops.groups import free_port
 from tests.oracle import expected
+from tests.support.checkpoints_dense import write_dense
 from tests.support.driving import make_runner
 
 TENSOR = {"tensor_parallel_size": 2}
@@ -209,3 +210,12 @@ def test_a_rank_that_dies_before_it_calls_is_named(checkpoint, monkeypatch):
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     with pytest.raises(DeviceError, match=r"rank 1 \(process \d+\) has ended"):
         Engine.from_pretrained(checkpoint("llama"), **ON_CPU, **TENSOR)
+
+
+def test_ranks_reuse_the_blocks_that_leave_a_window(tmp_path):
+    cases = expected("dense")["mistral"]
+    settings = ON_CPU | TENSOR | {"enable_overlap": True, "block_size": 4, "num_blocks": 8}
+    assert max(len(case["prompt"]) for case in cases) > 2 * 4 * 8
+    with Engine.from_pretrained(write_dense("mistral", tmp_path), **settings) as engine:
+        results = engine.generate([case["prompt"] for case in cases], GREEDY)
+    assert [result.token_ids for result in results] == [case["tokens"][:NEW] for case in cases]

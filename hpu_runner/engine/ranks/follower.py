@@ -41,7 +41,8 @@ def main() -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         config = RunnerConfig(**settings["config"])
-        follow(ModelRunner(config, rank=settings["rank"], rendezvous=settings["rendezvous"]))
+        rank, rendezvous = settings["rank"], settings["rendezvous"]
+        follow(ModelRunner(config, rank=rank, rendezvous=rendezvous, table_per_group=True))
     except RunnerError as error:
         where = "" if isinstance(error, DeviceError) else f"rank {settings['rank']}: "
         print(f"Error: {where}{error}", file=sys.stderr)

@@ -31,7 +31,7 @@ class Leader:
 
     def __init__(self, config: RunnerConfig) -> None:
         if launched_rank():
-            follow(ModelRunner(config))
+            follow(ModelRunner(config, table_per_group=True))
             raise SystemExit(0)
         self._pid = os.getpid()
         self._channels: list[Channel] = []
@@ -40,9 +40,11 @@ class Leader:
         self._children = ChildRanks(config.replace(model=Checkpoint.open(config.model).folder))
         try:
             if launched_rank() is None:
-                self.runner = ModelRunner(config, rank=0, rendezvous=self._children)
+                self.runner = ModelRunner(
+                    config, rank=0, rendezvous=self._children, table_per_group=True
+                )
             else:
-                self.runner = ModelRunner(config)
+                self.runner = ModelRunner(config, table_per_group=True)
                 atexit.register(self.close)  # or the others would take the exit for a crash
         except BaseException:
             self._children.kill()

@@ -32,7 +32,8 @@ class Stops(Feature):
         super().__init__(setting)
         limits, self._applies = self.table.limits, setting.apply_stop_rules
         # The last token is never written to the cache, so it needs no block.
-        self._room = min(limits.max_model_len, self.table.tables.pad_block * limits.block_size + 1)
+        blocks = self.table.tables.pad_block
+        self._room = self.table.retention.longest(blocks, limits.max_model_len - 1) + 1
         self._is_eos = np.zeros(self.info.vocab_size, np.bool_)
         self._is_eos[list(self.info.eos_token_ids)] = True
         self._final_len = np.zeros(limits.max_num_seqs, np.int32)
