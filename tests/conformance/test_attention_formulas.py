@@ -11,7 +11,7 @@ from hpu_runner.verify.bench import Bench, limits_for
 
 LENGTH, HEADS = 41, 4
 # The dtype, and the error allowed as a share of the largest result.
-PRECISION = {"reference": ("float32", 1e-5), "cpu": ("float32", 1e-5)}
+PRECISION = {"reference": ("float32", 1e-5), "cpu": ("float32", 1e-5), "sim": ("bfloat16", 2e-2)}
 
 
 @pytest.fixture(params=PRECISION)

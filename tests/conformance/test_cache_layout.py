@@ -74,7 +74,6 @@ REFUSED = {
     ("name", "group", "reason"),
     [
         *((name, group, reason) for name in BACKENDS for reason, group in REFUSED.items()),
-        ("sim", replace(SECOND, window=16), "a sliding window"),
         ("sim", NARROW, "groups that differ"),
     ],
 )

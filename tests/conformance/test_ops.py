@@ -46,10 +46,6 @@ def test_an_op(monkeypatch, vendor, name, target):
     monkeypatch.setattr(sim_backend, "Card", lambda: vendor.card)
     monkeypatch.setattr(sim_backend, "Vendor", lambda _: vendor)
     backend, path, *precision = target
-    if backend == "sim" and any(word in name for word in ("window", "soft cap,", "latents")):
-        with pytest.raises(AssertionError, match="does not have"):
-            assert_conforms(BY_NAME[name], backend, 16, *precision)
-        return
     if path:
         monkeypatch.setenv("HPU_RUNNER_CPU_ISA", path)
     assert_conforms(BY_NAME[name], backend, 16, *precision)

@@ -33,7 +33,10 @@ class Rotate:
         table[1, :, : self._size // 2] ^= _SIGN_BIT
         places = np.argsort(order)
         self._table = device.put(table[:, :, places])  # [2, positions, D]
-        self._partners = device.put(np.roll(order, self._size // 2)[places].astype(np.int32))
+        # A product, since gathering values one by one costs as much as gathering 128 each.
+        self._partners = device.weight(
+            np.eye(self._size)[:, np.roll(order, self._size // 2)[places]]
+        )
 
     def request(self, inputs: PassInputs) -> list[object]:
         return [inputs.positions]
@@ -43,7 +46,7 @@ class Rotate:
         by_head = [tokens, -1, size]
         table = paddle.index_select(self._table, meta.device.positions.tensor, axis=1)
         table = table.reshape([2 * tokens, 1, size])
-        partners = paddle.index_select(x.reshape([-1, size]), self._partners, axis=1)
+        partners = paddle.matmul(x.reshape([-1, size]), self._partners)
         kept = paddle.multiply(x.reshape(by_head), table[:tokens])
         turned = paddle.multiply(partners.reshape(by_head), table[tokens:])
         return paddle.add(kept, turned).reshape(x.shape)
@@ -59,8 +62,8 @@ class WriteCache:
     def request(self, inputs: PassInputs) -> list[object]:
         return [inputs.groups[self._group].write_index]
 
-    def __call__(self, keys: Tensor, values: Tensor, meta: ForwardMeta, /) -> None:
-        both = paddle.concat([keys, values])
+    def __call__(self, keys: Tensor, values: Tensor | None, meta: ForwardMeta, /) -> None:
+        both = keys if values is None else paddle.concat([keys, values])
         if not self._finite:
             both = without_nan(self._cache.device, both)
         self._cache.write(self._layer, meta.device.groups[self._group].write_index.tensor, both)
@@ -86,7 +89,7 @@ class Attend:
     def __call__(
         self, queries: Tensor, keys: Tensor | None, values: Tensor | None, meta: ForwardMeta, /
     ) -> Tensor:
-        if keys is not None and values is not None:
+        if keys is not None:
             self._write(keys, values, meta)
         if self._output is None:
             queries = without_nan(self._device, queries)

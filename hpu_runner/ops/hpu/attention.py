@@ -15,6 +15,8 @@ from hpu_runner.ops.hpu.layers import Linear
 from hpu_runner.ops.hpu.masked import MaskedAttention
 from hpu_runner.ops.hpu.nan_guard import without_nan
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
+from hpu_runner.ops.hpu.scoring import needs_composing
+from hpu_runner.ops.hpu.strips import BlockStrip
 from hpu_runner.ops.specs import AttentionSpec, Span
 
 _NO_FP8_SCALES = (None,) * 8
@@ -37,8 +39,8 @@ class FusedAttention:
         self._device, self._cache, self._rotary = cache.device, cache, rotary
         self._group, self._layer = spec.cache_group, spec.cache_layer
         self._heads, self._head_dim = spec.num_heads, spec.head_dim
-        # The decode op's bias has no axis for heads.
-        self._fused_decode = spec.span is Span.CAUSAL and spec.position_bias is None
+        self._fused_decode = spec.span is Span.CAUSAL and not needs_composing(spec)
+        self._window, self._shares = spec.window, spec.window is None  # a window hides a prefix
         self._scale = spec.head_dim**-0.5 if self._fused_decode else spec.scale
         self._qkv = PackedQkv(self._device, spec, spec.key_value, spec.scale / self._scale)
         self._output = Linear(self._device, spec.output)
@@ -51,7 +53,7 @@ class FusedAttention:
         group = inputs.groups[self._group]
         for part in filter(None, (group.prefill, group.decode)):
             if part is group.decode and self._fused_decode:
-                wanted += [part.write_at, part.block_strips, part.shared]
+                wanted += [part.write_at, self._strips(part), self._shares and part.shared]
             else:
                 wanted += [part.write_index, self._attend.request(part, has_keys=True)]
         return wanted
@@ -70,6 +72,9 @@ class FusedAttention:
             decoded = self._decode(x[decode.tokens], decode)
             result = paddle.concat([self._attend(queries, prefill, own), decoded])
         return self._output.add_bias(result)
+
+    def _strips(self, part: PartInputs) -> list[BlockStrip]:
+        return part.block_strips(self._window, sharing=self._shares)
 
     def _rotation(self, part: PartInputs, shape: tuple[int, ...]) -> Tensor:
         def gather() -> Tensor:
@@ -103,7 +108,7 @@ class FusedAttention:
         blocks, offsets = part.write_at
 
         result: Tensor | None = None
-        for strip in part.block_strips:
+        for strip in self._strips(part):
             share: Tensor = self._device.vendor.fused_block_attention(
                 x, rotation, layer.keys, layer.values, *strip.arguments,
                 blocks.tensor, offsets.tensor,
@@ -116,6 +121,6 @@ class FusedAttention:
         assert result is not None
         if self._device.first_time(("sum of strips", part.size)):  # warmup never fills a second
             paddle.add(result, x)
-        if part.shared:
+        if self._shares and part.shared:
             return self._attend.over_shared(self._project(x, part)[0], part, result)
         return result

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import paddle
 from paddle import Tensor
 
-from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
-from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.cache_layout import CacheLayout, CacheNeed
 from hpu_runner.ops.composed import ComposingBackend
 from hpu_runner.ops.contract import (
     AddNorm,
@@ -35,6 +34,7 @@ from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache
 from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
+from hpu_runner.ops.hpu.heads import head_linear, join_heads
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.hpu.memory import RECIPES_SHARE, StepMemory, card_memory
 from hpu_runner.ops.hpu.nan_guard import agree_on_guard, without_nan
@@ -43,6 +43,8 @@ from hpu_runner.ops.hpu.qkv import rotary_table
 from hpu_runner.ops.hpu.rows import Gather, Pool
 from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
 from hpu_runner.ops.hpu.workspace import CheckedVendor
+
+_SERVED = (CacheNeed.WINDOW, CacheNeed.LATENT)
 
 
 class _ReadsInputs(Protocol):
@@ -71,7 +73,7 @@ class HpuBackend(ComposingBackend):
     fused_options = frozenset(
         {"bias", "format", "scales", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
-        | {"query_norm", "key_norm"}
+        | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
 
     def __init__(self, options: BackendOptions, place: paddle.CustomPlace, vendor: Any) -> None:
@@ -102,10 +104,11 @@ class HpuBackend(ComposingBackend):
         return layers.Linear(self._device, spec)
 
     def head_linear(self, weights: specs.Weights) -> RowOp:
-        raise ConfigError("the hpu back end does not have latent attention")
+        self._step_memory.note_width(len(weights) * max(weights.shape[1:]))
+        return head_linear(self._device, weights)
 
     def join_heads(self, heads: int) -> PairOp:
-        raise ConfigError("the hpu back end does not have latent attention")
+        return partial(join_heads, heads)
 
     def head(self, spec: specs.Projection) -> RowOp:
         self._step_memory.note_vocabulary(spec.shape[0])
@@ -126,8 +129,6 @@ class HpuBackend(ComposingBackend):
         return self._reading(WriteCache(self._cache, layer, group))
 
     def attend(self, spec: specs.AttendSpec) -> AttendOp:
-        if lacking := specs.options_in_use(spec) & {"window", "soft_cap", "sinks", "latent_dim"}:
-            raise ConfigError(f"the hpu back end's attention does not have {min(lacking)}")
         self._note_attention(spec, fused=False)
         return self._reading(Attend(spec, self._cache))
 
@@ -182,7 +183,7 @@ class HpuBackend(ComposingBackend):
         return collectives.gather_vocab(self._device, group, vocab_size)
 
     def block_bytes(self, layout: CacheLayout) -> int:
-        layout.require_served("hpu", self.options.dtype)
+        layout.require_served("hpu", self.options.dtype, _SERVED)
         return layout.block_bytes(self.options.limits.block_size, self.options.dtype)
 
     def free_memory(self) -> int:
@@ -191,7 +192,7 @@ class HpuBackend(ComposingBackend):
         return int(self._total_memory * (1 - RECIPES_SHARE)) - used - self._step_memory.total
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
-        layout.require_served("hpu", self.options.dtype)
+        layout.require_served("hpu", self.options.dtype, _SERVED)
         if num_blocks:  # and not when one rank closes
             agree_on_guard(self._device, self._summing)
         self._cache.allocate(layout, num_blocks)

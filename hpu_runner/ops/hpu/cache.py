@@ -19,7 +19,10 @@ _COPIES_AT_ONCE = 8
 
 
 class Layer(NamedTuple):
-    """One page of every block: views of [2, P, Z, Nk, D], so a launch moves keys and values."""
+    """One page of every block: views of [2, P, Z, Nk, D], so a launch moves keys and values.
+
+    Latents are both at once, so wherever a shape has that 2, theirs has 1.
+    """
 
     keys: Tensor  # [P, Z, Nk, D]
     values: Tensor  # [P, Z, Nk, D]
@@ -35,20 +38,25 @@ class Cache:
     def __init__(self, device: Device, limits: Limits) -> None:
         self.device, self.limits, self.block_size = device, limits, limits.block_size
         self.layers: list[Layer] = []
-        self.pad_block = 0
+        self.pad_block, self._copies = 0, 2
 
     def allocate(self, layout: CacheLayout, num_blocks: int) -> None:
         self.layers, self.pad_block = [], num_blocks
         group = layout.groups[0]
         count, head = num_blocks + 1, [group.num_kv_heads, group.key_dim]
+        self._copies = copies = 2 if group.value_dim else 1
         try:
             for _ in range(layout.num_pages):
                 # Zeros, since the decode op would spread a NaN in a masked key to every row.
                 blocks = paddle.full(
-                    [2 * count, self.block_size, *head], 0.0, "bfloat16", device=self.device.place
+                    [copies * count, self.block_size, *head],
+                    0.0,
+                    "bfloat16",
+                    device=self.device.place,
                 )
                 slots = blocks.reshape([-1, 1, *head])
-                self.layers.append(Layer(blocks[:count], blocks[count:], blocks, slots))
+                values = blocks[(copies - 1) * count :]
+                self.layers.append(Layer(blocks[:count], values, blocks, slots))
         except (MemoryError, OSError) as error:
             self.layers = []
             raise DeviceError(
@@ -57,11 +65,12 @@ class Cache:
 
     def block_index(self, blocks: Ints) -> Ints:
         """The rows of `Layer.blocks` for n blocks: [2 * n], the keys and then the values."""
-        return np.concatenate([blocks, blocks + (self.pad_block + 1)])
+        return np.concatenate([blocks, blocks + (self.pad_block + 1)][: self._copies])
 
     def slot_index(self, slots: Ints) -> Ints:
         """The rows of `Layer.slots` for n cache slots: [2 * n]."""
-        return np.concatenate([slots, slots + (self.pad_block + 1) * self.block_size])
+        values = slots + (self.pad_block + 1) * self.block_size
+        return np.concatenate([slots, values][: self._copies])
 
     def write(self, layer: int, index: Tensor, keys_values: Tensor) -> None:
         """Cache `keys_values`, which holds [2, n, Nk, D] in any shape."""
@@ -71,7 +80,7 @@ class Cache:
     def read(self, layer: int, index: Tensor, segments: int) -> Tensor:
         """The keys and values of n blocks for each segment: [2, segments, n * Z, Nk, D]."""
         blocks = paddle.index_select(self.layers[layer].blocks, index, axis=0)
-        return blocks.reshape([2, segments, -1, *blocks.shape[2:]])
+        return blocks.reshape([self._copies, segments, -1, *blocks.shape[2:]])
 
     def request_copies(self, packet: Packet, copies: Ints) -> list[tuple[Field, Field]]:
         """Add block copies to the packet, in pieces of one size that the pad block fills up."""
@@ -96,7 +105,7 @@ class Cache:
         packet = Packet(self.device)
         targets = [packet.ints(self.block_index(np.array([block], np.int32))) for block in blocks]
         packet.send()
-        shape = (2, *self.layers[0].blocks.shape[1:])
+        shape = (self._copies, *self.layers[0].blocks.shape[1:])
         content = self.device.upload(bfloat16(np.full(shape, value, np.float32)))
         for target in targets:
             for layer in self.layers:

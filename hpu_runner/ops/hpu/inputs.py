@@ -72,7 +72,7 @@ class PartInputs:
         has_source: bool,
     ) -> None:
         self.tokens = slice(at, at + part.num_tokens)
-        self.size, self._is_prefill = part.num_tokens, part is meta.prefill
+        self.size, self.is_prefill = part.num_tokens, part is meta.prefill
         self._part, self._packet, self._cache = part, packet, cache
         self._has_source = has_source or bool(np.count_nonzero(part.source_lens))
         self._view, self._positions = part.blocks[group], meta.positions[self.tokens]
@@ -92,7 +92,7 @@ class PartInputs:
     def is_one_fresh_prompt(self) -> bool:
         """Whether token i attends to the part's own tokens up to i, and to nothing else."""
         context = self._part.context_lens
-        return self._is_prefill and len(context) == 1 and not (context[0] or self._has_source)
+        return self.is_prefill and len(context) == 1 and not (context[0] or self._has_source)
 
     @functools.cached_property
     def write_index(self) -> Field:
@@ -101,7 +101,7 @@ class PartInputs:
     @functools.cached_property
     def tiles(self) -> Tiles:
         # Warmup gives a prefill part tiles to compile. It never fills a decode part's second strip.
-        rehearse = not self._is_prefill and self._packet.device.first_time(("join", self.size))
+        rehearse = not self.is_prefill and self._packet.device.first_time(("join", self.size))
         return Tiles(
             self._part, self._view, self._positions, self._packet, self._cache,
             has_source=self._has_source, rehearse=rehearse,
@@ -115,13 +115,16 @@ class PartInputs:
         blocks, offsets = np.divmod(self._slots, self._cache.block_size)
         return self._packet.ints(blocks), self._packet.ints(offsets)
 
-    @functools.cached_property
-    def block_strips(self) -> list[BlockStrip]:
-        """The rows of `shared` have no entries here."""
-        part, view, size = self._part, self._view, self._cache.block_size
-        if sharing := part.sharing:
-            part, view = sharing.rest, sharing.rest.blocks[0]
-        return block_strips(part, view, self._packet, size, self._has_source)
+    def block_strips(self, window: int | None, *, sharing: bool = False) -> list[BlockStrip]:
+        """With `sharing`, the rows of `shared` have no entries here."""
+
+        def make() -> list[BlockStrip]:
+            part, view = self._part, self._view
+            if sharing and part.sharing:
+                part, view = part.sharing.rest, part.sharing.rest.blocks[0]
+            return block_strips(part, view, self._packet, self._cache, self._has_source, window)
+
+        return self.once(("strips", window, sharing), make)
 
     @functools.cached_property
     def shared(self) -> list[SharedInputs]:

@@ -13,14 +13,19 @@ from hpu_runner.forward_meta.shapes import MOST_PAIRS
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.inputs import PartInputs
 from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.paged import PagedAttention
 from hpu_runner.ops.hpu.plain_attention import plain_attention, score_bias
+from hpu_runner.ops.hpu.scoring import Scoring, needs_composing
 from hpu_runner.ops.hpu.shared import SharedInputs
 from hpu_runner.ops.hpu.tiles import TileInputs
 from hpu_runner.ops.specs import AttendSpec, Span
 
 
 class MaskedAttention:
-    """One part's attention. With `output`, through that projection's weight, but not its bias."""
+    """One part's attention. With `output`, through that projection's weight, but not its bias.
+
+    Where it is composed, a causal decode part needs no mask across rows, and is paged instead.
+    """
 
     def __init__(self, spec: AttendSpec, cache: Cache, scale: float, output: Linear | None) -> None:
         self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
@@ -31,29 +36,43 @@ class MaskedAttention:
             key = (table.shape, table.tobytes())
             self._device.note_parameter(table)
             self._position_bias = self._device.constant(key, lambda: table)
-        self._fused = output is not None and spec.position_bias is None
-        self.kind = (spec.cache_group, spec.span, spec.position_bias is None)
+        self._fused = output is not None and not needs_composing(spec)
+        self._window, self._scoring = spec.window, Scoring(self._device, spec, scale)
+        self._paged: PagedAttention | None = None
+        if not self._fused and spec.span is Span.CAUSAL and spec.position_bias is None:
+            self._paged = PagedAttention(spec, cache, self._scoring, output)
+        self.kind = (spec.cache_group, spec.span, spec.window, self._fused, self._scoring.is_wide)
         # Layers that agree in this run the same recipes.
         heads = (spec.num_heads, spec.num_kv_heads, spec.head_dim)
-        self._recipes = (self.kind, heads, scale, output and tuple(output.weight.shape))
+        self._recipes = (
+            self.kind,
+            heads,
+            self._scoring.kind,
+            output and tuple(output.weight.shape),
+        )
 
     def request(self, part: PartInputs, *, has_keys: bool = False) -> list[object]:
         """`has_keys`: the call will pass the part's own keys and values."""
+        if self._paged and not part.is_prefill:
+            return self._paged.request(part)
         tiles, wanted = part.tiles, list[object]()
         real = [] if has_keys and self._is_causal(part) else tiles.real
         for tile in real + tiles.idle:
             biased = self._position_bias is not None
-            wanted += [tile.read_index, tile.opening(self._span), biased and tile.own_keys]
+            opening = tile.opening(self._span, self._window)
+            wanted += [tile.read_index, opening, biased and tile.own_keys]
         if joined := tiles.idle + (real if tiles.joined else []):
             wanted += tiles.request_join(joined)
         return wanted
 
     def __call__(self, queries: Tensor, part: PartInputs, own: Tensor | None = None) -> Tensor:
         """[n, Nq, D] -> [n, Nq * D], or [n, H]. `own` [2, 1, n, Nk, D] is in the cache too."""
+        if self._paged and not part.is_prefill:
+            return self._paged(queries, part)
         tiles = part.tiles
 
         def attend(tile: TileInputs) -> Tensor:
-            bias = part.once((tile, self._span, self._bias_key), lambda: self._bias(tile))
+            bias = part.once((tile, self.kind, id(self._position_bias)), lambda: self._bias(tile))
             return self._attend(queries[tile.tokens], tile, bias)
 
         def rehearse() -> None:
@@ -74,17 +93,13 @@ class MaskedAttention:
             result = tile.put(result, self._attend(tile.take(queries), tile, mask))
         return result
 
-    @property
-    def _bias_key(self) -> object:
-        return self._fused or id(self._position_bias)
-
     def _is_causal(self, part: PartInputs) -> bool:
         """Whether the op's causal mode serves, which needs no mask and no gather."""
         fits = self._fused and self._span is Span.CAUSAL and part.size**2 <= MOST_PAIRS
-        return fits and part.is_one_fresh_prompt
+        return fits and part.size <= (self._window or part.size) and part.is_one_fresh_prompt
 
     def _bias(self, tile: TileInputs) -> Tensor:
-        mask = tile.opening(self._span).bias()
+        mask = tile.opening(self._span, self._window).bias()
         return mask if self._fused else score_bias(self._device, mask, self._position_bias, tile)
 
     def _attend(self, queries: Tensor, tile: TileInputs | SharedInputs, bias: Tensor) -> Tensor:
@@ -92,7 +107,7 @@ class MaskedAttention:
         queries = queries.reshape([segments, count, *queries.shape[1:]])
         keys_values = self._cache.read(self._layer, tile.read_index.tensor, segments)
         if not self._fused:
-            heads = plain_attention(queries, keys_values, bias, self._scale)
+            heads = plain_attention(queries, keys_values, bias, self._scoring)
             return heads if self._output is None else heads @ self._output.weight
         # The mask has the rank of the op's scores, which gain an axis if heads are grouped.
         grouped = keys_values.shape[3] != queries.shape[2]

@@ -45,6 +45,12 @@ class Opening:
         return bias[: self._end.count]
 
 
+def first_keys(positions: Ints, source_lens: Ints | None, window: int | None) -> Ints | None:
+    """The first position that each causal query sees, or None if it is always 0."""
+    first = None if source_lens is None else np.minimum(source_lens, positions)
+    return np.maximum(positions + 1 - window, 0 if first is None else first) if window else first
+
+
 def _staircase(size: int, is_open: np.ufunc) -> Array:
     """[Z + 1, Z]: row r opens each slot s for which `is_open(s, r)`."""
     opened = is_open(np.arange(size), np.arange(size + 1)[:, None])

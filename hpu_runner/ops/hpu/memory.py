@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import paddle
 
@@ -15,6 +15,7 @@ from hpu_runner.forward_meta.buckets.plan import (
     widest_shared_strip,
 )
 from hpu_runner.forward_meta.shapes import MOST_PAIRS, Limits
+from hpu_runner.ops.hpu.scoring import needs_composing
 from hpu_runner.ops.specs import AttendSpec, Span
 
 _GAUDI2_MEMORY = int(94.62 * 2**30)  # what Synapse offers of its 96 GiB
@@ -48,11 +49,13 @@ class StepMemory:
     attention: int = 0
     workspace: int = 0  # outside Paddle's allocator, and shared by all recipes
     logits: int = 0
+    masks: dict[int, int] = field(default_factory=dict)  # by cache group; they add up
     copies: int = 1  # under data parallelism the experts see the tokens of this many ranks
 
     @property
     def total(self) -> int:
-        return self.copies * self.activations + self.attention + self.workspace + self.logits
+        attention = self.attention + sum(self.masks.values())
+        return self.copies * self.activations + attention + self.workspace + self.logits
 
     def note_width(self, width: int) -> None:
         """An op has this many values for each token: about four float32 copies are alive."""
@@ -64,28 +67,32 @@ class StepMemory:
         self.logits = max(self.logits, self.limits.max_output_rows * size * 4 * 8)
 
     def note_attention(self, spec: AttendSpec, *, fused: bool) -> None:
-        """Count an attention op. If `fused`, it holds no scores unless it has a position bias."""
-        plain = not fused or spec.position_bias is not None
-        limits = self.limits
+        """Count an attention op. If `fused`, it holds no scores unless it has to be composed."""
+        plain, wide = not fused or needs_composing(spec), spec.position_bias is not None
+        limits, heads = self.limits, spec.num_heads
         tokens, rows = limits.max_num_batched_tokens, most_decode_rows(limits)
-        prefill_keys = widest_prefill_strip(limits, tokens) * limits.block_size
-        decode_keys = widest_decode_strip(limits, rows) * limits.block_size
+        tile_keys = prefill_keys = widest_prefill_strip(limits, tokens) * limits.block_size
+        entries = widest_decode_strip(limits, rows)
+        decode_keys = entries * limits.block_size
         # The masks of all a step's tiles are alive at once, each rounded up to a power of two.
         masked = tokens * prefill_keys
-        if plain or spec.span is Span.SOURCE:
+        if wide or spec.span is Span.SOURCE:
             masked += rows * decode_keys
             tile_keys = max(prefill_keys, decode_keys)
-        else:
-            tile_keys = prefill_keys
         pairs = min(max(masked, tokens**2), max(MOST_PAIRS, tile_keys))  # in one launch
         tile_keys = max(tile_keys, min(_MOST_SEGMENTS * prefill_keys, pairs // 128))
-        per_key = 2 * spec.num_kv_heads * spec.head_dim * 2
-        if plain:  # float32 copies of the keys, a bias, and three arrays of scores
-            biases = masked * 4 * (1 if spec.position_bias is None else spec.num_heads)
-            held = 5 * tile_keys * per_key + biases + pairs * 3 * 4 * spec.num_heads
+        per_key = (1 if spec.latent_dim else 2) * spec.num_kv_heads * spec.head_dim * 2
+        if wide:  # float32 copies of the keys, a bias for each head, and three arrays of scores
+            held = 5 * tile_keys * per_key + (masked + 3 * pairs) * heads * 4
+        elif plain:  # the keys twice, three arrays of scores, and what paged decode maps
+            mapped = entries * heads * (2 * spec.head_dim + rows) * 2
+            paged = decode_keys * (2 * per_key + 3 * heads * 2) + mapped
+            held = max(2 * tile_keys * per_key + 3 * pairs * heads * 2, paged)
         else:
             held = max(tile_keys, widest_shared_strip(limits) * limits.block_size) * per_key
-            scores = pairs * 2 * spec.num_heads
-            self.workspace = max(self.workspace, scores, decode_keys * per_key)
-        self.attention = max(self.attention, held + masked * 3 * 2)
-        self.note_width((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+            self.workspace = max(self.workspace, pairs * 2 * heads, decode_keys * per_key)
+        self.attention = max(self.attention, held)
+        if spec.window:
+            masked = min(masked, tokens * 2 * (spec.window + tokens + limits.block_size))
+        self.masks[spec.cache_group] = max(self.masks.get(spec.cache_group, 0), masked * 3 * 2)
+        self.note_width((heads + 2 * spec.num_kv_heads) * spec.head_dim)

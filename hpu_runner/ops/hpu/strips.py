@@ -5,22 +5,24 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import BlockView, Ints, Part
-from hpu_runner.ops.hpu.device import Packet, bfloat16
-from hpu_runner.ops.hpu.masks import Lookup, Opening
+from hpu_runner.ops.hpu.cache import Cache
+from hpu_runner.ops.hpu.device import Field, Packet, bfloat16
+from hpu_runner.ops.hpu.masks import Lookup, Opening, first_keys
 
 
 class BlockStrip:
     """One launch's list. `groups` [W] has each entry's row. Padding has n, which is no row."""
 
     def __init__(
-        self, packet: Packet, blocks: Ints, groups: Ints, opening: Opening, rows: int
+        self, packet: Packet, cache: Cache, blocks: Ints, groups: Ints, opening: Opening, rows: int
     ) -> None:
         self._device, self._rows = packet.device, rows
         self._blocks, self._groups = packet.ints(blocks), Lookup(packet, groups)
-        self._opening = opening
+        self._opening, self._packet, self._cache, self._ids = opening, packet, cache, blocks
 
     @functools.cached_property
     def arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -30,16 +32,28 @@ class BlockStrip:
         own = groups.index.tensor[: groups.count]
         return own, self._blocks.tensor, groups(one_hot), self._opening.bias()
 
+    # For decode that is composed.
+
+    @functools.cached_property
+    def read_index(self) -> Field:
+        return self._packet.ints(self._cache.block_index(self._ids))
+
+    @functools.cached_property
+    def membership(self) -> Tensor:
+        """[W, n, 1]: 0 where the entry is the row's, else -inf."""
+        return paddle.log(self.arguments[2]).reshape([-1, self._rows, 1])
+
 
 def block_strips(
-    part: Part, view: BlockView, packet: Packet, size: int, has_source: bool
+    part: Part, view: BlockView, packet: Packet, cache: Cache, has_source: bool, window: int | None
 ) -> list[BlockStrip]:
-    starts = view.block_starts.astype(np.intp)
+    size, starts = cache.block_size, view.block_starts.astype(np.intp)
     stops = starts + view.block_counts
     first = None
-    if has_source:  # a block of nothing but source text counts as padding
-        skipped, slots = np.divmod(np.minimum(part.source_lens, part.context_lens), size)
-        starts += skipped
+    begins = first_keys(part.context_lens, part.source_lens if has_source else None, window)
+    if begins is not None:  # a block that its row sees nothing of counts as padding
+        skipped, slots = np.divmod(begins, size)
+        starts += skipped if view.first_columns is None else skipped - view.first_columns
         first = np.zeros_like(view.block_list)
         first[starts] = slots
 
@@ -59,6 +73,6 @@ def block_strips(
         own = slice(at, at := at + tile.shape.strip)
         opening = Opening(packet, None if first is None else first[own], end[own], size)
         strips.append(
-            BlockStrip(packet, view.block_list[own], groups[own], opening, part.num_tokens)
+            BlockStrip(packet, cache, view.block_list[own], groups[own], opening, part.num_tokens)
         )
     return strips

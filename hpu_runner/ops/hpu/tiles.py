@@ -16,7 +16,7 @@ from hpu_runner.forward_meta.meta import BlockView, Ints, Part
 from hpu_runner.forward_meta.shapes import MOST_PAIRS, Tile
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Field, Packet
-from hpu_runner.ops.hpu.masks import Opening
+from hpu_runner.ops.hpu.masks import Opening, first_keys
 from hpu_runner.ops.specs import Span
 
 
@@ -35,9 +35,11 @@ class Tiles:
         rehearse: bool,
     ) -> None:
         self.packet, self.cache, self.size = packet, cache, part.num_tokens
-        # For each real token: its position, where its run's blocks start, and its source's length.
+        # For each real token: its position, where its run's column 0 is, and its source's length.
         self.positions, self.block_list = positions, view.block_list
         self.first_blocks = np.repeat(view.run_starts, view.run_tokens)
+        if view.first_columns is not None:
+            self.first_blocks -= np.repeat(view.first_columns, part.token_counts)
         self.source_lens = np.repeat(part.source_lens, part.token_counts) if has_source else None
         first, *rest = (TileInputs(self, *each) for each in _placed(view.tiles, cache.block_size))
         self.real = [first, *(tile for tile in rest if tile.count)]
@@ -95,7 +97,7 @@ class TileInputs:
         self._first_blocks = self._spread(tiles.first_blocks[own] - offset - segment * strip)
         sources = tiles.source_lens
         self._source_lens = None if sources is None else self._spread(sources[own])
-        self._openings: dict[Span, Opening] = {}
+        self._openings: dict[tuple[Span, int | None], Opening] = {}
 
     def _spread(self, values: Ints) -> Ints:
         """One for each of its own tokens -> [B * S], with 0 for the others."""
@@ -120,13 +122,13 @@ class TileInputs:
         first = self._first_blocks * self._cache.block_size
         return self._packet.ints((first + self._positions)[:, None])
 
-    def opening(self, span: Span) -> Opening:
+    def opening(self, span: Span, window: int | None) -> Opening:
         """Of [B * S * W] blocks: each query's view of its segment's strip."""
-        if span not in self._openings:
-            self._openings[span] = self._opening(span)
-        return self._openings[span]
+        if (span, window) not in self._openings:
+            self._openings[span, window] = self._opening(span, window)
+        return self._openings[span, window]
 
-    def _opening(self, span: Span) -> Opening:
+    def _opening(self, span: Span, window: int | None) -> Opening:
         size, positions, sources = self._cache.block_size, self._positions, self._source_lens
         if span is Span.CAUSAL:
             ends = positions + 1
@@ -137,9 +139,8 @@ class TileInputs:
         starts *= size
         end = np.clip(ends[:, None] - starts, 0, size)
         end[starts < 0] = 0
-        first = None
-        if span is Span.CAUSAL and sources is not None:
-            first = np.clip(np.minimum(sources, positions)[:, None] - starts, 0, size)
+        begins = first_keys(positions, sources, window) if span is Span.CAUSAL else None
+        first = None if begins is None else np.clip(begins[:, None] - starts, 0, size)
         return Opening(self._packet, first, end, size)
 
 
