@@ -72,6 +72,15 @@ def decoding(rows, context, shared=0):
     ]
 
 
+@pytest.mark.parametrize("limits", [(32768, 128, 2048), (131072, 256, 8192)])
+def test_warmup_takes_under_five_minutes_on_paper(loaded, limits):
+    with loaded(**dict(zip(SERVER, limits, strict=True))) as runner:
+        runner.allocate_cache(1024)
+        runner.warm_up()
+        assert runner.card.counters()["recipes"] < 4000
+        assert runner.card.times().elapsed[0] < 300
+
+
 def test_no_mask_reaches_2_gib(loaded):
     one_head = {"hidden_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
     with loaded(one_head, max_model_len=131072, max_num_batched_tokens=8192) as runner:

@@ -30,7 +30,9 @@ _WEIGHTS_AS_POSITIONS = 65536
 _FEWEST_ROWS = 8  # fewer take as long: reading the weights is all of it
 _FEWEST_SHARING = 4  # rows, for which reading a shared prefix once can pay
 _MOST_BUCKETS = 100_000
-_MOST_SHAPES = 1000  # of attention. With the other ops' they make about 2,000 recipes.
+_MOST_SHAPES = 1000  # of attention, each of which is one recipe where it is fused
+_MOST_RECIPES = 2050  # for a Llama: five minutes of warmup, by the simulator's central figures
+_FINE_TOKENS = 2048  # a larger step mostly fills the budget, so few sizes lie between
 
 
 class _Steps(NamedTuple):
@@ -62,6 +64,10 @@ def plan_buckets(
             "raise or unset CONTEXT_BLOCK_STEP_PREFILL and BLOCK_STEP_DECODE"
         )
 
+    mixed_rows = _up_to((_at_least(rows, size) for size in _quarters(rows[-1])), rows[-1])
+    outputs = _up_to(_doublings(_FEWEST_ROWS, limits.max_output_rows), limits.max_output_rows)
+    if not (steps.tokens or steps.rows):  # whoever sets them has chosen a longer warmup
+        most_shapes = min(most_shapes, _MOST_RECIPES - _other_recipes(tokens, mixed_rows, outputs))
     for per_doubling in (8, 6, 4, 2, 1):
         strips = {
             key: _multiples(steps.context, top)
@@ -83,8 +89,8 @@ def plan_buckets(
         limits,
         prefill,
         decode,
-        mixed_rows=_up_to((_at_least(rows, size) for size in _quarters(rows[-1])), rows[-1]),
-        outputs=_up_to(_doublings(_FEWEST_ROWS, limits.max_output_rows), limits.max_output_rows),
+        mixed_rows,
+        outputs,
         tiles=strips,
         shared=_shared_strips(limits, per_doubling),
         warmup_model_len=environment.WARMUP_MODEL_LEN.read(environ),
@@ -96,8 +102,14 @@ def _token_sizes(limits: Limits, step: int | None) -> Sizes:
     top = limits.max_num_batched_tokens
     if step:
         return _up_to(range(limits.block_size, top, step), top)
-    short = _ladder(_LEAST_TOKENS, _MOST_QUERIES, 4)
-    return _up_to([*short, *(size for size in _ladder(128, top, 8) if size > short[-1])], top)
+    fine = (size for size in _ladder(128, _FINE_TOKENS, 8) if size > _MOST_QUERIES)
+    return _up_to([*_ladder(_LEAST_TOKENS, top, 4), *fine], top)
+
+
+def _other_recipes(tokens: Sizes, mixed_rows: Sizes, outputs: Sizes) -> int:
+    """About how many a Llama compiles beside attention's: for each size, sum and pair of sizes."""
+    sums = {size + rows for size in tokens for rows in (0, *mixed_rows)}
+    return 5 * len(sums) + len(tokens) * (6 + len(mixed_rows)) + 55 * len(outputs) + 200
 
 
 def _tile_sizes(limits: Limits, tokens: Sizes, *, stepped: bool) -> dict[tuple[int, int], int]:
