@@ -76,7 +76,7 @@ def test_batches_and_chunks_change_no_bit(folder, no_warmup, name):
     assert [x.logprobs for x in together] == [x.logprobs for x in alone]
 
 
-@pytest.mark.parametrize("name", ["granite", "smollm3"])
+@pytest.mark.parametrize("name", DENSE)
 def test_the_card_agrees_and_compiles_only_in_warmup(folder, name):
     engine = card_engine(folder(name), max_num_seqs=2)
     results = engine.generate(PROMPTS, GREEDY)

@@ -132,3 +132,12 @@ def test_a_tokenizer_model_that_would_give_other_ids(ernie):
     write_sentencepiece(ernie, add_dummy_prefix=True)
     with pytest.raises(ModelError, match="add_dummy_prefix"):
         Tokenizer.find(ernie)
+
+
+def test_the_card_gives_the_same_bits_for_both_layouts(checkpoint, tmp_path):
+    def logprobs(folder):
+        runner = ModelRunner.from_config(config_for(folder, "sim", "bfloat16"))
+        transcript = generate(runner, expected("greedy")["ernie4_5_moe"][1:2])
+        return transcript.tokens, [entry.logprob for entry in transcript.logprobs["0"]]
+
+    assert logprobs(write_paddle("ernie4_5_moe", tmp_path)) == logprobs(checkpoint("ernie4_5_moe"))
