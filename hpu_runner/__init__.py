@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hpu_runner import profiling as profiling
     from hpu_runner.config import RunnerConfig as RunnerConfig
     from hpu_runner.engine.engine import Engine as Engine
+    from hpu_runner.engine.results import Classification as Classification
     from hpu_runner.engine.results import Delta as Delta
     from hpu_runner.engine.results import Embedding as Embedding
     from hpu_runner.engine.results import Perplexity as Perplexity
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": ["RunnerConfig"],
     "engine.engine": ["Engine"],
-    "engine.results": ["Delta", "Embedding", "Perplexity", "Result", "Score"],
+    "engine.results": ["Classification", "Delta", "Embedding", "Perplexity", "Result", "Score"],
     "errors": ["ConfigError", "DeviceError", "ModelError", "RequestError", "RunnerError"],
     "forward_meta.meta": ["ForwardMeta"],
     "model_runner.batch": ["ModelForwardBatch", "ModelRunnerOutput", "Request", "TokenLogprobs"],

@@ -4,6 +4,7 @@ import pytest
 
 from hpu_runner.ops import install_simulator
 from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints_pooling import POOLING_MODELS, write_pooling_checkpoint
 
 # A plugin loads only while Paddle is imported. With it in place the default device is the
 # simulated card, so these tests also show that the other back ends name their tensors' place.
@@ -17,7 +18,7 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def folder_of(name):
         folder = tmp_path_factory.mktemp(name)
-        write_checkpoint(name, folder)
+        (write_pooling_checkpoint if name in POOLING_MODELS else write_checkpoint)(name, folder)
         return folder
 
     return folder_of

@@ -101,7 +101,7 @@ def threshold(*spellings, **settings):
 
 SCORE, ERROR, LABEL = ("score", float), ("error", str, None), ("label", str, None)
 BREAKING = {
-    "an export goes": lambda patch: patch.setattr(hpu_runner, "__all__", hpu_runner.__all__[1:]),
+    "an export goes": lambda patch: patch.setattr(hpu_runner, "__all__", hpu_runner.__all__[:-1]),
     "a method goes": lambda patch: patch.delattr(Engine, "rerank"),
     "a context manager goes": lambda patch: patch.delattr(Engine, "__enter__"),
     "a property turns method": method("device_seconds", lambda self: 0),

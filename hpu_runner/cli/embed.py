@@ -15,9 +15,21 @@ from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_optio
 @click.command()
 @input_option
 @truncate_option
+@click.option("--normalize", is_flag=True, help="Scale each vector to unit length.")
+@click.option("--prompt-name", help="One of the model's prompts, such as query.")
 @json_option
 @config_options
-def embed(file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]) -> None:
+def embed(
+    file: io.BufferedIOBase,
+    truncate: bool,
+    normalize: bool,
+    prompt_name: str | None,
+    as_json: bool,
+    settings: dict[str, Any],
+) -> None:
     """Turn texts into vectors, with an embedding model."""
     with engine_for("embed", make_config(settings)) as engine:
-        answer_texts(file, engine, None, truncate=truncate, as_json=as_json)
+        make = engine._pooling.embed(
+            truncate=truncate, normalize=normalize, prompt_name=prompt_name
+        )
+        answer_texts(file, engine, make, lambda values: {"embedding": values}, as_json)

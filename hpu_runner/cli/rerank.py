@@ -14,13 +14,20 @@ from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_optio
 
 @click.command()
 @click.option("--query", required=True, help="What the texts should answer.")
+@click.option("--instruction", help="The task, in place of the model's default prompt.")
 @input_option
 @truncate_option
 @json_option
 @config_options
 def rerank(
-    query: str, file: io.BufferedIOBase, truncate: bool, as_json: bool, settings: dict[str, Any]
+    query: str,
+    instruction: str | None,
+    file: io.BufferedIOBase,
+    truncate: bool,
+    as_json: bool,
+    settings: dict[str, Any],
 ) -> None:
-    """Score texts against a query, with a cross-encoder."""
+    """Score texts against a query, with a reranker."""
     with engine_for("rerank", make_config(settings)) as engine:
-        answer_texts(file, engine, query, truncate=truncate, as_json=as_json)
+        make = engine._pooling.rerank(query, truncate=truncate, instruction=instruction)
+        answer_texts(file, engine, make, lambda values: {"score": values[0]}, as_json)

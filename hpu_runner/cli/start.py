@@ -37,9 +37,10 @@ def engine_for(job: str, config: RunnerConfig, output: Path | None = None) -> It
     with ExitStack() as stack:
         with _few_collections():
             from hpu_runner.engine.engine import Engine
+            from hpu_runner.engine.pooling_intake import require_job
             from hpu_runner.models.checkpoint import Checkpoint
 
-            Checkpoint.open(config.model).info.require(job, config.model)
+            require_job(Checkpoint.open(config.model), job, config.model)
             engine = stack.enter_context(Engine(config))
         gc.freeze()
         stack.callback(gc.unfreeze)

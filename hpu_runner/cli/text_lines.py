@@ -1,9 +1,9 @@
-"""What `embed` and `rerank` share: lines of `{id, text}` in, a value for each out."""
+"""What `embed`, `rerank` and `classify` share: lines of `{id, text}` in, a value for each out."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from hpu_runner.engine import interrupt
 
 if TYPE_CHECKING:
     from hpu_runner.engine.engine import Engine
+    from hpu_runner.engine.pooling_intake import MakeTask
 
 _GROUP = 256  # lines handed to the engine at a time
 
@@ -32,25 +33,28 @@ truncate_option = click.option(
 
 
 def answer_texts(
-    file: io.BufferedIOBase, engine: Engine, query: str | None, *, truncate: bool, as_json: bool
+    file: io.BufferedIOBase,
+    engine: Engine,
+    make: MakeTask,
+    fields: Callable[[list[float]], dict[str, Any]],
+    as_json: bool,
 ) -> None:
-    """Write each line's embedding, or with a `query`, its score."""
-    key, before = ("embedding", []) if query is None else ("score", [query])
+    """Write for each line the `fields` of its task's values."""
     failed = total = 0
     with progress_bar(file) as bar:
         for lines in _groups(file):
             good = [line for line in lines if line.error is None]
-            inputs = [[*before, line.fields["text"]] for line in good]
+            texts = [line.fields["text"] for line in good]
             values = {}
-            with interrupt.held(), closing(engine._pool_as_done(inputs, truncate)) as news:
+            with interrupt.held(), closing(engine._pool_as_done(make, texts)) as news:
                 try:
                     for index, found, error in news:
                         good[index].error = error
-                        values[good[index].number] = found[0] if found and before else found
+                        values[good[index].number] = fields(found) if found else {}
                 finally:  # a run that is cut short keeps what it has finished
                     for line in lines:
                         if line.error or line.number in values:
-                            _write(line, key, values.get(line.number), as_json)
+                            _write(line, values.get(line.number, {}), as_json)
             failed += sum(line.error is not None for line in lines)
             total += len(lines)
             bar.update(len(lines))
@@ -71,11 +75,22 @@ def _groups(file: io.BufferedIOBase) -> Iterator[list[Line]]:
     yield lines
 
 
-def _write(line: Line, key: str, value: Any, as_json: bool) -> None:
+def _write(line: Line, fields: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        write_json(line.failure(line.error) if line.error else {"id": line.id, key: value})
+        write_json(line.failure(line.error) if line.error else {"id": line.id, **fields})
     elif line.error:
         line.report(line.error)
     else:
-        numbers = " ".join(f"{x:.6g}" for x in (value if isinstance(value, list) else [value]))
-        write(f"{printable(' '.join(str(line.id).split()))}\t{numbers}\n")
+        write("\t".join([_word(line.id), *map(_column, fields.values())]) + "\n")
+
+
+def _column(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\t".join(f"{_word(label)}={x:.6g}" for label, x in value.items())
+    if isinstance(value, list):
+        return " ".join(f"{x:.6g}" for x in value)
+    return _word(value) if isinstance(value, str) else f"{value:.6g}"
+
+
+def _word(value: object) -> str:
+    return printable(" ".join(str(value).split()))

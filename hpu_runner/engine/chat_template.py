@@ -28,6 +28,7 @@ class ChatTemplate:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, max_characters: int) -> None:
         self._tokens, self._max_characters = tokenizer.named_tokens, max_characters
+        self.tokenizer = tokenizer
         self._process = TemplateProcess()
         self._sources: dict[str, str] = {}
         self._fault = "this model has no chat template; give it a plain prompt"
@@ -38,6 +39,12 @@ class ChatTemplate:
             self._sources = read_chat_templates(folder, tokenizer.config)
         except ModelError as error:
             self._fault = f"the chat template cannot be read: {error}"
+
+    @property
+    def source(self) -> str:
+        """The default template, if there is one."""
+        source = self._sources.get("default")
+        return source if isinstance(source, str) else ""
 
     def render(self, messages: Sequence[object], params: SamplingParams) -> str:
         """The conversation, up to where the model's words start."""

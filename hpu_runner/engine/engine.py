@@ -20,8 +20,9 @@ from hpu_runner.engine.intake import Intake, Prompt
 from hpu_runner.engine.interrupt import catching_ctrl_c
 from hpu_runner.engine.loop import StepLoop
 from hpu_runner.engine.perplexity import Windows, checked_sizes
+from hpu_runner.engine.pooling_intake import MakeTask, PoolingIntake
 from hpu_runner.engine.ranks.replicas import Replicas
-from hpu_runner.engine.results import Delta, Embedding, Perplexity, Result, Score
+from hpu_runner.engine.results import Classification, Delta, Embedding, Perplexity, Result, Score
 from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.errors import ConfigError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
@@ -53,6 +54,7 @@ class Engine:
                 for _ in range(config.data_parallel_size)
             ]
             self._intake = Intake(runner, schedulers[0].pool)
+            self._pooling = PoolingIntake(runner, self._intake)
         except BaseException:
             ranks.close()
             raise
@@ -97,17 +99,42 @@ class Engine:
         _refuse_bare_prompt(prompts)
         return self._deltas(self._generations(prompts, _one_each(params, prompts), partial))
 
-    def embed(self, texts: Iterable[str], *, truncate: bool = False) -> list[Embedding]:
-        """A text over `max_model_len` is refused, unless `truncate` lets it be cut."""
-        self._require("embed")
-        pooled = self._pool(([text] for text in _several(texts, "texts")), truncate)
-        return [Embedding(values, error) for values, error in pooled]
+    def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        truncate: bool = False,
+        normalize: bool = False,
+        prompt_name: str | None = None,
+    ) -> list[Embedding]:
+        """A text over `max_model_len` is refused, unless `truncate` lets it be cut.
 
-    def rerank(self, query: str, texts: Iterable[str], *, truncate: bool = False) -> list[Score]:
-        """How well each text answers `query`, in the order given."""
+        `normalize` scales to unit length, also where the model's files do not. `prompt_name`
+        picks one of the prompts in those files, such as "query".
+        """
+        self._require("embed")
+        make = self._pooling.embed(truncate=truncate, normalize=normalize, prompt_name=prompt_name)
+        return [Embedding(values, error) for values, error in self._pool(make, texts)]
+
+    def rerank(
+        self,
+        query: str,
+        texts: Iterable[str],
+        *,
+        truncate: bool = False,
+        instruction: str | None = None,
+    ) -> list[Score]:
+        """How well each text answers `query`. `instruction` replaces the model's default prompt."""
         self._require("rerank")
-        pooled = self._pool(([query, text] for text in _several(texts, "texts")), truncate)
+        make = self._pooling.rerank(query, truncate=truncate, instruction=instruction)
+        pooled = self._pool(make, texts)
         return [Score(values[0] if values else None, error) for values, error in pooled]
+
+    def classify(self, texts: Iterable[str], *, truncate: bool = False) -> list[Classification]:
+        """Each text's likeliest label, and the probability of every label."""
+        self._require("classify")
+        pooled = self._pool(self._pooling.classify(truncate=truncate), texts)
+        return [self._classification(values, error) for values, error in pooled]
 
     def perplexity(
         self,
@@ -185,18 +212,24 @@ class Engine:
                 else:
                     yield task.take_delta(index)
 
+    def _classification(self, values: list[float] | None, error: str | None) -> Classification:
+        if values is None:
+            return Classification(None, None, error)
+        by_label = dict(zip(self._loop.runner.model_info.labels, values, strict=True))
+        return Classification(max(by_label, key=by_label.__getitem__), by_label)
+
     def _pool(
-        self, inputs: Iterable[list[str]], truncate: bool
+        self, make: MakeTask, texts: Iterable[str]
     ) -> list[tuple[list[float] | None, str | None]]:
-        with closing(self._pool_as_done(inputs, truncate)) as news:
+        with closing(self._pool_as_done(make, _several(texts, "texts"))) as news:
             done = {index: (values, error) for index, values, error in news}
         return [done[index] for index in range(len(done))]
 
     def _pool_as_done(
-        self, inputs: Iterable[list[str]], truncate: bool
+        self, make: MakeTask, texts: Iterable[str]
     ) -> Generator[tuple[int, list[float] | None, str | None], None, None]:
-        """(index, values, error) for each input, as it ends. The commands write from this."""
-        tasks = (_or_refusal(self._intake.pooling, texts, truncate) for texts in inputs)
+        """(index, values, error) for each text, as it ends. The commands write from this."""
+        tasks = (_or_refusal(make, text) for text in texts)
         with closing(self._loop.run(tasks)) as news:
             for index, task in news:
                 if isinstance(task, RequestError):

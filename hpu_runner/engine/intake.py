@@ -10,8 +10,7 @@ from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
 from hpu_runner.engine.generation import Generation
-from hpu_runner.engine.model_defaults import SamplingDefaults, wants_sigmoid
-from hpu_runner.engine.pooling import PoolingTask
+from hpu_runner.engine.model_defaults import SamplingDefaults
 from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.batch import Request
@@ -44,12 +43,11 @@ class Intake:
         self._longest = pool.retention.longest(pool.num_blocks, self.max_model_len)
         folder, job = runner.model_folder, self._info.job
         self._tokenizer = tokenizer = Tokenizer.find(folder)
-        self._chat_template = (
+        self.chat_template = (
             ChatTemplate(folder, tokenizer, self._max_characters) if tokenizer else None
         )
         apply = runner.config.generation_config == "auto"
         self._defaults = SamplingDefaults(folder, apply=apply) if job == "generate" else None
-        self._sigmoid = job == "rerank" and wants_sigmoid(folder, apply=apply)
 
     @property
     def start_tokens(self) -> list[int]:
@@ -57,8 +55,8 @@ class Intake:
         return self._tokenizer.frame[0] if self._tokenizer else []
 
     def close(self) -> None:
-        if self._chat_template:
-            self._chat_template.close()
+        if self.chat_template:
+            self.chat_template.close()
 
     def tokenizer_for(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -92,22 +90,6 @@ class Intake:
         max_len = min(max_len, self._longest + 1)
         return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
-    def pooling(self, texts: list[str], truncate: bool) -> PoolingTask:
-        """`texts` is one text, or a pair."""
-        tokenizer = self.tokenizer_for("text")
-        texts = [self._bounded(text, truncate) for text in texts]
-        texts[0] = self._info.text_prefix + texts[0]
-        if self._info.lower_case:
-            texts = [text.lower() for text in texts]
-        tokens, types = tokenizer.encode_typed(texts, self.max_model_len if truncate else None)
-        if len(tokens) > self.max_model_len:
-            raise RequestError(
-                f"the text has {len(tokens)} tokens, and max_model_len is {self.max_model_len}; "
-                "shorten it, or ask to truncate"
-            )
-        typed = types if self._info.num_token_types > 1 else None
-        return PoolingTask(self._checked(Request("", tokens, token_type_ids=typed)), self._sigmoid)
-
     def _prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             tokens = self._chat_tokens(prompt, params)
@@ -115,7 +97,7 @@ class Intake:
             raise RequestError(f"{chat_option} is for the chat template, and this is no chat")
         elif isinstance(prompt, str):
             tokenizer = self.tokenizer_for("a text prompt")
-            tokens = tokenizer.encode(self._bounded(prompt)) if prompt else []
+            tokens = tokenizer.encode(self.bounded(prompt)) if prompt else []
         else:
             tokens = _token_ids(prompt)
         if not tokens:
@@ -124,13 +106,13 @@ class Intake:
 
     def _chat_tokens(self, messages: Sequence[object], params: SamplingParams) -> list[int]:
         tokenizer = self.tokenizer_for("a chat")
-        assert self._chat_template is not None
+        assert self.chat_template is not None
         if len(messages) > MAX_MESSAGES:
             raise RequestError(f"a chat can have {MAX_MESSAGES:,} messages at most")
-        text = self._chat_template.render(messages, params)
+        text = self.chat_template.render(messages, params)
         return tokenizer.encode(text, add_special_tokens=False)
 
-    def _bounded(self, text: object, truncate: bool = False) -> str:
+    def bounded(self, text: object, truncate: bool = False) -> str:
         if not isinstance(text, str):
             raise RequestError(f"expected text, got {type(text).__name__}")
         if len(text) > self._max_characters and not truncate:

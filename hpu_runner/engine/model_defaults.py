@@ -6,7 +6,6 @@ With `generation_config="auto"` they apply. Whatever does not apply is named at 
 from __future__ import annotations
 
 import logging
-import math
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -71,10 +70,6 @@ def wants_sigmoid(folder: Path, *, apply: bool) -> bool:
     if apply and named not in (None, "Sigmoid"):
         raise ModelError(f"{folder}: the activation {named!r} is not implemented; Sigmoid is")
     return apply
-
-
-def sigmoid(logit: float) -> float:
-    return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))  # neither power can overflow
 
 
 def _sampling_options(values: dict[str, Any], path: Path) -> dict[str, Any]:

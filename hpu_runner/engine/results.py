@@ -48,6 +48,13 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Classification:
+    label: str | None  # the likeliest
+    probabilities: dict[str, float] | None  # by label; of a multi-label model, each on its own
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Perplexity:
     """How well the model predicts a text. Lower is better."""
 

@@ -143,6 +143,11 @@ class Tokenizer:
             step(token)
         return step
 
+    def token_id(self, text: str) -> int | None:
+        """The token that is spelled exactly so in the vocabulary."""
+        token: int | None = self._inner.token_to_id(text)
+        return token
+
     def has_text(self, token: int) -> bool:
         """Whether a token shows in text. A model's vocabulary is often padded past these."""
         return token not in self._special and self._inner.id_to_token(token) is not None

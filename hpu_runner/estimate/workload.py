@@ -47,7 +47,7 @@ def make_workload(
     if new_tokens and info.job != "generate":
         raise ConfigError(f"--new-tokens: {info.architecture} generates nothing")
     start = int(info.decoder_start_token_id is not None)
-    longest = min(config.max_model_len or info.max_positions, info.max_positions)
+    longest = min(config.max_model_len or info.max_positions, info.position_limit)
     spare = longest - cached_len - start
     if prompt_len is None:
         most = spare - new_tokens if new_tokens else spare // 2
@@ -56,7 +56,7 @@ def make_workload(
         new_tokens = max(min(_DEFAULT_TOKENS, spare - prompt_len), 0) * (info.job == "generate")
     workload = Workload(batch, prompt_len, new_tokens, cached_len, start)
     if (needed := tokens_needed(workload, info)) > longest:
-        limit = "max_model_len is" if longest < info.max_positions else "the model's limit is"
+        limit = "max_model_len is" if longest < info.position_limit else "the model's limit is"
         raise ConfigError(f"each request comes to {needed:,} tokens, and {limit} {longest:,}")
     return workload
 

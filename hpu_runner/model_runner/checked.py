@@ -25,6 +25,7 @@ class CheckedRequest:
 
     # A feature's `check` may change these.
     needs_new_token: bool = True  # else it is of use even with no room to generate
+    pools: bool = False  # it ends with its prompt, and takes no token
     unsplit: int = 0  # leading positions that must run in one step
     source_len: int = 0  # leading positions that are another text, not this one's past
     token_types: Ints | None = None  # [num_prompt]

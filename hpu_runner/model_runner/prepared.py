@@ -56,6 +56,12 @@ class PreparedStep:
     outputs: dict[str, list[OwnedOutput]] = field(default_factory=dict)  # by their use
     read_before_next: bool = False  # the next step cannot be prepared without this one's results
 
+    def prefill_owners(self) -> Owners:
+        """The owner of each token of the prefill part."""
+        slots, positions, _ = self.prefill.token_by_token()
+        places = np.repeat(self.running.places[: len(self.prefill.counts)], self.prefill.counts)
+        return Owners(slots, places, positions.astype(np.intp) + 1)
+
     def add_output(self, use: str, output: Output, owners: Owners) -> None:
         """Pad `output` to a bucket, and have it computed. `Results.of(use)` will give it back."""
         if spare := self.shapes.fit_outputs(len(output.rows)) - len(output.rows):

@@ -116,3 +116,9 @@ class SamplingParams(Settings):
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
         return self
+
+
+class PoolingParams(SamplingParams):
+    """Asks a model that generates for a pooled vector instead. Other models give one anyway."""
+
+    answer_tokens: tuple[TokenId, ...] = ()  # the vector is their logits after the prompt

@@ -25,16 +25,18 @@ def resolve_config(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
     """`config` with everything but `num_blocks` decided."""
     backend = resolve_backend(config.backend)
     max_model_len = config.max_model_len or min(info.max_positions, _DEFAULT_MAX_MODEL_LEN)
-    if max_model_len > info.max_positions:
+    if max_model_len > info.position_limit:
         raise ConfigError(
             f"max_model_len is {max_model_len}, but {config.model} has only "
-            f"{info.max_positions} positions"
+            f"{info.position_limit} positions"
         )
     if config.enable_expert_parallel and not info.num_experts:
         raise ConfigError(f"enable_expert_parallel is on, but {info.architecture} has no experts")
     budget = config.max_num_batched_tokens
     if info.has_source and "max_num_batched_tokens" not in config.model_fields_set:
-        budget = max(budget, min(max_model_len, _DEFAULT_SOURCE_BUDGET))  # prompts cannot be split
+        # Prompts cannot be split. Whoever reads past a model's own cut means to send such texts.
+        most = max_model_len if max_model_len > info.max_positions else _DEFAULT_SOURCE_BUDGET
+        budget = max(budget, min(max_model_len, most))
     return config.replace(
         backend=backend,
         dtype=default_dtype(backend, info.stored_dtype) if config.dtype == "auto" else config.dtype,

@@ -24,5 +24,5 @@ class Model(paddle.nn.Layer):
         raise NotImplementedError
 
     def finish_pooled(self, rows: Tensor) -> Tensor:
-        """A pooling job's results: [R, hidden] -> embeddings [R, hidden] or scores [R, 1]."""
+        """A pooling job's results: [R, hidden] -> embeddings, or logits [R, labels]."""
         return rows

@@ -10,7 +10,7 @@ from typing import Any
 
 from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.models.architectures import BY_MODEL_TYPE
-from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.models.architectures.base import Architecture, DecoderOnly
 from hpu_runner.models.files.hub import find_folder
 from hpu_runner.models.files.json_file import read_with_nulls
 from hpu_runner.models.files.tensor_files import read_headers
@@ -18,6 +18,7 @@ from hpu_runner.models.files.tokenizer_file import find_end_token
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.other_kinds import naming_other_kinds
+from hpu_runner.models.pooling_jobs import as_stored, with_decoder_jobs
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
@@ -34,11 +35,14 @@ class Checkpoint:
         self.folder = folder
         self._architecture, self._config = read_config(folder)
         self._tensors = read_headers(folder)
+        if issubclass(self._architecture, DecoderOnly):
+            self._config, self._tensors = as_stored(folder, self._config, self._tensors)
         whole = self._specs(Ranks())
         with naming_other_kinds(folder, whole.skips_other_inputs):
             whole.read_all()
-            whole.read.refuse_unread(f"{whole.harmless_tensors}|{_TRAINING_HEADS}")
-        self.info = whole.describe(folder, self._general_info(whole.read))
+            unused = "" if self._config.generates else r"|lm_head\.weight"
+            whole.read.refuse_unread(f"{whole.harmless_tensors}|{_TRAINING_HEADS}{unused}")
+        self.info = self._describe(whole)
         if self.info.job == "generate":
             self.info = _with_tokenizer_end(self.info, find_end_token(folder))
 
@@ -91,6 +95,12 @@ class Checkpoint:
         """Kept, since one rehearsal of a large mixture of experts takes a second."""
         return {}
 
+    def _describe(self, whole: Architecture[Any]) -> ModelInfo:
+        info = whole.describe(self.folder, self._general_info(whole.read))
+        if isinstance(whole, DecoderOnly):
+            return with_decoder_jobs(self.folder, info, self._config)
+        return info
+
     def _general_info(self, read: WeightReader) -> ModelInfo:
         config = self._config
         generation = SpecialTokens.read_optional(self.folder / "generation_config.json")
@@ -139,7 +149,7 @@ def _parse_config(
         )
     config = architecture.config_type.parse(values, path)
     for name in config.architectures:
-        if _OTHER_NAMES.get(name, name) not in architecture.names:
+        if not architecture.has_name(_OTHER_NAMES.get(name, name)):
             raise ModelError(
                 f"{path}: architecture {name!r} is not implemented; "
                 f"{model_type} models run as {' or '.join(architecture.names)}"

@@ -27,7 +27,7 @@ class ConfigOnlyCheckpoint(Checkpoint):
         self._architecture, self._config = read_config(folder)
         whole = self._specs(Ranks())
         whole.read_all()
-        self.info = whole.describe(folder, self._general_info(whole.read))
+        self.info = self._describe(whole)
 
     @classmethod
     def open(cls, model: Any) -> Checkpoint:

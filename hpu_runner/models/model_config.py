@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from hpu_runner.errors import ModelError
 from hpu_runner.models.files.json_file import read_object, without_nulls
@@ -88,3 +89,43 @@ class ModelConfig(SpecialTokens):
     add_cross_attention: NotImplementedFlag = False
     pruned_heads: NotImplementedFlag = False
     per_layer_config: NotImplementedFlag = False
+    # Any model may carry these, so they are checked only for a classifier.
+    id2label: Any = None
+    num_labels: Any = 2
+    problem_type: Any = None
+    pad_token_id: Any = None
+
+    @property
+    def classifies(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.architectures)
+
+    @property
+    def generates(self) -> bool:
+        """Whether a decoder is under its language head. A name like `LlamaModel` has no head."""
+        bare = [re.search(r"(?<!Head)(?<!Heads)Model$", name) for name in self.architectures]
+        return not self.classifies and not (bare and all(bare))
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's, in the order of its logits."""
+        values = {"id2label": self.id2label, "num_labels": self.num_labels}
+        return _Labels.parse(values, "config.json").in_order
+
+
+class _Labels(Fields):
+    id2label: dict[str, Any] = Field(default_factory=dict)
+    num_labels: Annotated[Int, Field(ge=1, le=2**20)] = 2
+
+    @property
+    def in_order(self) -> tuple[str, ...]:
+        count = len(self.id2label) or self.num_labels
+        return tuple(str(self.id2label.get(str(at), f"LABEL_{at}")) for at in range(count))
+
+    @model_validator(mode="after")
+    def _check_names(self) -> _Labels:
+        count = len(self.id2label)
+        if count > 1 and self.id2label.keys() != set(map(str, range(count))):
+            raise ValueError(f"id2label should have the keys 0 to {count - 1}")
+        if len(set(self.in_order)) < count:
+            raise ValueError("id2label gives two labels the same name")
+        return self

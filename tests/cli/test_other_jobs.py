@@ -21,6 +21,24 @@ def test_a_line_for_each_text(run, checkpoint, monkeypatch, command, model, key,
     assert key in run(*arguments, "--truncate", model=model, stdin=LINES).rows[2]
 
 
+def test_classify_writes_a_label_and_each_probability(run, cli, checkpoint):
+    model, line = "distilbert-classify", '{"id": "a", "text": "one"}'
+    with Engine.from_pretrained(checkpoint(model), backend="cpu") as engine:
+        [one] = engine.classify(["one"])
+    rows = run("classify", "--input", "-", model=model, stdin=LINES).rows
+    assert rows[0] == {"id": "a", "label": one.label, "probabilities": one.probabilities}
+    assert ["error" in row for row in rows] == [False, True, True, False]
+    plain = cli("classify", "--model", checkpoint(model), "--input", "-", stdin=line).stdout
+    assert plain.startswith(f"a\t{one.label}\tsad={one.probabilities['sad']:.6g}\tcalm=")
+
+
+def test_embed_takes_a_prompt_and_normalizes(run, checkpoint):
+    with Engine.from_pretrained(checkpoint("roberta"), backend="cpu") as engine:
+        [one] = engine.embed(["Ask: one"], normalize=True)
+    flags = ["--input", "-", "--normalize", "--prompt-name", "query"]
+    assert run("embed", *flags, model="roberta", stdin=LINES).rows[0]["embedding"] == one.embedding
+
+
 def test_perplexity_of_a_file_as_people_save_it(run, checkpoint):
     text = "First line.\n第二行。\n"
     with Engine.from_pretrained(checkpoint("llama"), backend="cpu") as engine:
@@ -44,6 +62,9 @@ def test_a_job_that_cannot_run_exits_with_2(run, command, stdin, cause):
     [
         ("embed --input -", "llama", "cannot embed"),
         ("rerank --input - --query a", "bert", "cannot rerank"),
+        ("rerank --input - --query a", "llama", "cannot rerank"),
+        ("classify --input -", "bert", "cannot classify"),
+        ("generate --prompt a", "qwen3-embed", "cannot generate"),
         ("generate --prompt a", "bert", "cannot generate"),
         ("bench", "bert", "cannot generate"),
         ("perplexity --input -", "t5", "needs a causal language model"),

@@ -67,6 +67,14 @@ def test_a_right_back_end_passes(checkpoint, backend, name, result):
     assert names["not checked"] == (set() if backend == "sim" else set(device.NAMES))
 
 
+@pytest.mark.parametrize(
+    ("name", "result"), [("qwen3-embed", "embeddings"), ("distilbert-classify", "scores")]
+)
+def test_a_decoder_that_embeds_and_a_classifier_pass(checkpoint, name, result):
+    status, names = outcome(checkpoint(name), "cpu")
+    assert status == 0 and result in names["passed"]
+
+
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_without_a_tokenizer_the_texts_bytes_are_its_tokens(tmp_path, name):
     result = verify("--backend", "cpu", "--model", write_variant(name, tmp_path), *SMALL.split())

@@ -15,7 +15,7 @@ from hpu_runner.ops.groups import Group, Ranks
 from hpu_runner.ops.host_tensor import host_tensor
 from hpu_runner.ops.rendezvous import Rendezvous
 from tests.oracle import expected
-from tests.support.against_oracle import assert_same_output, config_for, generate
+from tests.support.against_oracle import assert_same_output, config_for, generate, pool
 
 
 class Table:
@@ -156,3 +156,13 @@ def test_what_cannot_be_split_is_refused_before_loading(
             Checkpoint.open(checkpoint(name)).cache_layout(
                 Ranks.laid_out(rank, tensor, data, experts)
             )
+
+
+@pytest.mark.parametrize("name", ["qwen3-embed", "gpt2-classify"])
+def test_every_rank_pools_as_one_rank_does(checkpoint, name):
+    def work(runner, ranks=None):
+        return pool(runner, [{"prompt": list(range(5, 40)), "token_types": None}])
+
+    alone = work(ModelRunner.from_config(config_for(checkpoint(name), "cpu")))
+    for pooled in on_threads(checkpoint(name), "cpu", work, 2):
+        np.testing.assert_allclose(pooled, alone, rtol=0, atol=1e-4)

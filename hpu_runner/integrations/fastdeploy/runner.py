@@ -41,6 +41,7 @@ class HPUModelRunner:
         if self.runner.model_info.has_source:
             name = self.runner.model_info.architecture
             raise ModelError(f"FastDeploy splits prompts, which {name} must read whole")
+        self.runner.model_info.require("generate", self.runner.config.model)
         self._log = get_logger("hpu_model_runner", "hpu_model_runner.log")
         self._send = open_sender(fd_config.parallel_config)
         self._block_size = fd_config.cache_config.block_size

@@ -12,7 +12,7 @@ from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest
 from hpu_runner.model_runner.feature import Feature, Setting
-from hpu_runner.model_runner.prepared import Owners, PreparedStep
+from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import NOT_FINITE, Results, token_logprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -29,7 +29,7 @@ class PromptLogprobs(Feature):
     def check(self, request: Request, checked: CheckedRequest) -> None:
         if checked.params.prompt_logprobs is None:
             return
-        if self.info.has_source:
+        if not self.info.is_language_model:
             raise RequestError(f"{self.info.architecture} has no prompt log-probabilities")
         checked.needs_new_token = False
 
@@ -39,12 +39,10 @@ class PromptLogprobs(Feature):
         return wanted is not None
 
     def add_outputs(self, prepared: PreparedStep) -> None:
-        counts = prepared.prefill.counts
-        if not len(counts):
+        if not len(prepared.prefill.counts):
             return
-        slots, positions, _ = prepared.prefill.token_by_token()
-        places = np.repeat(prepared.running.places[: len(counts)], counts)
-        owners = Owners(slots, places, positions.astype(np.intp) + 1)
+        owners = prepared.prefill_owners()
+        slots = owners.slots
         in_prompt = owners.positions < self.table.lengths.prompt[slots]
         tokens = np.flatnonzero(in_prompt & (self._alternatives[slots] >= 0))
         size = self.table.limits.max_output_rows

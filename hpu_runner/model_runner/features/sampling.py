@@ -103,7 +103,7 @@ class Sampling(Feature):
         self._edits_until[slot] = min(until, _FOREVER)
         self._reads_output[slot] = rules.reads_output
         self._logprobs[slot] = -1 if params.logprobs is None else min(params.logprobs, vocab_size)
-        return True
+        return not request.pools  # whose row is sampled only beside others, and never read
 
     def add_outputs(self, prepared: PreparedStep) -> None:
         owners = prepared.complete

@@ -53,7 +53,7 @@ class Stops(Feature):
         self._final_len[slot] = max(wanted, len(request.tokens) + 1)
         rules = self._rules[slot] = _Rules(request.params)
         self._has_stops[slot] = bool(rules.stops)
-        return True
+        return not request.pools
 
     def add_outputs(self, prepared: PreparedStep) -> None:
         """A request's length is known before its token is, so the next step can leave it out."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.architectures.bert import Bert
+from hpu_runner.models.architectures.distilbert import Distilbert
 from hpu_runner.models.architectures.ernie4_5 import Ernie
 from hpu_runner.models.architectures.ernie4_5_moe import ErnieMoe
 from hpu_runner.models.architectures.gemma2 import Gemma2
@@ -14,10 +15,12 @@ from hpu_runner.models.architectures.gpt2 import Gpt2
 from hpu_runner.models.architectures.granite import Granite
 from hpu_runner.models.architectures.llama import Llama
 from hpu_runner.models.architectures.mistral import Mistral
+from hpu_runner.models.architectures.mpnet import Mpnet
 from hpu_runner.models.architectures.phi3 import Phi3
 from hpu_runner.models.architectures.qwen2 import Qwen2
 from hpu_runner.models.architectures.qwen3 import Qwen3
 from hpu_runner.models.architectures.qwen3_moe import Qwen3Moe
+from hpu_runner.models.architectures.roberta import Roberta
 from hpu_runner.models.architectures.smollm3 import SmolLm3
 from hpu_runner.models.architectures.t5 import T5
 
@@ -38,5 +41,9 @@ BY_MODEL_TYPE: dict[str, type[Architecture[Any]]] = {
     "gemma3_text": Gemma3,
     "gpt2": Gpt2,
     "bert": Bert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+    "mpnet": Mpnet,
+    "distilbert": Distilbert,
     "t5": T5,
 }

@@ -6,6 +6,7 @@ count a rank's weights, and feed the back end that loads it, so the three cannot
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -55,6 +56,10 @@ class Architecture(ABC, Generic[Config]):
         self.layout: CacheLayout | None = None  # the cache that it is built for; None in rehearsal
 
     @classmethod
+    def has_name(cls, name: str) -> bool:
+        return name in cls.names
+
+    @classmethod
     def tensor_layout(cls, config: Config, tensors: Mapping[str, Stored]) -> TensorLayout:
         """Where these files keep the tensors that the other methods ask for."""
         return TensorLayout()
@@ -81,9 +86,16 @@ class Architecture(ABC, Generic[Config]):
 
 
 class DecoderOnly(Architecture[Config]):
-    """A language model of an embedding, blocks, a last norm and a head."""
+    """An embedding, blocks and a last norm, under a language head, a classifier or neither."""
 
     splits_over_ranks = True
+
+    @classmethod
+    def has_name(cls, name: str) -> bool:
+        """It also runs under a classifier, and without a head."""
+        stems = {re.sub("ForCausalLM$|LMHeadModel$", "", known) for known in cls.names}
+        stem = re.sub("(Text)?(ForSequenceClassification|Model)$", "", name)
+        return name in cls.names or stem in stems - {name}
 
     @property
     @abstractmethod
@@ -115,6 +127,13 @@ class DecoderOnly(Architecture[Config]):
         group, layer = self.layout.places[index]
         return CachePlace(cache_group=group, cache_layer=layer, window=self.layout.windows[group])
 
+    def classifier(self) -> Projection | None:
+        """The projection to the logits of labels, in place of a head. Each rank has all of it."""
+        if not self.config.classifies:
+            return None
+        hidden = len(self.final_norm().weight)
+        return self.read.linear("score", len(self.config.labels), hidden)
+
     def after_embedding(self, backend: Backend) -> Sequence[RowOp]:
         """The ops between the embedding and the first block."""
         return ()
@@ -128,24 +147,30 @@ class DecoderOnly(Architecture[Config]):
         for index in range(self.num_layers):
             self.block(index)
         self.final_norm()
-        self.head()
+        if self.config.generates:
+            self.head()
+        self.classifier()
 
     def build(self, backend: Backend) -> Model:
         from hpu_runner.models.layers.decoder import Decoder
 
         # The largest tensors go first: each is in memory twice while it is packed.
         embedding = backend.embedding(self.embedding())
-        head = build_head(self.head(), embedding, backend)
+        head = self._build_head(embedding, backend) if self.config.generates else None
         blocks = [self.block(i).build(backend, self.ranks) for i in range(self.num_layers)]
         norm = backend.add_norm(self.final_norm())
-        entering, leaving = [*self.after_embedding(backend)], [head, *self.after_head(backend)]
-        if self.ranks.tensor.size > 1:
-            entering.append(sum_over(self.ranks.tensor, backend))
-            leaving.append(backend.gather_vocab(self.ranks.tensor, self.config.vocab_size))
-        enter = _in_turn(entering)
+        enter = _in_turn([*self.after_embedding(backend), sum_over(self.ranks.tensor, backend)])
+        labels = self.classifier()
+        classifier = None if labels is None else backend.head(labels)
         return Decoder(
-            lambda ids, meta: enter(embedding(ids, meta)), blocks, norm, _in_turn(leaving)
+            lambda ids, meta: enter(embedding(ids, meta)), blocks, norm, head, classifier
         )
+
+    def _build_head(self, embedding: Embedding, backend: Backend) -> RowOp:
+        ops = [build_head(self.head(), embedding, backend), *self.after_head(backend)]
+        if self.ranks.tensor.size > 1:
+            ops.append(backend.gather_vocab(self.ranks.tensor, self.config.vocab_size))
+        return _in_turn(ops)
 
 
 def _in_turn(ops: Sequence[RowOp]) -> RowOp:

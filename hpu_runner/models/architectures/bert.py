@@ -1,25 +1,26 @@
-"""BERT, as an embedding model or, with a pooler and a one-label classifier, as a reranker."""
+"""BERT: an encoder that embeds or, under a classifier, reranks and classifies."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeVar
 
 from pydantic import model_validator
 
 from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.blocks import PostNormBlock
-from hpu_runner.models.files.sentence_files import read_pooling, with_text_rules
-from hpu_runner.models.info import ModelInfo, Pooling
+from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import (
     ActivationName,
+    Count,
     ModelConfig,
     NotImplementedFlag,
     Positive,
     Size,
 )
+from hpu_runner.models.pooling_jobs import as_classifier, as_embedder
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.specs import (
@@ -30,6 +31,7 @@ from hpu_runner.ops.specs import (
     NormSpec,
     Projection,
     Span,
+    Weights,
 )
 
 if TYPE_CHECKING:
@@ -44,63 +46,78 @@ class BertConfig(ModelConfig):
     hidden_act: ActivationName = "gelu"
     layer_norm_eps: Positive = 1e-12
     max_position_embeddings: Size = 512
-    type_vocab_size: Size = 2
+    type_vocab_size: Count = 2
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: NotImplementedFlag = False
-    id2label: dict[str, Any] | None = None
-    num_labels: Size = 2
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
     @property
-    def reranks(self) -> bool:
-        return "BertForSequenceClassification" in self.architectures
+    def first_position(self) -> int:
+        """The row of the position table that a text starts at."""
+        return 0
 
     @model_validator(mode="after")
     def _check_together(self) -> BertConfig:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size should be a multiple of num_attention_heads")
-        labels = len(self.id2label) if self.id2label else self.num_labels
-        if self.reranks and labels != 1:
-            raise ValueError(f"a classifier with {labels} labels is not a reranker, which has one")
+        if self.first_position + 2 > self.max_position_embeddings:
+            raise ValueError("max_position_embeddings leaves no room for a text")
         return self
 
 
-class Bert(Architecture[BertConfig]):
-    names = (
-        "BertModel",
-        "BertForSequenceClassification",
-        "BertForMaskedLM",
+def with_any_head(stem: str) -> tuple[str, ...]:
+    """An encoder's names in transformers. It embeds under any head but a sequence classifier."""
+    heads = "SequenceClassification", "MaskedLM", "TokenClassification", "QuestionAnswering"
+    return f"{stem}Model", *(f"{stem}For{head}" for head in (*heads, "MultipleChoice"))
+
+
+BertLikeConfig = TypeVar("BertLikeConfig", bound=BertConfig)
+
+
+class Bert(Architecture[BertLikeConfig]):
+    names: ClassVar[tuple[str, ...]] = (
+        *with_any_head("Bert"),
         "BertForPreTraining",
         "BertForNextSentencePrediction",
-        "BertForTokenClassification",
-        "BertForQuestionAnswering",
-        "BertForMultipleChoice",
     )
-    config_type = BertConfig
+    config_type: ClassVar[type[ModelConfig]] = BertConfig
+
+    # The names of the tensors.
+    prefix: ClassVar[str] = "bert"  # of the encoder's, in a checkpoint with a head
+    pretraining_head: ClassVar[str] = r"cls\..*"
+    layers: ClassVar[str] = "encoder.layer"
+    attention_parts: ClassVar[tuple[str, ...]] = (  # query, key, value, output, norm
+        *("attention.self.query", "attention.self.key", "attention.self.value"),
+        *("attention.output.dense", "attention.output.LayerNorm"),
+    )
+    mlp_parts: ClassVar[tuple[str, ...]] = (
+        "intermediate.dense",
+        "output.dense",
+        "output.LayerNorm",
+    )
 
     @property
     def harmless_tensors(self) -> str:  # type: ignore[override]
         """An embedding uses neither the pooler nor the head that the encoder was trained with."""
-        unused = r"(bert\.)?(embeddings\.position_ids|pooler\.dense\.(weight|bias))|cls\..*"
-        if any(name.startswith("BertFor") for name in self.config.architectures):
-            return rf"{unused}|(classifier|qa_outputs)\.(weight|bias)"
-        return unused
+        unused = rf"({self.prefix}\.)?(embeddings\.position_ids|pooler\.dense\.(weight|bias))"
+        if any("For" in name for name in self.config.architectures):
+            unused += r"|((pre_)?classifier|qa_outputs)\.(weight|bias)"
+        return f"{unused}|{self.pretraining_head}"
 
     def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
+        config = self.config
         info = replace(
             general,
-            max_positions=self.config.max_position_embeddings,
-            num_token_types=self.config.type_vocab_size,
-            eos_token_ids=(),
+            max_positions=config.max_position_embeddings - config.first_position,
+            num_token_types=config.type_vocab_size,
+            is_encoder=True,
         )
-        info = with_text_rules(folder, info)
-        if self.config.reranks:
-            return replace(info, job="rerank", pooling=Pooling("first"))
-        pooling = read_pooling(folder, has_prefix=bool(info.text_prefix))
-        return replace(info, job="embed", pooling=pooling)
+        return (
+            as_classifier(folder, info, config) if config.classifies else as_embedder(folder, info)
+        )
 
     def cache_layout(self) -> CacheLayout:
         """One cache layer, which all layers take in turn, as nothing is kept between steps."""
@@ -111,43 +128,44 @@ class Bert(Architecture[BertConfig]):
         self.embedding_norm()
         for index in range(self.config.num_hidden_layers):
             self.block(index)
-        self.classifier()
+        if self.config.classifies:
+            self.classifier()
 
     def build(self, backend: Backend) -> Model:
         from hpu_runner.models.layers.encoder import Encoder
 
-        layers, classifier = range(self.config.num_hidden_layers), self.classifier()
         return Encoder(
             backend.embedding(self.embedding()),
             backend.add_norm(self.embedding_norm()),
-            [self.block(i).build(backend, self.ranks) for i in layers],
-            None if classifier is None else backend.mlp(classifier),
+            [
+                self.block(i).build(backend, self.ranks)
+                for i in range(self.config.num_hidden_layers)
+            ],
+            backend.mlp(self.classifier()) if self.config.classifies else None,
         )
 
     def embedding(self) -> EmbeddingSpec:
-        config = self.config
-        tokens, positions, token_types = (
-            self.read.tensor(
-                f"{self.root}embeddings.{table}_embeddings.weight", rows, config.hidden_size
-            )
-            for table, rows in (
-                ("word", config.vocab_size),
-                ("position", config.max_position_embeddings),
-                ("token_type", config.type_vocab_size),
-            )
+        config, types = self.config, self.config.type_vocab_size
+
+        def table(kind: str, rows: int, first: int = 0) -> Weights:
+            name = f"{self.root}embeddings.{kind}_embeddings.weight"
+            return self.read.tensor(name, rows, config.hidden_size, part=(slice(first, None),))
+
+        return EmbeddingSpec(
+            table("word", config.vocab_size),
+            positions=table("position", config.max_position_embeddings, config.first_position),
+            token_types=table("token_type", types) if types else None,
         )
-        return EmbeddingSpec(tokens, positions=positions, token_types=token_types)
 
     def embedding_norm(self) -> NormSpec:
-        return self.norm("embeddings")
+        return self.norm("embeddings.LayerNorm")
 
     def block(self, index: int) -> PostNormBlock:
-        config, layer = self.config, f"encoder.layer.{index}"
+        config, layer = self.config, f"{self.layers}.{index}"
         hidden, width = config.hidden_size, config.intermediate_size
-        query, key, value, output = (
-            self.linear(f"{layer}.attention.{part}", hidden, hidden)
-            for part in ("self.query", "self.key", "self.value", "output.dense")
-        )
+        *projections, attention_norm = (f"{layer}.{part}" for part in self.attention_parts)
+        query, key, value, output = (self.linear(name, hidden, hidden) for name in projections)
+        up, down, mlp_norm = (f"{layer}.{part}" for part in self.mlp_parts)
         return PostNormBlock(
             attention=AttentionSpec(
                 query=query,
@@ -159,23 +177,26 @@ class Bert(Architecture[BertConfig]):
                 scale=config.head_size**-0.5,
                 cache_layer=0,
                 span=Span.SOURCE,
+                position_bias=self.position_bias,
             ),
-            attention_norm=self.norm(f"{layer}.attention.output"),
+            attention_norm=self.norm(attention_norm),
             mlp=MlpSpec(
-                up=self.linear(f"{layer}.intermediate.dense", width, hidden),
-                down=self.linear(f"{layer}.output.dense", hidden, width),
+                up=self.linear(up, width, hidden),
+                down=self.linear(down, hidden, width),
                 activation=config.hidden_act,
             ),
-            mlp_norm=self.norm(f"{layer}.output"),
+            mlp_norm=self.norm(mlp_norm),
         )
 
-    def classifier(self) -> MlpSpec | None:
-        if not self.config.reranks:
-            return None
+    @cached_property
+    def position_bias(self) -> Weights | None:
+        return None
+
+    def classifier(self) -> MlpSpec:
         hidden = self.config.hidden_size
         return MlpSpec(
             up=self.linear("pooler.dense", hidden, hidden),
-            down=self.read.linear("classifier", 1, hidden, bias=True),
+            down=self.read.linear("classifier", len(self.config.labels), hidden, bias=True),
             activation="tanh",
         )
 
@@ -184,7 +205,7 @@ class Bert(Architecture[BertConfig]):
 
     def norm(self, name: str) -> NormSpec:
         hidden, eps = self.config.hidden_size, self.config.layer_norm_eps
-        norm = f"{self.root}{name}.LayerNorm"
+        norm = f"{self.root}{name}"
         if f"{norm}.gamma" in self.read:  # TensorFlow's names, in the first checkpoints
             weight, bias = (
                 self.read.tensor(f"{norm}.{part}", hidden) for part in ("gamma", "beta")
@@ -194,4 +215,4 @@ class Bert(Architecture[BertConfig]):
 
     @cached_property
     def root(self) -> str:
-        return "bert." if "bert.embeddings.word_embeddings.weight" in self.read else ""
+        return f"{self.prefix}." * (f"{self.prefix}.embeddings.word_embeddings.weight" in self.read)

@@ -21,10 +21,13 @@ from hpu_runner.models.files.tokenizer_config import (
     SENTENCEPIECE,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
+    WORD_LIST,
     reads_sentencepiece,
+    reads_word_list,
 )
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
+_ENCODERS = ("bert", "roberta", "xlm-roberta", "mpnet", "distilbert")
 _GENERATION_CONFIG = "generation_config.json"
 _OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES, INPUT_CONFIG, MODEL_CONFIG, MODULES)
 
@@ -39,7 +42,7 @@ def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
     if folder := _local(model):
         return folder
     cached = _cached(model)
-    unknown = _unknown_files(model) if cached else []
+    unknown = _unknown_files(model, cached) if cached else []
     if cached and not unknown:
         return cached
     try:
@@ -91,19 +94,23 @@ def _cached(model: str) -> Path | None:
     return folder if all((folder / file).exists() for file in needed) else None
 
 
-def _unknown_files(model: str) -> list[str]:
+def _unknown_files(model: str, folder: Path) -> list[str]:
     """The optional files that the cache neither holds nor knows the model to lack."""
     from huggingface_hub import try_to_load_from_cache
 
-    return [file for file in _OPTIONAL_FILES if try_to_load_from_cache(model, file) is None]
+    return [file for file in _optional_files(folder) if try_to_load_from_cache(model, file) is None]
+
+
+def _optional_files(folder: Path) -> tuple[str, ...]:
+    return (*_OPTIONAL_FILES, WORD_LIST) if reads_word_list(folder) else _OPTIONAL_FILES
 
 
 def _runs_without(folder: Path, unknown: list[str]) -> bool:
     """Whether a snapshot will do as it is. Names the files that most models have and it lacks."""
     config = read_object(folder / "config.json")
-    is_encoder = config.get("model_type") == "bert"
-    reranks = config.get("architectures") == ["BertForSequenceClassification"]
-    if is_encoder and not reranks and MODULES in unknown:
+    is_encoder = config.get("model_type") in _ENCODERS
+    classifies = "ForSequenceClassification" in str(config.get("architectures"))
+    if is_encoder and not classifies and MODULES in unknown:
         return False  # transformers caches an embedding model without its pooling
     usual = [TOKENIZER_CONFIG] if is_encoder else [_GENERATION_CONFIG, TOKENIZER_CONFIG]
     if missed := " and ".join(file for file in usual if file in unknown):
@@ -134,9 +141,11 @@ def _download(model: str, commit: str | None, check_config: Callable[[Path], obj
     fetch(*_OPTIONAL_FILES, INDEX)
     if reads_sentencepiece(folder):
         fetch(SENTENCEPIECE)
+    if reads_word_list(folder):
+        fetch(WORD_LIST)
     fetch(*pooling_files(folder))
     fetch(*([SINGLE] if SINGLE in offered else weight_files(folder)))
-    _record_absent(folder, [file for file in _OPTIONAL_FILES if file not in offered])
+    _record_absent(folder, [file for file in _optional_files(folder) if file not in offered])
     return folder
 
 

@@ -1,17 +1,17 @@
-"""The files that sentence-transformers saves beside an encoder: how it reads a text, and pools."""
+"""The files that sentence-transformers saves beside a model: how it reads a text, and pools."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from hpu_runner.errors import ModelError
 from hpu_runner.models.files.json_file import inside, read_json, read_object
 from hpu_runner.models.info import ModelInfo, Pooling
-from hpu_runner.models.model_config import Fields, NotImplementedFlag
+from hpu_runner.models.model_config import Count, Fields, NotImplementedFlag
 from hpu_runner.validation import Float, Int
 
 MODULES = "modules.json"
@@ -29,7 +29,15 @@ _MODES: dict[str, Literal["first", "last", "mean"]] = {
 class _InputConfig(Fields):
     max_seq_length: Annotated[Int, Field(ge=2)] | None = None
     do_lower_case: bool = False
-    processing_kwargs: NotImplementedFlag = False
+    modality_config: dict[str, Any] = Field(default_factory=dict)
+    processing_kwargs: dict[Literal["chat_template"], dict[str, Any]] = Field(default_factory=dict)
+
+
+class AnswerTokens(Fields):
+    """The tokens whose logits make a language model's score: the first's, less the second's."""
+
+    true_token_id: Count
+    false_token_id: Count | None = None
 
 
 class _TokenizerConfig(Fields):
@@ -59,14 +67,38 @@ def with_text_rules(folder: Path, info: ModelInfo) -> ModelInfo:
     """`info`, with the length, the case and the prefix of the texts that the model was tuned on."""
     given = _InputConfig.read_optional(folder / INPUT_CONFIG)
     tokenizer = _TokenizerConfig.read_optional(folder / "tokenizer_config.json")
+    model = _ModelConfig.read_optional(folder / MODEL_CONFIG)
     return replace(
         info,
+        uncut_positions=info.max_positions,
         max_positions=min(
             info.max_positions, given.max_seq_length or int(tokenizer.model_max_length)
         ),
-        text_prefix=_ModelConfig.read_optional(folder / MODEL_CONFIG).default_prompt,
+        text_prefix=model.default_prompt,
+        prompts={name: prompt or "" for name, prompt in model.prompts.items()},
         lower_case=given.do_lower_case,
     )
+
+
+def read_default_prompt(folder: Path) -> str:
+    return _ModelConfig.read_optional(folder / MODEL_CONFIG).default_prompt
+
+
+def read_template_switches(folder: Path) -> dict[str, Any] | None:
+    """The chat template's variables, or None unless the files say that texts go through it."""
+    given = _InputConfig.read_optional(folder / INPUT_CONFIG)
+    if "message" not in given.modality_config:
+        return None
+    return given.processing_kwargs.get("chat_template", {})
+
+
+def read_answer_tokens(folder: Path) -> AnswerTokens | None:
+    paths = [folder / file for kind, file in _modules(folder) if kind == "LogitScore"]
+    return AnswerTokens.parse(read_object(paths[0]), paths[0]) if paths else None
+
+
+def has_pooling(folder: Path) -> bool:
+    return any(kind == "Pooling" for kind, _ in _modules(folder))
 
 
 def read_activation(folder: Path) -> str | None:
@@ -82,13 +114,13 @@ def read_activation(folder: Path) -> str | None:
 
 
 def pooling_files(folder: Path) -> list[str]:
-    return [file.as_posix() for kind, file in _modules(folder) if kind == "Pooling"]
+    return [file.as_posix() for kind, file in _modules(folder) if kind in ("Pooling", "LogitScore")]
 
 
-def read_pooling(folder: Path, *, has_prefix: bool) -> Pooling:
+def read_pooling(folder: Path, *, has_prefix: bool) -> Pooling | None:
     modules = _modules(folder)
     if not modules:
-        return Pooling("mean")  # what sentence-transformers does with a bare encoder
+        return None
     kinds = [kind for kind, _ in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise ModelError(
@@ -106,7 +138,7 @@ def read_pooling(folder: Path, *, has_prefix: bool) -> Pooling:
             f"{path}: pooling mode {mode!r} is not implemented; cls, mean and lasttoken are"
         )
     if has_prefix and not config.get("include_prompt", True):
-        raise ModelError(f"{path}: a default prompt without include_prompt is not implemented")
+        raise ModelError(f"{path}: a prompt without include_prompt is not implemented")
     return Pooling(_MODES[mode], normalize="Normalize" in kinds)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from hpu_runner.models.model_config import Count, Fields
 
 TOKENIZER = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"
+WORD_LIST = "vocab.txt"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _ADDED_TOKENS = "added_tokens.json"
@@ -30,7 +32,17 @@ TOKENIZER_FILES = (
 
 # A family is transformers' tokenizer class, less its suffix. "" takes tokenizer.json as it is.
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend", "PythonBackend")
-_USUAL_FAMILY = {"bert": "Bert", "gpt2": "GPT2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "t5": "T5"}
+_USUAL_FAMILY = {
+    "bert": "Bert",
+    "distilbert": "Bert",
+    "mpnet": "MPNet",
+    "roberta": "Roberta",
+    "xlm-roberta": "XLMRoberta",
+    "gpt2": "GPT2",
+    "qwen3": "Qwen2",
+    "qwen3_moe": "Qwen2",
+    "t5": "T5",
+}
 _FORCED_FAMILY = {"qwen2": "Qwen2", "ernie4_5": "", "ernie4_5_moe": "", "phi3": ""}
 _USUAL_TOKENS = {
     "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
@@ -106,8 +118,17 @@ def reads_sentencepiece(folder: Path) -> bool:
     return is_ernie and not (folder / TOKENIZER).exists()
 
 
-def has_tokenizer(folder: Path) -> bool:
+def reads_word_list(folder: Path) -> bool:
+    """Whether the model has BERT's tokenizer without tokenizer.json, as older ones do."""
     if (folder / TOKENIZER).exists():
+        return False
+    with suppress(ModelError):  # without a tokenizer its settings are not needed
+        return read_tokenizer_config(folder).family == "Bert"
+    return False
+
+
+def has_tokenizer(folder: Path) -> bool:
+    if (folder / TOKENIZER).exists() or ((folder / WORD_LIST).exists() and reads_word_list(folder)):
         return True
     return (folder / SENTENCEPIECE).exists() and reads_sentencepiece(folder)
 
@@ -167,7 +188,7 @@ def _family(folder: Path, declared: object) -> str:
         return _FORCED_FAMILY[model_type]
     name = declared or model.get("tokenizer_class") or _USUAL_FAMILY.get(model_type, "")
     family = str(name).removesuffix("Fast").removesuffix("Tokenizer")
-    return "" if family in _GENERIC_CLASSES else family
+    return "" if family in _GENERIC_CLASSES else family.replace("DistilBert", "Bert")
 
 
 def _with_added_tokens_file(config: TokenizerConfig, path: Path) -> TokenizerConfig:

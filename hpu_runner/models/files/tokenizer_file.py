@@ -16,10 +16,12 @@ from hpu_runner.models.files.tokenizer_config import (
     SENTENCEPIECE,
     TOKENIZER,
     TOKENIZER_CONFIG,
+    WORD_LIST,
     AddedToken,
     TokenizerConfig,
     read_tokenizer_config,
     reads_sentencepiece,
+    reads_word_list,
 )
 
 
@@ -27,7 +29,8 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenize
     if reads_sentencepiece(folder):
         tokenizer = load_sentencepiece(folder / SENTENCEPIECE)
     else:
-        tokenizer = _read(folder / TOKENIZER)
+        listed = (folder / WORD_LIST).exists() and reads_word_list(folder)
+        tokenizer = _read_words(folder / WORD_LIST, config) if listed else _read(folder / TOKENIZER)
         if config.family:
             _apply_family(tokenizer, config, folder / TOKENIZER_CONFIG)
     _add_tokens(tokenizer, config)
@@ -68,6 +71,20 @@ def _read(path: Path) -> tokenizers.Tokenizer:
         raise ModelError(f"{path} cannot be read as a tokenizer: {error}") from None
 
 
+def _read_words(path: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """WordPiece, from a file with one token on each line."""
+    words = read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
+    named = config.named_tokens.get("unk_token")
+    unknown = named.content if named else "[UNK]"
+    if unknown not in words:
+        raise ModelError(f"{path} lacks the token for unknown words, {unknown[:40]!r}")
+    vocabulary = {word: at for at, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
 def _apply_family(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig, where: Path) -> None:
     """Apply the keys that transformers' class for this family reads."""
     model = tokenizer.model
@@ -84,6 +101,10 @@ def _apply_family(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig, wher
         _apply_llama(tokenizer, config)
     elif config.family == "T5" and isinstance(model, models.Unigram):
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    elif config.family == "XLMRoberta" and isinstance(model, models.Unigram):
+        scheme = "never" if config.add_prefix_space is False else "always"
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     elif config.add_prefix_space is not None:
         spelled = "".join(tokenizer.encode("a", add_special_tokens=False).tokens)

@@ -13,13 +13,19 @@ from hpu_runner.ops.contract import AddNorm, PassOp, RowOp
 
 
 class Decoder(Model):
-    """An embedding, blocks and a last norm, and the head that makes logits of the result."""
+    """An embedding, blocks and a last norm, then a head that makes logits, or a classifier."""
 
     def __init__(
-        self, embedding: PassOp, blocks: Sequence[Block], norm: AddNorm, head: RowOp
+        self,
+        embedding: PassOp,
+        blocks: Sequence[Block],
+        norm: AddNorm,
+        head: RowOp | None,
+        classifier: RowOp | None = None,
     ) -> None:
         super().__init__()
         self.embedding, self.blocks, self.norm, self.head = embedding, blocks, norm, head
+        self.classifier = classifier
 
     def forward(self, ids_remove_padding: Tensor, forward_meta: ForwardMeta) -> Tensor:
         x, residual = self.embedding(ids_remove_padding, forward_meta), None
@@ -28,4 +34,8 @@ class Decoder(Model):
         return self.norm(x, residual)[0]
 
     def compute_logits(self, rows: Tensor) -> Tensor:
+        assert self.head
         return self.head(rows)
+
+    def finish_pooled(self, rows: Tensor) -> Tensor:
+        return rows if self.classifier is None else self.classifier(rows)

@@ -13,7 +13,7 @@ from hpu_runner.ops.contract import AddNorm, PassOp, RowOp
 
 
 class Encoder(Model):
-    """A normed embedding and blocks. A reranker also has a classifier for the pooled rows."""
+    """A normed embedding and blocks. It may have a classifier for the pooled rows."""
 
     def __init__(
         self, embedding: PassOp, norm: AddNorm, blocks: Sequence[Block], classifier: RowOp | None
