@@ -20,7 +20,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from hpu_runner.ops.formats import FLOAT, WeightFormat
+from hpu_runner.ops.formats import Format, Scales, format_of
 from hpu_runner.ops.formats import Weights as Weights
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
@@ -30,19 +30,22 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 class Projection:
     """A linear map: x @ widened().T + bias."""
 
-    weight: Weights  # as `format` stores it; floats are [out, in]
+    weight: Weights  # [out, in]: floats, or with `scales`, a quantized checkpoint's codes
     bias: Weights | None = None  # [out]
-    format: WeightFormat = FLOAT
-    scales: Weights | None = None  # as `format` reads them
+    scales: Scales | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         """The number of outputs, and of inputs."""
-        return self.format.shape(self.weight)
+        return self.weight.shape[0], self.weight.shape[1]
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.weight)
 
     def widened(self) -> Weights:
         """The weights as [out, in] floats. Plain floats are not copied."""
-        return self.format.widen(self.weight, self.scales)
+        return self.weight if self.scales is None else self.scales.widen(self.weight)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from hpu_runner.ops import registry
 from hpu_runner.ops.composed import ComposingBackend
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu.backend import CpuBackend
-from hpu_runner.ops.formats import WeightFormat
+from hpu_runner.ops.formats import Scales
 from hpu_runner.ops.hpu.backend import HpuBackend
 from hpu_runner.ops.specs import MlpSpec, Projection
 from hpu_runner.verify.bench import Bench, limits_for
@@ -98,19 +98,6 @@ def test_an_option_that_a_back_end_does_not_list_is_composed(monkeypatch, name, 
     assert len(made) == linears
 
 
-class Nibbles(WeightFormat):
-    """Two weights in a byte, each from -8 to 7, and a scale for each row."""
-
-    name = "nibbles"
-
-    def shape(self, stored):
-        return len(stored), 2 * stored.shape[1]
-
-    def widen(self, stored, scales):
-        both = np.stack([stored & 15, stored >> 4], axis=2).reshape(len(stored), -1)
-        return (both.astype(np.float32) - 8) * scales
-
-
 @pytest.mark.parametrize("name", ["reference", "cpu", "sim"])
 @pytest.mark.parametrize("case", ["head", "MLP: gated silu", "attention: no rotary, biases"])
 def test_a_packed_format_gives_the_results_of_its_floats(monkeypatch, name, case):
@@ -120,7 +107,8 @@ def test_a_packed_format_gives_the_results_of_its_floats(monkeypatch, name, case
             scales = np.float32(2.0) ** bench.random.integers(-7, -5, (outputs, 1), np.int8)
             if not packed:
                 return Projection((np.float32(levels) - 8) * scales)
-            return Projection(levels[:, ::2] | levels[:, 1::2] << 4, None, Nibbles(), scales)
+            eights = np.full((outputs, 1), 8, np.int8)
+            return Projection(levels, None, Scales(scales, np.zeros(inputs, np.int32), eights))
 
         monkeypatch.setattr(Bench, "projection", projection)
         [run] = (each.run for each in CASES if each.name == case)

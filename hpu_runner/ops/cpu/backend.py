@@ -42,7 +42,7 @@ class CpuBackend(ComposingBackend):
 
     threads: int
     fused_options = frozenset(
-        {"bias", "format", "scales", "centered", "gate", "activation"}
+        {"bias", "scales", "centered", "gate", "activation"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )

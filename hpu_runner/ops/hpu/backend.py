@@ -71,7 +71,7 @@ class HpuBackend(ComposingBackend):
 
     compiles_shapes = True
     fused_options = frozenset(
-        {"bias", "format", "scales", "gate", "activation", "routing_bias", "first_expert"}
+        {"bias", "scales", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import get_args
 
 import numpy as np
 
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.specs import Activation, AttendSpec, MlpSpec, Rotary, RouteSpec, Span
+from hpu_runner.ops.formats import Scales
+from hpu_runner.ops.specs import (
+    Activation,
+    AttendSpec,
+    MlpSpec,
+    Projection,
+    Rotary,
+    RouteSpec,
+    Span,
+)
 from hpu_runner.verify.bench import Bench, Case, Results
 
 _HIDDEN = 168
@@ -21,7 +29,9 @@ _EXPERTS = 6
 def _linear(bench: Bench, *, bias: bool = False, scales: bool = False) -> Results:
     spec = bench.projection(75, _HIDDEN, bias=bias)
     if scales:  # powers of two, so that the weights stay exact
-        spec = replace(spec, scales=2.0 ** (np.arange(75, dtype=np.float32)[:, None] % 3 - 1))
+        codes = bench.random.integers(-127, 128, spec.shape, np.int8)
+        factors = np.float32(2) ** (np.arange(75, dtype=np.float32)[:, None] % 3 - 11)
+        spec = Projection(codes, scales=Scales(factors, np.zeros(spec.shape[1], np.int32)))
     linear = bench.backend.linear(spec)
     for tokens in _TOKENS:
         yield f"{tokens} tokens", bench.read(linear(bench.activations(tokens, _HIDDEN)))
