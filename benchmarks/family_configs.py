@@ -37,4 +37,20 @@ FAMILIES = {
     "ernie4_5_moe": _config(  # 21B-A3B
         "ernie4_5_moe", 640, 3072, 3, 5, 1, moe_num_experts=64, moe_k=6, moe_intermediate_size=384
     ),
+    "mixtral": _config("mixtral", 1024, 3584, 1, 8, 2),  # 8x7B
+    "glm4_moe": _config(  # 4.5-Air
+        "glm4_moe", 1024, 2736, 2, 24, 2,
+        head_dim=128, attention_bias=True, n_routed_experts=64, moe_intermediate_size=352,
+    ),
+    "deepseek_v2": _config(  # Lite
+        "deepseek_v2", 768, 4096, 2, 6, 6, q_lora_rank=None, first_k_dense_replace=1,
+        n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=528,
+    ),
+    "deepseek_v3": _config(
+        "deepseek_v3", 896, 2304, 2, 16, 16, q_lora_rank=192, first_k_dense_replace=1,
+        n_routed_experts=128, moe_intermediate_size=256,
+    ),
+    "gpt_oss": _config(  # 20b
+        "gpt_oss", 720, 720, 2, 16, 2, num_local_experts=32, max_position_embeddings=131072
+    ),
 }  # fmt: skip

@@ -49,6 +49,13 @@ INLINE Floats gelu(Floats x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+INLINE Floats clamped_gate(Clamp clamp, Floats gate, Floats up) {
+  const Floats limit = splat(clamp.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return times_sigmoid(gate, gate * clamp.slope) * (up + 1);
+}
+
 INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::kNone: break;

@@ -40,6 +40,11 @@ struct Patch {
 
 constexpr uint32_t kEndOfPatches = UINT32_MAX;
 
+// See `specs.ClampedGate`. A limit of 0 stands for none.
+struct Clamp {
+  float limit, slope;
+};
+
 // A weight matrix, cut into panels of two vectors of outputs.
 struct Panels {
   Index depth;  // inputs
@@ -49,6 +54,7 @@ struct Panels {
   const float* bias;  // two vectors for each panel, or null
   Activation activation;
   bool gated;                  // a panel yields one vector: activation(first) * second
+  Clamp clamp;                 // if there is one, it gates in place of that
   const Patch* patches;        // null unless the panels are squeezed
   const Index* first_patches;  // of each panel, and then their number
 };
@@ -160,6 +166,7 @@ struct Kernels {
   void (*scale)(const float* x, Index n, float factor, float* out);
   void (*multiply_each)(const float* x, const float* y, Index n, float* out);
   void (*activate_each)(Activation, const float* x, Index n, float* out);
+  void (*gate_each)(Clamp, const float* gate, const float* up, Index n, float* out);
   void (*normalize)(const Norm&, const float* x, float* out);
   void (*rotate)(float* x, const float* cos, const float* sin, Index pairs, bool interleaved);
 

@@ -42,6 +42,10 @@ inline void finish(const Panels weights, Index panel, const Pair* sums, int rows
       sum.first += load(weights.bias + panel * kPanelWidth);
       sum.second += load(weights.bias + panel * kPanelWidth + kLanes);
     }
+    if (weights.clamp.limit) {
+      store_first(to, left, clamped_gate(weights.clamp, sum.first, sum.second));
+      continue;
+    }
     const Floats first = activate(weights.activation, sum.first);
     if (weights.gated) {
       store_first(to, left, first * sum.second);

@@ -40,6 +40,7 @@ extern constinit const Kernels PATH = {
     .scale = scale,
     .multiply_each = multiply_each,
     .activate_each = activate_each,
+    .gate_each = gate_each,
     .normalize = normalize,
     .rotate = rotate,
     .query_rows = kQueryRows,

@@ -32,6 +32,13 @@ inline void activate_each(Activation activation, const float* x, Index n, float*
   }
 }
 
+inline void gate_each(Clamp clamp, const float* gate, const float* up, Index n, float* out) {
+  for (Index i = 0; i < n; i += kLanes) {
+    const Floats y = clamped_gate(clamp, load_first(gate + i, n - i), load_first(up + i, n - i));
+    store_first(out + i, n - i, y);
+  }
+}
+
 inline void normalize(const Norm& norm, const float* x, float* out) {
   const Index n = norm.width;
   float mean = 0;

@@ -55,13 +55,28 @@ class Scale final : public Op {
 
   void run(const Step&, Operands in, Operands out) override {
     const Matrix y = require_alike(in, 1, out);
-    machine->for_rows(y.rows, y.width, [&](Index r) {
-      machine->kernels.scale(in[0][r], y.width, factor_, y[r]);
-    });
+    machine->for_rows(y.rows, y.width,
+                      [&](Index r) { machine->kernels.scale(in[0][r], y.width, factor_, y[r]); });
   }
 
  private:
   float factor_;
+};
+
+// (gate, up) -> their clamped product
+class ClampedGate final : public Op {
+ public:
+  ClampedGate(std::shared_ptr<Machine> owner, Clamp clamp) : Op(std::move(owner)), clamp_(clamp) {}
+
+  void run(const Step&, Operands in, Operands out) override {
+    const Matrix y = require_alike(in, 2, out);
+    machine->for_rows(y.rows, y.width, [&](Index r) {
+      machine->kernels.gate_each(clamp_, in[0][r], in[1][r], y.width, y[r]);
+    });
+  }
+
+ private:
+  Clamp clamp_;
 };
 
 // (x, weights) -> each row of x times its value in one column of the weights

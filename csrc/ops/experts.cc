@@ -4,41 +4,78 @@
 #include <utility>
 
 namespace hpu_runner {
+namespace {
 
-Route::Route(std::shared_ptr<Linear> router, Index top_k, bool normalize,
-             std::span<const float> routing_bias)
+// In place of a share, which is never negative.
+constexpr float kTaken = -1, kClosed = -2;
+
+}  // namespace
+
+Route::Route(std::shared_ptr<Linear> router, Rule rule, std::span<const float> routing_bias)
     : Op(router->machine),
       router_(std::move(router)),
-      top_k_(top_k),
-      normalize_(normalize),
+      rule_(rule),
       routing_bias_(routing_bias.begin(), routing_bias.end()) {
   const Index total = router_->width();
   if (routing_bias.empty()) routing_bias_.resize(total);
-  require(top_k > 0 && top_k <= total && std::ssize(routing_bias_) == total,
+  require(rule.kept_groups > 0 && rule.kept_groups <= rule.groups && total % rule.groups == 0 &&
+              rule.judges > 0 && rule.judges <= std::min<Index>(2, total / rule.groups),
+          "the groups do not fit their router");
+  require(rule.top_k > 0 && rule.top_k <= total / rule.groups * rule.kept_groups &&
+              std::ssize(routing_bias_) == total,
           "the routing does not fit its router");
 }
 
-// Overwrites the logits. NaN in them gives some experts, with NaN for weights.
-void Route::choose(float* logits, float* weights) const {
+// Turns the logits into shares.
+void Route::share_out(float* logits) const {
   const Index total = router_->width();
+  if (rule_.sigmoid) {
+    for (Index e = 0; e < total; ++e) logits[e] = 1 / (1 + std::exp(-logits[e]));
+    return;
+  }
   const float largest = *std::max_element(logits, logits + total);
-  float* shares = logits;
-  float sum = 0, chosen_sum = 0;
-  for (Index e = 0; e < total; ++e) sum += shares[e] = std::exp(logits[e] - largest);
-  for (Index e = 0; e < total; ++e) shares[e] /= sum;
+  float sum = 0;
+  for (Index e = 0; e < total; ++e) sum += logits[e] = std::exp(logits[e] - largest);
+  for (Index e = 0; e < total; ++e) logits[e] /= sum;
+}
 
-  constexpr float kTaken = -1;
+// Closes the experts of all but the best groups. Of equal groups, the first is the better.
+void Route::close_groups(float* shares, float* group_scores) const {
+  const Index size = router_->width() / rule_.groups;
+  for (Index g = 0; g < rule_.groups; ++g) {
+    float best = -INFINITY, second = -INFINITY;
+    for (Index e = g * size; e < (g + 1) * size; ++e) {
+      const float score = shares[e] + routing_bias_[e];
+      second = std::max(second, std::min(best, score));
+      best = std::max(best, score);
+    }
+    group_scores[g] = rule_.judges == 2 ? best + second : best;
+  }
+  for (Index g = 0; g < rule_.groups; ++g) {
+    Index better = 0;
+    for (Index h = 0; h < rule_.groups; ++h) {
+      better += h < g ? group_scores[h] >= group_scores[g] : group_scores[h] > group_scores[g];
+    }
+    if (better >= rule_.kept_groups) std::fill_n(shares + g * size, size, kClosed);
+  }
+}
+
+// Overwrites the shares. NaN in them gives some experts, with NaN for weights.
+void Route::choose(float* shares, float* weights) const {
+  const Index total = router_->width();
   const auto score = [&](Index e) { return shares[e] + routing_bias_[e]; };
+  float chosen_sum = 0;
   std::fill_n(weights, total, 0.0f);
-  for (Index k = 0; k < top_k_; ++k) {
+  for (Index k = 0; k < rule_.top_k; ++k) {
     Index best = -1;
     for (Index e = 0; e < total; ++e) {
-      if (shares[e] != kTaken && (best < 0 || score(e) > score(best))) best = e;
+      if (!(shares[e] < 0) && (best < 0 || score(e) > score(best))) best = e;
     }
     chosen_sum += weights[best] = std::exchange(shares[best], kTaken);
   }
-  for (Index e = 0; normalize_ && e < total; ++e) {
-    if (shares[e] == kTaken) weights[e] /= std::max(chosen_sum, 1e-20f);
+  const float divisor = rule_.normalize ? std::max(chosen_sum, 1e-20f) : 1;
+  for (Index e = 0; e < total; ++e) {
+    if (shares[e] == kTaken) weights[e] = weights[e] / divisor * rule_.weight_scale;
   }
 }
 
@@ -47,7 +84,11 @@ void Route::run(const Step&, Operands in, Operands out) {
   require_shapes(out, 1, router_->width(), tokens);
   const Matrix logits = machine->inner.matrix(tokens, router_->width());
   router_->apply(in[0], logits);
-  machine->for_rows(tokens, top_k_ * logits.width, [&](Index t) { choose(logits[t], out[0][t]); });
+  machine->for_rows(tokens, rule_.top_k * logits.width, [&](Index t) {
+    share_out(logits[t]);
+    if (rule_.kept_groups < rule_.groups) close_groups(logits[t], out[0][t]);
+    choose(logits[t], out[0][t]);
+  });
 }
 
 MixExperts::MixExperts(std::shared_ptr<Machine> owner, std::vector<std::shared_ptr<Mlp>> experts,

@@ -8,17 +8,24 @@ namespace hpu_runner {
 // x -> each expert's weight, which is 0 unless it is chosen. See `specs.RouteSpec`.
 class Route final : public Op {
  public:
-  Route(std::shared_ptr<Linear> router, Index top_k, bool normalize,
-        std::span<const float> routing_bias);
+  struct Rule {
+    Index top_k;
+    bool normalize, sigmoid;
+    float weight_scale;
+    Index groups, kept_groups, judges;
+  };
+
+  Route(std::shared_ptr<Linear> router, Rule rule, std::span<const float> routing_bias);
 
   void run(const Step&, Operands in, Operands out) override;
 
  private:
-  void choose(float* logits, float* weights) const;
+  void share_out(float* logits) const;
+  void close_groups(float* shares, float* group_scores) const;
+  void choose(float* shares, float* weights) const;
 
   std::shared_ptr<Linear> router_;
-  Index top_k_;
-  bool normalize_;
+  Rule rule_;
   std::vector<float> routing_bias_;
 };
 

@@ -34,7 +34,7 @@ int choose_streams(Index panels, int most, int threads) {
 }  // namespace
 
 Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
-               std::span<const float> bias, Activation activation, bool gated)
+               std::span<const float> bias, Activation activation, bool gated, Clamp clamp)
     : Op(std::move(owner)), kernels_(machine->kernels.weights[int(format)]) {
   Index rows = 0;
   for (const StoredMatrix& part : parts) {
@@ -45,6 +45,7 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
   require(bias.empty() || std::ssize(bias) == rows, "a bias does not fit its weights");
   require(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows),
           "a gate differs in size from what it gates");
+  require(gated || !clamp.limit, "only a gate can be clamped");
 
   const Index lanes = machine->kernels.lanes, depth = parts[0].depth;
   const Index width = gated ? rows / 2 : rows;
@@ -56,7 +57,8 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
              .panel_bytes = panel_bytes,
              .bias = bias.empty() ? nullptr : bias_.data(),
              .activation = activation,
-             .gated = gated};
+             .gated = gated,
+             .clamp = clamp};
 
   const auto pack = [&](Index panel, Byte* to) {
     StoredRow stored[2 * kMaxLanes] = {};

@@ -18,8 +18,9 @@ class Linear final : public Op {
  public:
   // The outputs are those of all `parts`, side by side. With `gated`, there are two parts, and the
   // outputs are activation(first) * second. `bias` is empty, or has a value for each row of them.
+  // A `clamp` gates in place of the activation.
   Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
-         std::span<const float> bias, Activation activation, bool gated);
+         std::span<const float> bias, Activation activation, bool gated, Clamp clamp = {});
 
   Index depth() const { return panels_.depth; }
   Index width() const { return panels_.width; }

@@ -101,11 +101,12 @@ void bind_ops(nb::module_& m) {
   nb::class_<Linear, Op>(m, "Linear")
       .def("__init__", [](Linear* self, const Shared<Machine>& machine, Format format,
                           const std::vector<Weights>& weights, const In<float>& bias,
-                          Activation activation, bool gated) {
+                          Activation activation, bool gated, std::array<float, 2> clamp) {
         std::vector<StoredMatrix> parts;
         for (const Weights& part : weights) parts.push_back(stored_matrix(part));
         Exclusive scope(*machine);
-        new (self) Linear(machine, format, parts, span_of(bias), activation, gated);
+        new (self)
+            Linear(machine, format, parts, span_of(bias), activation, gated, {clamp[0], clamp[1]});
       });
 
   nb::class_<Embedding, Op>(m, "Embedding")
@@ -117,6 +118,11 @@ void bind_ops(nb::module_& m) {
   nb::class_<Activate, Op>(m, "Activate").def(nb::init<Shared<Machine>, Activation>());
   nb::class_<Scale, Op>(m, "Scale").def(nb::init<Shared<Machine>, float>());
   nb::class_<Weigh, Op>(m, "Weigh").def(nb::init<Shared<Machine>, Index>());
+
+  nb::class_<ClampedGate, Op>(m, "ClampedGate")
+      .def("__init__", [](ClampedGate* self, Shared<Machine> machine, float limit, float slope) {
+        new (self) ClampedGate(machine, {limit, slope});
+      });
 
   nb::class_<AddNorm, Op>(m, "AddNorm")
       .def("__init__", [](AddNorm* self, Shared<Machine> machine, const In<float>& weight,
@@ -130,8 +136,11 @@ void bind_ops(nb::module_& m) {
 
   nb::class_<Route, Op>(m, "Route")
       .def("__init__", [](Route* self, Shared<Linear> router, Index top_k, bool normalize,
+                          bool sigmoid, float scale, std::array<Index, 3> groups,
                           const In<float>& bias) {
-        new (self) Route(router, top_k, normalize, span_of(bias));
+        const auto [total, kept, judges] = groups;
+        new (self)
+            Route(router, {top_k, normalize, sigmoid, scale, total, kept, judges}, span_of(bias));
       });
 
   nb::class_<MixExperts, Op>(m, "MixExperts")

@@ -54,6 +54,9 @@ class ComposingBackend(Backend):
         if spec.gate is None:
             return lambda x: down(activate(up(x)))
         gate = self.linear(spec.gate)
+        if spec.clamp:
+            clamped = self.clamped_gate(spec.clamp)
+            return lambda x: down(clamped(gate(x), up(x)))
         return lambda x: down(self.multiply(activate(gate(x)), up(x)))
 
     def mix_experts(self, experts: Sequence[specs.MlpSpec], first_expert: int) -> PairOp:

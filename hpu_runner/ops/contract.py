@@ -26,6 +26,7 @@ from hpu_runner.ops.specs import (
     Activation,
     AttendSpec,
     AttentionSpec,
+    ClampedGate,
     EmbeddingSpec,
     ExpertsSpec,
     KeyValueSpec,
@@ -121,6 +122,10 @@ class OpMaker(ABC):
     @abstractmethod
     def scale(self, factor: float) -> RowOp:
         """The product with a constant, at any width. It and `tanh` also take logits."""
+
+    @abstractmethod
+    def clamped_gate(self, spec: ClampedGate) -> PairOp:
+        """A clamped gate and what it gates, of one shape -> that shape."""
 
     @abstractmethod
     def rotate(self, spec: Rotary) -> PassOp:

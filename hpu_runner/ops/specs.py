@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -179,6 +179,16 @@ class LatentAttentionSpec:
         )
 
 
+class ClampedGate(NamedTuple):
+    """gpt-oss's gate: g * sigmoid(slope * g) * (u + 1).
+
+    g is the gate, at most `limit`, and u what it gates, within `limit` of zero.
+    """
+
+    limit: float
+    slope: float
+
+
 @dataclass(frozen=True)
 class MlpSpec:
     """An MLP: down(activation(gate(x)) * up(x)), or without a gate, down(activation(up(x)))."""
@@ -187,20 +197,34 @@ class MlpSpec:
     down: Projection  # [out, I]
     gate: Projection | None = None  # [I, H]
     activation: Activation = "silu"
+    clamp: ClampedGate | None = None  # with a gate, in place of the activation and the product
+
+
+class ExpertGroups(NamedTuple):
+    """Equal runs of experts, of which a token may choose from the best `kept` alone."""
+
+    total: int
+    kept: int
+    judges: Literal[1, 2]  # a group's score is the sum of this many of its best experts' scores
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouteSpec:
     """A router: the weight that each token gives each of E experts.
 
-    p = softmax(router(x)) in float32. The `top_k` largest of p + `routing_bias` are chosen, and
-    weighted by p alone, which `normalize` scales to sum to 1. The others get 0.
+    An expert's share is scoring(router(x) + `logit_bias`), in float32, and its score is that plus
+    `routing_bias`. The `top_k` best scores are chosen. Their weights are their shares, which
+    `normalize` scales to sum to 1, times `weight_scale`. The others get 0.
     """
 
     router: Weights  # [E, H], all experts
     top_k: int
     normalize: bool
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    logit_bias: Weights | None = None  # [E]
     routing_bias: Weights | None = None  # [E]
+    groups: ExpertGroups | None = None
+    weight_scale: float = 1.0  # above 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,7 @@ class Noise:
         wrap_ops(backend, "add_norm", lambda make, spec: self._norm(make(spec)))
         for kind in ("linear", "head"):
             wrap_ops(backend, kind, lambda make, spec: self.product(make(spec)))
-        for kind in ("head_norm", "rotate", "attend", "activation"):
+        for kind in ("head_norm", "rotate", "attend", "activation", "clamped_gate"):
             wrap_ops(backend, kind, lambda make, spec: self._after(make(spec)))
 
     @contextmanager

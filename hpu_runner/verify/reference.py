@@ -43,11 +43,11 @@ def expect_predictions(
     """The transcripts' predictions, end to end, made again from the same tokens."""
     lengths = [len(each.prompt) + len(each.output) for each in transcripts]
     with closing(_Reference(config, lengths)) as reference:
-        exact, exact_shares = reference.predict(transcripts)
+        exact, exact_logits = reference.predict(transcripts)
         with reference.noise.of(precision_of(config.dtype, config.quantization)):
-            noisy, noisy_shares = reference.predict(transcripts)
+            noisy, noisy_logits = reference.predict(transcripts)
         to_rounding = differences(noisy, exact)
-        shares = list(zip(reference.routers, exact_shares, noisy_shares, strict=True))
+        logits = list(zip(reference.routers, exact_logits, noisy_logits, strict=True))
         predicting = _predicting_tokens(transcripts)
 
         # Where a prediction is as close as rounding leaves it, the back end had the same experts.
@@ -55,15 +55,15 @@ def expect_predictions(
         errors = row_sizes(differences(actual, exact))[:, 0]
         suspect = np.ones(sum(lengths), np.bool_)
         suspect[predicting] = errors > _SUSPECT * np.median(row_sizes(to_rounding))
-        for router, plain, disturbed in shares:
+        for router, plain, disturbed in logits:
             router.reroute(suspect & router.near_ties(plain, disturbed, plain), plain)
-        rerouted = reference.predict(transcripts)[0] if shares else exact
+        rerouted = reference.predict(transcripts)[0] if logits else exact
         ties = np.zeros(len(exact), np.bool_)
-        for router, plain, disturbed in shares:
-            ties |= router.near_ties(plain, disturbed, router.shares)[predicting]
+        for router, plain, disturbed in logits:
+            ties |= router.near_ties(plain, disturbed, router.logits)[predicting]
     with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
         # Or it would tip the same ties as rounding does, and rounding would pass for a scale.
-        for router, plain in zip(reference.routers, exact_shares, strict=True):
+        for router, plain in zip(reference.routers, exact_logits, strict=True):
             router.hold(plain)
         scaled, _ = reference.predict(transcripts)
     to_scale, to_rerouting = differences(scaled, exact), differences(rerouted, exact)
@@ -112,7 +112,7 @@ class _Reference:
         self.runner.close()
 
     def predict(self, transcripts: Sequence[Transcript]) -> tuple[list[Prediction], list[Floats]]:
-        """The predictions, and each router's shares."""
+        """The predictions, and each router's logits."""
         start = self.runner.model_info.decoder_start_token_id
         by_request = self._score(transcripts) if start is None else self._decode(transcripts, start)
         predictions = [
@@ -120,10 +120,10 @@ class _Reference:
             for transcript, entries in zip(transcripts, by_request, strict=True)
             for entry in entries[-len(transcript.predictions) :]
         ]
-        return predictions, [router.shares for router in self.routers]
+        return predictions, [router.logits for router in self.routers]
 
     def _score(self, transcripts: Sequence[Transcript]) -> list[list[TokenLogprobs]]:
-        """In one prefill, which shares no mistake with the decode steps that it is held against."""
+        """In one prefill, which logits no mistake with the decode steps that it is held against."""
         params = SamplingParams(max_tokens=1, prompt_logprobs=REPORTED)
         requests = [
             Request(str(index), each.prompt + each.output, params, self._blocks(index))

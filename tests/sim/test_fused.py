@@ -152,6 +152,22 @@ def experts_case(rng):
     }
 
 
+def mixture_case(rng):
+    return {
+        "hidden_states": normal(rng, 9, HIDDEN),
+        "routing_table": np.argsort(normal(rng, 9, 6))[:, :2],
+        "router_weights": normal(rng, 9, 2),
+        "gate_up_weights": [put(normal(rng, HIDDEN, 2 * WIDTH, scale=0.2), BF16) for _ in range(3)],
+        "down_weights": [put(normal(rng, WIDTH, HIDDEN), BF16) for _ in range(3)],
+        "permuted_weights": False,
+        "activation": "silu",
+        "experts_min": 2,
+        "experts_max": 4,
+        "measurement_mode": False,
+        "chunk_size": 64,
+    }
+
+
 VARIANTS = [{}, {"neox": False, "kv_heads": HEADS}, {"extras": True, "transpose": True}]
 
 
@@ -237,6 +253,17 @@ def test_experts_are_chosen_with_the_bias_and_weighted_without(vendor, rng, norm
     assert_close(call(vendor.fused_gate_moe, arguments), expected, 4)
 
 
+def test_a_mixture_takes_the_callers_routing(vendor, rng):
+    arguments = mixture_case(rng)
+    weights = np.zeros((9, 6))
+    np.put_along_axis(weights, arguments["routing_table"], arguments["router_weights"], 1)
+    stacks = (np.stack([*map(get, arguments[key])]) for key in ("gate_up_weights", "down_weights"))
+    expected = np.einsum("te,eth->th", weights[:, 2:5], mlp(arguments["hidden_states"], *stacks))
+    result, maxima = call(vendor.mixture_of_experts, arguments)
+    assert_close(result, expected, 4)
+    assert (maxima.shape, maxima.dtype) == ([3], paddle.float32)
+
+
 def test_index_copy_writes_in_place(vendor):
     target = put(np.zeros((2, 3)), "f4")
     assert vendor.index_copy_(target, put([2, 0]), put([[1, 2], [3, 4]], "f4"), 1) is target
@@ -260,6 +287,7 @@ CASES = {
     "fused_block_attention": lambda rng: decode_case(rng, extras=True)[0],
     "fused_mlp_bf16": mlp_case,
     "fused_gate_moe": experts_case,
+    "mixture_of_experts": mixture_case,
     "index_copy_": lambda rng: {
         "input": normal(rng, 4, 2),
         "index": np.array([3, 1]),
@@ -320,6 +348,14 @@ REFUSALS = {
         ("permuted_weights", True, "transposed"),
         ("activation", "swish", "unknown"),
         ("experts_max", 5, "gate_up_weights must be"),
+    ],
+    "mixture_of_experts": [
+        ("routing_table", lambda x: put(x, "i8"), "routing_table must be int32"),
+        ("routing_table", lambda x: x - 1, "routing_table holds -1"),
+        ("router_weights", float32, "router_weights must be bfloat16"),
+        ("down_weights", lambda x: [x[0], x[0], x[1]], "one address"),
+        ("down_weights", lambda x: [*x[:2], x[2][1:]], "down_weights must be"),
+        ("experts_max", 5, "not the 3 that it was given"),
     ],
     "index_copy_": [
         ("input", lambda x: put(x, "i4"), "does not copy int32"),

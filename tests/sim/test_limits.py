@@ -86,3 +86,27 @@ def test_a_launch_holds_1024_tensors(dry):
         route(511)
     with pytest.raises(DeviceError, match="1025 tensors overrun"):
         paddle.concat([empty(1) for _ in range(1024)])
+
+
+def mix(vendor, held, tokens=1, size=8):
+    vendor.mixture_of_experts(
+        empty(tokens, size), empty(tokens, 2, dtype="int32"), empty(tokens, 2),
+        [empty(size, 2 * size) for _ in range(held)], [empty(size, size) for _ in range(held)],
+        False, "silu", 0, held - 1, False, 64,
+    )  # fmt: skip
+
+
+def test_a_mixture_with_the_callers_routing_holds_one_expert_fewer(dry):
+    mix(Vendor(dry), 509)
+    with pytest.raises(DeviceError, match="1025 tensors overrun"):
+        mix(Vendor(dry), 510)
+
+
+def test_a_rank_pays_for_its_share_of_the_tokens():
+    def seconds(num_experts):
+        vendor = Vendor(Card(dry=True))
+        vendor.num_experts = num_experts
+        mix(vendor, 4, tokens=16384, size=2048)
+        return vendor.card.times().card[0]
+
+    assert seconds(4) == pytest.approx(4 * seconds(16), rel=0.05)

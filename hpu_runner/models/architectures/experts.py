@@ -15,6 +15,13 @@ def check_routing(count: int, top_k: int, activation: str) -> None:
         raise ValueError("experts with a hidden_act other than silu are not implemented")
 
 
+def split_experts(ranks: Ranks, count: int, width: int) -> tuple[range, slice]:
+    """This rank's experts, and its units of each: some experts whole, or a slice of all."""
+    if ranks.expert_parallel:
+        return range(count)[split_evenly(count, "experts", ranks.world)], slice(0, width)
+    return range(count), split_evenly(width, "expert units", ranks.tensor)
+
+
 def read_experts(
     read: WeightReader,
     ranks: Ranks,
@@ -26,19 +33,17 @@ def read_experts(
     top_k: int,
     normalize: bool,
     routing_bias: Weights | None = None,
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> ExpertsSpec:
-    """A rank holds some experts whole, or a slice of every expert's units."""
-    if ranks.expert_parallel:
-        held, units = split_evenly(count, "experts", ranks.world), slice(0, width)
-    else:
-        held, units = slice(0, count), split_evenly(width, "expert units", ranks.tensor)
+    """This rank's experts. Where each is stored on its own, `projections` names its matrices."""
+    held, units = split_experts(ranks, count, width)
 
     def separate(index: int) -> MlpSpec:
-        expert = f"{name}.experts.{index}"
+        gate, up, down = (f"{name}.experts.{index}.{part}" for part in projections)
         return MlpSpec(
-            gate=read.linear(f"{expert}.gate_proj", width, hidden, rows=units),
-            up=read.linear(f"{expert}.up_proj", width, hidden, rows=units),
-            down=read.summed_linear(f"{expert}.down_proj", hidden, width, columns=units),
+            gate=read.linear(gate, width, hidden, rows=units),
+            up=read.linear(up, width, hidden, rows=units),
+            down=read.summed_linear(down, hidden, width, columns=units),
         )
 
     def stacked(index: int) -> MlpSpec:
@@ -54,7 +59,7 @@ def read_experts(
     expert = stacked if f"{name}.experts.gate_up_proj" in read else separate
     return ExpertsSpec(
         router=read.tensor(f"{name}.gate.weight", count, hidden),
-        experts=[expert(index) for index in range(held.start, held.stop)],
+        experts=[expert(index) for index in held],
         first_expert=held.start,
         top_k=top_k,
         normalize=normalize,

@@ -47,7 +47,10 @@ class KvCache:
 class Op: ...
 
 class Linear(Op):
-    """A projection. `weights` are stacked, or with `gated`, (gate, up). bfloat16 is uint16."""
+    """A projection. `weights` are stacked, or with `gated`, (gate, up). bfloat16 is uint16.
+
+    `clamp` is the (limit, slope) of a clamped gate, or zeros.
+    """
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class Linear(Op):
         bias: Floats,
         activation: Activation,
         gated: bool,
+        clamp: tuple[float, float],
         /,
     ) -> None: ...
 
@@ -80,6 +84,9 @@ class Scale(Op):
 class Weigh(Op):
     def __init__(self, machine: Machine, column: int, /) -> None: ...
 
+class ClampedGate(Op):
+    def __init__(self, machine: Machine, limit: float, slope: float, /) -> None: ...
+
 class AddNorm(Op):
     def __init__(
         self, machine: Machine, weight: Floats, bias: Floats, eps: float, centered: bool, /
@@ -92,8 +99,18 @@ class Mlp(Op):
     def __init__(self, up: Linear, down: Linear, /) -> None: ...
 
 class Route(Op):
+    """A router. `groups` is (total, kept, judges)."""
+
     def __init__(
-        self, router: Linear, top_k: int, normalize: bool, routing_bias: Floats, /
+        self,
+        router: Linear,
+        top_k: int,
+        normalize: bool,
+        sigmoid: bool,
+        weight_scale: float,
+        groups: tuple[int, int, int],
+        routing_bias: Floats,
+        /,
     ) -> None: ...
 
 class MixExperts(Op):

@@ -42,7 +42,7 @@ class CpuBackend(ComposingBackend):
 
     threads: int
     fused_options = frozenset(
-        {"bias", "scales", "centered", "gate", "activation"}
+        {"bias", "scales", "centered", "gate", "activation", "clamp"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
@@ -98,6 +98,9 @@ class CpuBackend(ComposingBackend):
 
     def scale(self, factor: float) -> RowOp:
         return layers.Layer(self._launcher, _native.Scale(self._machine, factor))
+
+    def clamped_gate(self, spec: specs.ClampedGate) -> PairOp:
+        return layers.Pair(self._launcher, _native.ClampedGate(self._machine, *spec))
 
     def rotate(self, spec: specs.Rotary) -> PassOp:
         return layers.Layer(self._launcher, self._pack.rotary(spec))

@@ -31,6 +31,7 @@ class Packer:
         activation: str = "none",
         *,
         gated: bool = False,
+        clamp: specs.ClampedGate | None = None,
         format: _native.Format | None = None,
     ) -> _native.Linear:
         bias = None
@@ -45,6 +46,7 @@ class Packer:
             _floats(bias),
             _native.Activation[activation],
             gated,
+            clamp or (0.0, 0.0),
         )
 
     def embedding(self, spec: specs.EmbeddingSpec, tokens: _native.Linear) -> _native.Embedding:
@@ -60,12 +62,22 @@ class Packer:
 
     def mlp(self, spec: specs.MlpSpec) -> _native.Mlp:
         parts = [spec.gate, spec.up] if spec.gate else [spec.up]
-        up = self.linear(parts, spec.activation, gated=spec.gate is not None)
+        up = self.linear(parts, spec.activation, gated=spec.gate is not None, clamp=spec.clamp)
         return _native.Mlp(up, self.linear([spec.down]))
 
     def route(self, spec: specs.RouteSpec) -> _native.Route:
-        router = self.linear([Projection(spec.router)], format=_native.Format.float32)
-        return _native.Route(router, spec.top_k, spec.normalize, _floats(spec.routing_bias))
+        router = self.linear(
+            [Projection(spec.router, spec.logit_bias)], format=_native.Format.float32
+        )
+        return _native.Route(
+            router,
+            spec.top_k,
+            spec.normalize,
+            spec.scoring == "sigmoid",
+            spec.weight_scale,
+            spec.groups or (1, 1, 1),
+            _floats(spec.routing_bias),
+        )
 
     def attend(self, spec: specs.AttendSpec) -> _native.Attend:
         return _native.Attend(

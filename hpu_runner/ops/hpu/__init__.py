@@ -24,6 +24,7 @@ _FUSED_OPS = (
     "fused_block_attention",
     "fused_mlp_bf16",
     "fused_gate_moe",
+    "mixture_of_experts",
 )
 
 

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.ops.hpu.device import Device
-from hpu_runner.ops.specs import Activation
+from hpu_runner.ops.specs import Activation, ClampedGate
 
 # GELU is x * sigmoid(x * p(x * x)); these are p's coefficients, the highest power first. The tanh
 # form is exactly that. The erf form is a fit, within 3e-5 of it.
@@ -25,6 +25,14 @@ def activate(device: Device, name: Activation, x: Tensor) -> Tensor:
     if name == "silu":
         return paddle.nn.functional.silu(x)
     return paddle.nn.functional.relu(x) if name == "relu" else paddle.tanh(x)
+
+
+def clamped_gate(device: Device, spec: ClampedGate, gate: Tensor, up: Tensor) -> Tensor:
+    """g * sigmoid(slope * g) is silu(slope * g) / slope, and `up` takes the division."""
+    limit, floor = (device.number(bound, "bfloat16") for bound in (spec.limit, -spec.limit))
+    gate = paddle.nn.functional.silu(paddle.scale(paddle.minimum(gate, limit), spec.slope))
+    up = paddle.maximum(paddle.minimum(up, limit), floor)
+    return gate * paddle.scale(up, 1 / spec.slope, 1 / spec.slope)
 
 
 def _gelu(device: Device, x: Tensor, coefficients: tuple[float, ...]) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import paddle
 from paddle import Tensor
 
+from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
@@ -29,19 +30,22 @@ from hpu_runner.ops.contract import (
 )
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.hpu import collectives, layers
-from hpu_runner.ops.hpu.activations import activate
+from hpu_runner.ops.hpu.activations import activate, clamped_gate
 from hpu_runner.ops.hpu.attend import Attend, Rotate, WriteCache
 from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
+from hpu_runner.ops.hpu.experts import FusedExperts, RoutedExperts
 from hpu_runner.ops.hpu.heads import head_linear, join_heads
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.hpu.memory import RECIPES_SHARE, StepMemory, card_memory
 from hpu_runner.ops.hpu.nan_guard import agree_on_guard, without_nan
 from hpu_runner.ops.hpu.options import check_options
 from hpu_runner.ops.hpu.qkv import rotary_table
+from hpu_runner.ops.hpu.routing import Route
 from hpu_runner.ops.hpu.rows import Gather, Pool
 from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
+from hpu_runner.ops.hpu.stacked_experts import StackedExperts
 from hpu_runner.ops.hpu.workspace import CheckedVendor
 
 _SERVED = (CacheNeed.WINDOW, CacheNeed.LATENT)
@@ -57,6 +61,8 @@ class _ReadsInputs(Protocol):
 
 
 _Op = TypeVar("_Op", bound=_ReadsInputs)
+# The options that `Route` has, and the router within the vendor's experts lacks.
+_ROUTING_OPTIONS = frozenset({"scoring", "logit_bias", "groups", "weight_scale"})
 
 
 class _OutputInputs(NamedTuple):
@@ -120,6 +126,9 @@ class HpuBackend(ComposingBackend):
     def scale(self, factor: float) -> RowOp:
         return lambda x: paddle.scale(x, factor)
 
+    def clamped_gate(self, spec: specs.ClampedGate) -> PairOp:
+        return partial(clamped_gate, self._device, spec)
+
     def rotate(self, spec: specs.Rotary) -> PassOp:
         if spec not in self._rotate_ops:
             self._rotate_ops[spec] = self._reading(Rotate(self._device, spec))
@@ -134,7 +143,7 @@ class HpuBackend(ComposingBackend):
 
     def route(self, spec: specs.RouteSpec) -> RowOp:
         self._step_memory.note_width(spec.top_k * len(spec.router))
-        return layers.Route(self._device, spec)
+        return Route(self._device, spec)
 
     def weigh(self, column: int) -> PairOp:
         return layers.weigh(self._device, column)
@@ -163,12 +172,20 @@ class HpuBackend(ComposingBackend):
         return layers.fused_mlp(self._device, spec)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        if not spec.experts:
+            raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
+        unfused, first = specs.options_in_use(spec) - self.fused_options, spec.experts[0]
+        if first.clamp and unfused - _ROUTING_OPTIONS == {"clamp"}:
+            mix = StackedExperts(self._device, spec, self.clamped_gate(first.clamp))
+            self._step_memory.note_width(len(spec.experts) * first.up.shape[0])
+            self._step_memory.note_bytes(mix.most_copied)
+            route = self.route(spec)
+            return lambda x: mix(x, route(x))
         plain = all(layers.is_swiglu(mlp) and mlp.down.bias is None for mlp in spec.experts)
-        if not (self._fuses(spec) and plain):
+        if not (plain and unfused <= _ROUTING_OPTIONS):
             return super().experts(spec)
-        op = layers.FusedExperts(self._device, spec)
-        self._step_memory.note_width(spec.top_k * spec.experts[0].up.shape[0])
-        return op
+        self._step_memory.note_width(spec.top_k * first.up.shape[0])
+        return (RoutedExperts if unfused else FusedExperts)(self._device, spec)
 
     def all_reduce(self, group: Group) -> RowOp:
         self._summing[group] = None

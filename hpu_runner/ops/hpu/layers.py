@@ -7,23 +7,16 @@ import paddle
 from paddle import Tensor
 from paddle.incubate.nn.functional import fused_rms_norm
 
-from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import PairOp, RowOp
 from hpu_runner.ops.hpu.device import Array, Device, bfloat16
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.specs import (
     EmbeddingSpec,
-    ExpertsSpec,
     MlpSpec,
     NormSpec,
     Projection,
-    RouteSpec,
 )
-
-_EXPERT_ALIGNMENT = 64  # values: the op takes each expert's weights at a multiple of 128 bytes
-_MOST_EXPERTS = 510  # each is two of the 1,024 tensors in a launch, and the plugin never counts
-_EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
 
 
 class Linear:
@@ -124,35 +117,8 @@ def is_swiglu(spec: MlpSpec) -> bool:
 
 
 def fused_mlp(device: Device, spec: MlpSpec) -> RowOp:
-    down, gate_up = Linear(device, spec.down), device.put(_gate_up(spec, spec.up.shape[0]))
+    down, gate_up = Linear(device, spec.down), device.put(pack_gate_up(spec, spec.up.shape[0]))
     return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
-
-
-def _note_routing(device: Device, spec: RouteSpec) -> None:
-    """A bias may choose experts whose shares all round to zero, and those have no sum to share."""
-    device.stays_finite &= spec.routing_bias is None or not spec.normalize
-
-
-class Route:
-    """The router from ordinary kernels, in float32."""
-
-    def __init__(self, device: Device, spec: RouteSpec) -> None:
-        bias = spec.routing_bias
-        self._router = device.put(spec.router.T.astype(np.float32))
-        self._bias = None if bias is None else device.put(bias.astype(np.float32)[None])
-        self._experts = device.arange(len(spec.router)).reshape([1, 1, -1])
-        self._top_k, self._normalize = spec.top_k, spec.normalize
-        _note_routing(device, spec)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        shares = paddle.nn.functional.softmax(paddle.matmul(x.cast("float32"), self._router))
-        scores = shares if self._bias is None else paddle.add(shares, self._bias)
-        best = paddle.topk(scores, self._top_k, axis=1)[1].reshape([-1, self._top_k, 1])
-        chosen = paddle.sum(paddle.equal(best, self._experts).cast("float32"), axis=1)
-        weights: Tensor = paddle.multiply(shares, chosen)
-        if self._normalize:
-            weights = paddle.divide(weights, paddle.sum(weights, axis=1, keepdim=True))
-        return weights.cast("bfloat16")
 
 
 def weigh(device: Device, column: int) -> PairOp:
@@ -160,48 +126,7 @@ def weigh(device: Device, column: int) -> PairOp:
     return lambda x, weights: paddle.multiply(x, paddle.index_select(weights, index, axis=1))
 
 
-class FusedExperts:
-    """A router and its experts in one of the vendor's ops, so no shape depends on the routing."""
-
-    def __init__(self, device: Device, spec: ExpertsSpec) -> None:
-        if not spec.experts:
-            raise ConfigError("on a Gaudi every rank must hold an expert; use fewer ranks")
-        if len(spec.experts) > _MOST_EXPERTS:
-            raise ConfigError(
-                f"a rank would hold {len(spec.experts)} experts, and one launch on a Gaudi takes "
-                f"{_MOST_EXPERTS}: spread them over more ranks, with enable_expert_parallel"
-            )
-        width, hidden = spec.experts[0].up.shape
-        width += -width % (_EXPERT_ALIGNMENT // np.gcd(hidden, _EXPERT_ALIGNMENT))
-        gate_up = np.zeros((len(spec.experts), hidden, 2 * width), np.uint16, like=spec.router)
-        down = np.zeros((len(spec.experts), width, hidden), np.uint16, like=spec.router)
-        for at, expert in enumerate(spec.experts):
-            gate_up[at] = _gate_up(expert, width)
-            down[at, : expert.up.shape[0]] = bfloat16(expert.down.widened()).T
-
-        bias = spec.routing_bias
-        _note_routing(device, spec)
-        self._op = device.vendor.fused_gate_moe
-        self._arguments = (
-            device.put(spec.router.T.astype(np.float32)),
-            None if bias is None else device.put(bias.astype(np.float32)[None]),
-            device.put(gate_up),
-            device.put(down),
-            spec.top_k,
-            spec.normalize,
-            False,  # permuted_weights
-            "silu",
-            spec.first_expert,
-            spec.first_expert + len(spec.experts) - 1,
-            _EXPERT_CHUNK,
-        )
-
-    def __call__(self, x: Tensor) -> Tensor:
-        result: Tensor = self._op(x, *self._arguments)
-        return result
-
-
-def _gate_up(spec: MlpSpec, width: int) -> Array:
+def pack_gate_up(spec: MlpSpec, width: int) -> Array:
     """The gate and up weights side by side: [H, 2 * width]. Columns of zeros add nothing."""
     assert spec.gate
     real, hidden = spec.up.shape

@@ -60,7 +60,11 @@ class StepMemory:
     def note_width(self, width: int) -> None:
         """An op has this many values for each token: about four float32 copies are alive."""
         tokens = self.limits.max_num_batched_tokens + most_decode_rows(self.limits)
-        self.activations = max(self.activations, tokens * width * 4 * 4)
+        self.note_bytes(tokens * width * 4 * 4)
+
+    def note_bytes(self, count: int) -> None:
+        """An op holds this much while it runs."""
+        self.activations = max(self.activations, count)
 
     def note_vocabulary(self, size: int) -> None:
         """The sampler holds up to eight float32 arrays like the logits."""

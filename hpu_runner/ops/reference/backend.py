@@ -72,6 +72,9 @@ class ReferenceBackend(ComposingBackend):
     def scale(self, factor: float) -> RowOp:
         return lambda x: x * factor
 
+    def clamped_gate(self, spec: specs.ClampedGate) -> PairOp:
+        return partial(layers.clamped_gate, spec)
+
     def rotate(self, spec: specs.Rotary) -> PassOp:
         return partial(rotate, spec)
 
@@ -82,7 +85,7 @@ class ReferenceBackend(ComposingBackend):
         return Attend(spec, self._cache)
 
     def route(self, spec: specs.RouteSpec) -> RowOp:
-        return layers.Route(spec)
+        return layers.route(spec)
 
     def weigh(self, column: int) -> PairOp:
         return lambda x, weights: x * floats(weights.numpy()[:, column, None])

@@ -14,7 +14,9 @@ from paddle import Tensor
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import Dtype, RowOp
 from hpu_runner.ops.host_tensor import host_tensor
+from hpu_runner.ops.routing import Routing
 from hpu_runner.ops.specs import (
+    ClampedGate,
     EmbeddingSpec,
     NormSpec,
     Projection,
@@ -104,18 +106,16 @@ def head_norm(spec: NormSpec) -> RowOp:
     return lambda x: norm(x.reshape([-1, size]))[0].reshape(x.shape)
 
 
-class Route:
-    """The router."""
+def clamped_gate(spec: ClampedGate, gate: Tensor, up: Tensor) -> Tensor:
+    gate, up = paddle.clip(gate, max=spec.limit), paddle.clip(up, -spec.limit, spec.limit)
+    return gate * F.sigmoid(gate * floats(spec.slope)) * (up + floats(1))
 
-    def __init__(self, spec: RouteSpec) -> None:
-        self.router = Linear(Projection(spec.router), "float32")
-        self.bias = 0.0 if spec.routing_bias is None else spec.routing_bias.astype(np.float32)
-        self.top_k, self.normalize = spec.top_k, spec.normalize
 
-    def __call__(self, x: Tensor) -> Tensor:
-        shares = F.softmax(self.router(x)).numpy()  # [T, E]
-        ranking = np.argsort(-(shares + self.bias), axis=1, kind="stable")
-        np.put_along_axis(shares, ranking[:, self.top_k :], 0.0, axis=1)
-        if self.normalize:
-            shares /= shares.sum(axis=1, keepdims=True)
-        return floats(shares)
+def route(spec: RouteSpec) -> RowOp:
+    routing = Routing(spec)
+
+    def weights(x: Tensor) -> Tensor:
+        logits = routing.logits(x.numpy())
+        return floats(routing.weights(logits, routing.ranking(logits)[:, : routing.top_k]))
+
+    return weights

@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.ops import cache_layout
-from hpu_runner.ops.contract import Backend, BackendOptions
+from hpu_runner.ops import cache_layout, specs
+from hpu_runner.ops.contract import Backend, BackendOptions, RowOp
 from hpu_runner.ops.hpu.backend import HpuBackend
 from hpu_runner.ops.hpu.workspace import no_workspace
 from hpu_runner.ops.sim import plugin
@@ -27,6 +27,10 @@ class SimBackend(HpuBackend):
         self.card.module = _take_module(options.device_id)
         vendor = Vendor(self.card)
         super().__init__(options, vendor.place, vendor)
+
+    def experts(self, spec: specs.ExpertsSpec) -> RowOp:
+        self._device.vendor.num_experts = len(spec.router)
+        return super().experts(spec)
 
     def allocate_cache(self, layout: cache_layout.CacheLayout, num_blocks: int) -> None:
         group = layout.groups[0]

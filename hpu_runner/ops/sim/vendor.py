@@ -38,6 +38,8 @@ class Vendor:
         self.fused_mlp = self._op(mlp.fused_mlp)
         self.fused_mlp_bf16 = self._op(mlp.fused_mlp_bf16)
         self.fused_gate_moe = self._op(mlp.fused_gate_moe)
+        self.num_experts = 0  # on all ranks, if the back end has said
+        self.mixture_of_experts = self._op(mlp.mixture_among(lambda: self.num_experts))
 
     def _op(self, describe: Callable[..., Call]) -> Callable[..., Any]:
         """`describe` on tensors. Its parameters are the vendor's, by name and in order."""
@@ -55,8 +57,16 @@ class Vendor:
                 for key, value in given.items()
                 if isinstance(value, Tensor)
             }
-            check_addresses([x.data_ptr() for x in tensors.values() if x.size])
-            return describe(**given | {key: _view(x) for key, x in tensors.items()}), tensors
+            lists = {
+                key: [_readable(key, x, False) for x in value]
+                for key, value in given.items()
+                if isinstance(value, list)
+            }
+            every = [*tensors.values(), *(x for each in lists.values() for x in each)]
+            check_addresses([x.data_ptr() for x in every if x.size])
+            given |= {key: _view(x) for key, x in tensors.items()}
+            given |= {key: [*map(_view, each)] for key, each in lists.items()}
+            return describe(**given), every
 
         @functools.wraps(describe)
         def op(*positional: Any, **named: Any) -> Any:
@@ -85,6 +95,8 @@ class Vendor:
             with np.errstate(all="ignore"):
                 for tensor, values in zip(results, call.compute(), strict=True):
                     _view(tensor)[...] = values.reshape(tensor.shape)
+        for kind, shape in call.unset:
+            results.append(paddle._C_ops.empty([*shape], _PADDLE_DTYPES[kind], self.place))
         return results
 
 
@@ -92,7 +104,9 @@ def _signature(positional: Sequence[Any], named: dict[str, Any]) -> Hashable:
     """All of a call but the contents of its tensors, or None if one must first be copied."""
     parts: list[object] = [*named]
     for value in (*positional, *named.values()):
-        if not isinstance(value, Tensor):
+        if isinstance(value, list):  # of hundreds of experts, so the first stands for all
+            parts.append((len(value), _signature(value[:1], {})))
+        elif not isinstance(value, Tensor):
             parts.append(value)
         elif value.is_contiguous():
             parts += value.shape

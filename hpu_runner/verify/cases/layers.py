@@ -10,7 +10,14 @@ import numpy as np
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Group
-from hpu_runner.ops.specs import Activation, EmbeddingSpec, ExpertsSpec, MlpSpec
+from hpu_runner.ops.specs import (
+    Activation,
+    ClampedGate,
+    EmbeddingSpec,
+    ExpertGroups,
+    ExpertsSpec,
+    MlpSpec,
+)
 from hpu_runner.verify.bench import VOCAB, Bench, Case, Results
 
 _HIDDEN = 200
@@ -92,6 +99,43 @@ def _experts(bench: Bench, *, normalize: bool, biased: bool, held: range) -> Res
         yield f"{tokens} tokens", bench.read(experts(bench.activations(tokens, _HIDDEN)))
 
 
+def _grouped_experts(bench: Bench) -> Results:
+    spec = ExpertsSpec(
+        router=bench.projection(8, _HIDDEN).weight,
+        experts=[_mlp_spec(bench, "silu", gated=True) for _ in range(5)],
+        first_expert=1,
+        top_k=3,
+        normalize=True,
+        scoring="sigmoid",
+        routing_bias=bench.values(8, scale=0.1),
+        groups=ExpertGroups(4, 2, 2),
+        weight_scale=2.5,
+    )
+    experts = bench.backend.experts(spec)
+    for tokens in _token_counts(bench):
+        yield f"{tokens} tokens", bench.read(experts(bench.activations(tokens, _HIDDEN)))
+
+
+def _clamped_experts(bench: Bench) -> Results:
+    """Enough of them that a back end may treat one or two tokens in a way of its own."""
+    linear, clamp = partial(bench.projection, bias=True), ClampedGate(limit=1.25, slope=1.702)
+    mlps = [
+        MlpSpec(linear(52, _HIDDEN), linear(_HIDDEN, 52), linear(52, _HIDDEN), clamp=clamp)
+        for _ in range(13)
+    ]
+    spec = ExpertsSpec(
+        router=bench.projection(15, _HIDDEN).weight,
+        experts=mlps,
+        first_expert=1,
+        top_k=2,
+        normalize=True,
+        logit_bias=bench.values(15, scale=0.5),
+    )
+    experts = bench.backend.experts(spec)
+    for tokens in (2, *_token_counts(bench)):
+        yield f"{tokens} tokens", bench.read(experts(bench.activations(tokens, _HIDDEN)))
+
+
 def _head(bench: Bench, *, bias: bool) -> Results:
     head = bench.backend.head(bench.projection(VOCAB + 3, _HIDDEN, bias=bias))
     for rows in (1, bench.limits.max_output_rows):
@@ -148,6 +192,8 @@ CASES = (
         partial(_experts, normalize=False, biased=True, held=range(2, 5)),
         7,
     ),
+    Case("experts: sigmoid, groups, one rank's share", _grouped_experts, 7),
+    Case("experts: clamped gate, biases, one rank's share", _clamped_experts, 11),
     Case("head", partial(_head, bias=False), 2),
     Case("head: bias", partial(_head, bias=True), 3),
     Case("gather and pool rows", _rows, 2, has_matrices=False),

@@ -12,6 +12,8 @@ from hpu_runner.ops.formats import Scales
 from hpu_runner.ops.specs import (
     Activation,
     AttendSpec,
+    ClampedGate,
+    ExpertGroups,
     MlpSpec,
     Projection,
     Rotary,
@@ -56,6 +58,14 @@ def _scale(bench: Bench) -> Results:
     for factor in (33.9, 0.22):  # at one shape, so that a recipe cannot keep the first
         yield "scaled", bench.read(bench.backend.scale(factor)(x))
     yield "its input", bench.read(x)
+
+
+def _clamped_gate(bench: Bench) -> Results:
+    gate = bench.backend.clamped_gate(ClampedGate(limit=1.25, slope=1.702))
+    for tokens in _TOKENS:
+        x, y = (bench.activations(tokens, _HIDDEN + 1) for _ in range(2))
+        yield "gated", bench.read(gate(x, y))
+        yield "its inputs", np.stack([bench.read(x), bench.read(y)])
 
 
 def _head_norm(bench: Bench) -> Results:
@@ -129,6 +139,22 @@ def _route(bench: Bench) -> Results:
             yield "weights", bench.read(route(bench.activations(tokens, _HIDDEN)))
 
 
+def _route_in_groups(bench: Bench, *, sigmoid: bool) -> Results:
+    spec = RouteSpec(
+        router=bench.projection(20, _HIDDEN).weight,
+        top_k=3,
+        normalize=sigmoid,
+        scoring="sigmoid" if sigmoid else "softmax",
+        logit_bias=bench.values(20, scale=0.5),
+        routing_bias=bench.values(20, scale=0.1) - 1 if sigmoid else None,
+        groups=ExpertGroups(5, 2, 2 if sigmoid else 1),
+        weight_scale=2.5,
+    )
+    route = bench.backend.route(spec)
+    for tokens in _TOKENS:
+        yield "weights", bench.read(route(bench.activations(tokens, _HIDDEN)))
+
+
 def _weigh(bench: Bench) -> Results:
     weigh = bench.backend.weigh(4)
     for tokens in _TOKENS:
@@ -157,6 +183,7 @@ CASES = (
     Case("activation", _activation, 1, has_matrices=False),
     Case("multiply", _multiply, 1, has_matrices=False),
     Case("scale", _scale, 2, has_matrices=False),
+    Case("clamped gate", _clamped_gate, 4, has_matrices=False),
     Case("head norm", _head_norm, 4, has_matrices=False),
     Case("rotate", partial(_rotate, interleaved=False), 3, has_matrices=False),
     Case("rotate: pairs", partial(_rotate, interleaved=True), 3, has_matrices=False),
@@ -165,6 +192,8 @@ CASES = (
     Case("attend: position bias", partial(_attend, position_bias=True), 4, has_matrices=False),
     Case("write cache", _write_cache, 4, has_matrices=False),
     Case("route", _route, 2, has_matrices=False),
+    Case("route: groups", partial(_route_in_groups, sigmoid=False), 2, has_matrices=False),
+    Case("route: sigmoid, groups", partial(_route_in_groups, sigmoid=True), 2, has_matrices=False),
     Case("weigh", _weigh, 1, has_matrices=False),
     Case("mix experts", _mix_experts, 7),
 )

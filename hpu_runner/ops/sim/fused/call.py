@@ -14,3 +14,4 @@ class Call(NamedTuple):
     dtype: Dtype  # of the results
     shapes: Sequence[Sequence[int]]  # of the results; none if it returns what it has written to
     compute: Callable[[], Sequence[Array]]  # in any float dtype and any shape of the right size
+    unset: Sequence[tuple[Dtype, Sequence[int]]] = ()  # further results, which nothing writes

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from hpu_runner.ops.sim.arrays import BF16, F32, Array, dot, ranking, rounded, silu, softmax, wide
+from hpu_runner.ops.sim.arrays import (
+    BF16,
+    F32,
+    I32,
+    Array,
+    dot,
+    ranking,
+    rounded,
+    silu,
+    softmax,
+    wide,
+)
 from hpu_runner.ops.sim.card import Launch
 from hpu_runner.ops.sim.checks import (
+    check_index,
     check_tensor_count,
     expect,
     expect_no_scales,
@@ -88,6 +100,32 @@ def fused_mlp_bf16(
     )
 
 
+def _mixing_cost(
+    tokens: int, top_k: int, local: int, experts: int, hidden: int, width: int
+) -> Cost:
+    """For tokens that choose their experts evenly, so that no price depends on a value."""
+    routed, chosen = tokens * top_k * local / experts, 1 - (1 - top_k / experts) ** tokens
+    workspace = tokens * min(top_k, local) * (3 * width + hidden) * BF16.itemsize
+    return Cost(_gated_work(routed, hidden, width, local * chosen), workspace)
+
+
+def _mixed(
+    x: Array,
+    chosen: Array,
+    weights: Array,
+    matrices: Iterable[tuple[Array, Array]],
+    activation: str,
+) -> Array:
+    """The weighted sum of the `chosen` [T, k], which count from the first of `matrices`."""
+    result = np.zeros_like(x)
+    for expert, (gate_up, down) in enumerate(matrices):
+        tokens, places = np.nonzero(chosen == expert)
+        if len(tokens):
+            output = _gated(x[tokens], gate_up, None, down, _ACTIVATIONS[activation])
+            result[tokens] += weights[tokens, places, None] * rounded(output, BF16)
+    return result
+
+
 def fused_gate_moe(
     hidden_states: Array,
     gate_weights: Array,
@@ -126,12 +164,10 @@ def fused_gate_moe(
     check_tensor_count(2 * local + 3 + (gate_correction_bias is not None))
 
     def cost() -> Cost:
-        """For tokens that choose their experts evenly, so that no price depends on a value."""
         tokens = len(hidden_states)
-        routed, chosen = tokens * top_k * local / experts, 1 - (1 - top_k / experts) ** tokens
         router = product(tokens, hidden, experts, itemsize=F32.itemsize)
-        stages = [router, *_gated_work(routed, hidden, width, local * chosen)]
-        return Cost(stages, tokens * min(top_k, local) * (3 * width + hidden) * BF16.itemsize)
+        mixing = _mixing_cost(tokens, top_k, local, experts, hidden, width)
+        return Cost([router, *mixing.stages], mixing.workspace)
 
     def compute() -> list[Array]:
         x = wide(hidden_states)
@@ -141,15 +177,65 @@ def fused_gate_moe(
         weights = np.take_along_axis(shares, chosen, 1)
         if norm_topk_prob:
             weights /= weights.sum(axis=1, keepdims=True)
-        weights = rounded(weights, BF16)
-
-        result = np.zeros_like(x)
-        for expert, (gate_up, down) in enumerate(zip(gate_up_weights, down_weights, strict=True)):
-            tokens, places = np.nonzero(chosen == experts_min + expert)
-            if len(tokens):
-                output = _gated(x[tokens], gate_up, None, down, _ACTIVATIONS[activation])
-                result[tokens] += weights[tokens, places, None] * rounded(output, BF16)
-        return [result]
+        matrices = zip(gate_up_weights, down_weights, strict=True)
+        return [_mixed(x, chosen - experts_min, rounded(weights, BF16), matrices, activation)]
 
     launch = Launch("fused_gate_moe", (gate_correction_bias is None, *attributes), shapes, {}, cost)
     return Call(launch, BF16, [hidden_states.shape], compute)
+
+
+def mixture_among(count_experts: Callable[[], int]) -> Callable[..., Call]:
+    """The vendor's `mixture_of_experts`.
+
+    Its price depends on the share of tokens that other ranks' experts get, which no shape tells.
+    So `count_experts` says how many there are on all ranks, or 0 if that is not known.
+    """
+
+    def mixture_of_experts(
+        hidden_states: Array,
+        routing_table: Array,
+        router_weights: Array,
+        gate_up_weights: Sequence[Array],
+        down_weights: Sequence[Array],
+        permuted_weights: bool,
+        activation: str,
+        experts_min: int,
+        experts_max: int,
+        measurement_mode: bool,
+        chunk_size: int,
+    ) -> Call:
+        """[T, H], with experts and their weights [T, k] -> [T, H], and maxima that stay unset."""
+        expect_rank("hidden_states", hidden_states, 2, BF16)
+        expect_rank("routing_table", routing_table, 2)
+        if permuted_weights or measurement_mode or len(gate_up_weights) != len(down_weights):
+            refuse("transposed weights, gates apart from up, and measuring are not simulated")
+        if activation not in _ACTIVATIONS:
+            refuse(f"what it computes for the activation {activation!r} is unknown")
+        local = len(down_weights)
+        if not 0 <= experts_min <= experts_max == experts_min + local - 1:
+            refuse(f"experts {experts_min} to {experts_max} are not the {local} that it was given")
+        (tokens, hidden), width = hidden_states.shape, len(down_weights[0])
+        top_k, known = routing_table.shape[1], count_experts()
+        expect("routing_table", routing_table, I32, (tokens, top_k))
+        expect("router_weights", router_weights, BF16, (tokens, top_k))
+        matrices = [*zip(gate_up_weights, down_weights, strict=True)]
+        for gate_up, down in matrices:
+            expect("gate_up_weights", gate_up, BF16, (hidden, 2 * width))
+            expect("down_weights", down, BF16, (width, hidden))
+        check_tensor_count(2 * local + 5)  # three more inputs, and both results
+
+        def cost() -> Cost:
+            experts = max(known, experts_max + 1, top_k)
+            return _mixing_cost(tokens, top_k, local, experts, hidden, width)
+
+        def compute() -> list[Array]:
+            check_index("routing_table", routing_table, known or np.iinfo(I32).max)
+            chosen = routing_table - experts_min
+            return [_mixed(wide(hidden_states), chosen, wide(router_weights), matrices, activation)]
+
+        attributes = (activation, experts_min, experts_max, chunk_size)
+        shapes = (hidden_states.shape, routing_table.shape, down_weights[0].shape)
+        launch = Launch("mixture_of_experts", attributes, shapes, {}, cost)
+        return Call(launch, BF16, [hidden_states.shape], compute, unset=[(F32, [local])])
+
+    return mixture_of_experts

@@ -1,0 +1,106 @@
+"""gpt-oss: attention with sinks, a window in every other layer, and experts with a clamped gate."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasChoices, Field, model_validator
+
+from hpu_runner.models.architectures.experts import check_routing, split_experts
+from hpu_runner.models.architectures.llama import Llama, LlamaConfig
+from hpu_runner.models.info import ModelInfo
+from hpu_runner.models.model_config import Positive, Size
+from hpu_runner.models.weight_reader import ALL
+from hpu_runner.ops.specs import AttentionSpec, ClampedGate, ExpertsSpec, MlpSpec, Projection
+
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
+
+
+class GptOssConfig(LlamaConfig):
+    windows = True
+
+    num_key_value_heads: Size | None = 8
+    head_dim: Size | None = 64
+    attention_bias: bool = True
+    rms_norm_eps: Positive = 1e-5
+    max_position_embeddings: Size = 131072
+    rope_theta: Positive = 150_000.0
+    rope_parameters: dict[str, Any] | None = _YARN
+    sliding_window: Size | None = 128
+    num_local_experts: Size = Field(
+        default=128, validation_alias=AliasChoices("num_local_experts", "num_experts")
+    )
+    num_experts_per_tok: Size = 4
+    swiglu_limit: Positive = 7.0
+    swiglu_alpha: Positive = 1.702
+
+    def is_sliding(self, index: int) -> bool:
+        return super().is_sliding(index) if self.layer_types else index % 2 == 0
+
+    @model_validator(mode="after")
+    def _check_routing(self) -> GptOssConfig:
+        check_routing(self.num_local_experts, self.num_experts_per_tok, self.hidden_act)
+        return self
+
+
+class GptOss(Llama[GptOssConfig]):
+    names = ("GptOssForCausalLM",)
+    config_type = GptOssConfig
+
+    def describe(self, folder: Path, general: ModelInfo) -> ModelInfo:
+        return replace(super().describe(folder, general), num_experts=self.config.num_local_experts)
+
+    def attention(self, name: str, index: int) -> AttentionSpec:
+        first, count = self.heads.rows.start // self.config.head_size, self.heads.count
+        sinks = self.read.tensor(
+            f"{name}.sinks", self.config.num_attention_heads, part=(slice(first, first + count),)
+        )
+        return replace(super().attention(name, index), sinks=sinks)
+
+    def feed_forward(self, name: str, index: int) -> tuple[MlpSpec | None, ExpertsSpec | None]:
+        config, count = self.config, self.config.num_local_experts
+        held, units = split_experts(self.ranks, count, config.intermediate_size)
+        router = self.read.linear(f"{name}.router", count, config.hidden_size, bias=True)
+        return None, ExpertsSpec(
+            router=router.weight,
+            logit_bias=router.bias,
+            top_k=config.num_experts_per_tok,
+            normalize=True,  # which makes it a softmax over the chosen
+            experts=[self.expert(f"{name}.experts", at, units) for at in held],
+            first_expert=held.start,
+        )
+
+    def expert(self, name: str, index: int, units: slice) -> MlpSpec:
+        """Experts are stacked as [E, in, out], and each gate comes just before what it gates."""
+        config, tensor = self.config, self.read.tensor
+        count, hidden, width = (
+            config.num_local_experts,
+            config.hidden_size,
+            config.intermediate_size,
+        )
+
+        def alternate(offset: int) -> Projection:
+            own = slice(2 * units.start + offset, 2 * units.stop, 2)
+            return Projection(
+                tensor(f"{name}.gate_up_proj", count, hidden, 2 * width, part=(index, ALL, own)).T,
+                tensor(f"{name}.gate_up_proj_bias", count, 2 * width, part=(index, own)),
+            )
+
+        down = tensor(f"{name}.down_proj", count, width, hidden, part=(index, units)).T
+        # Of the ranks that share an expert, one adds its bias.
+        bias = (
+            None if units.start else tensor(f"{name}.down_proj_bias", count, hidden, part=(index,))
+        )
+        return MlpSpec(
+            gate=alternate(0),
+            up=alternate(1),
+            down=Projection(down, bias),
+            clamp=ClampedGate(config.swiglu_limit, config.swiglu_alpha),
+        )
