@@ -29,11 +29,20 @@ class BlockTables:
         late = zip(*(table[common:] for table in self.tables), strict=True)
         return [*chain(*early), *chain.from_iterable(late)]
 
-    def grow(self, pool: BlockPool) -> None:
-        """Add a column. The caller has checked that a block is free for each table."""
+    def lacking(self, pool: BlockPool, end: int) -> int:
+        """The columns that it needs to reach this position."""
+        return -((self.room - end) // pool.block_size)
+
+    def grow(self, pool: BlockPool, columns: int) -> list[list[int]]:
+        """Returns each table's new blocks. The caller has checked that so many are free."""
+        self.room += columns * pool.block_size
+        added = []
         for table in self.tables:
-            table.append(pool.allocate())
-        self.room += pool.block_size
+            had = len(table)
+            for _ in range(columns):
+                table.append(pool.allocate())
+            added.append(table[had:])
+        return added
 
     def slide(self, pool: BlockPool, position: int) -> None:
         """Give back what no query from `position` on can see.
@@ -42,8 +51,7 @@ class BlockTables:
         """
         before, after = map(pool.retention.first_columns, (self.slid_to, position))
         for table, first, stop in zip(self.tables, before, after, strict=True):
-            if first < stop:
-                pool.release(table[first:stop])
+            pool.release(table[first:stop])
         self.slid_to = position
 
     def cache(self, pool: BlockPool, tokens: list[int], length: int) -> None:

@@ -54,6 +54,7 @@ class Scheduler:
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
+        self._slides = pool.retention.slides
         self._waiting: OrderedDict[Task, None] = OrderedDict()
         self._running: dict[Task, None] = {}  # oldest first
         self._joined: dict[str, TokenRun] = {}
@@ -151,7 +152,7 @@ class Scheduler:
         ):
             return False
         blocks = run.blocks
-        if start + count > blocks.room or start >= blocks.slid_to + size:
+        if start + count > blocks.room or (self._slides and start >= blocks.slid_to + size):
             self._move_blocks(run, start + count, batch)
             if not (count := min(count, blocks.room - start)):
                 return False
@@ -169,13 +170,16 @@ class Scheduler:
 
     def _move_blocks(self, run: TokenRun, end: int, batch: _NextBatch) -> None:
         """Give back the blocks that have left a window, and take those up to `end`, or some."""
-        blocks = run.blocks
-        blocks.slide(self.pool, run.computed)
-        had = len(blocks.tables[0])
-        while blocks.room < end and self._make_room(run.task, len(blocks.tables)):
-            blocks.grow(self.pool)
-        if run.runner_id is not None and len(blocks.tables[0]) > had:
-            batch.new_blocks[run.runner_id] = [table[had:] for table in blocks.tables]
+        blocks, pool = run.blocks, self.pool
+        if self._slides:
+            blocks.slide(pool, run.computed)
+        if end > blocks.room:
+            columns, groups = blocks.lacking(pool, end), len(blocks.tables)
+            if not self._make_room(run.task, columns * groups):
+                columns = pool.num_free // groups
+            added = blocks.grow(pool, columns)
+            if columns and run.runner_id is not None:
+                batch.new_blocks[run.runner_id] = added
 
     def _join(self, run: TokenRun, batch: _NextBatch) -> str:
         runner_id, request = str(next(_RUNNER_IDS)), run.task.request
@@ -233,7 +237,7 @@ class Scheduler:
 
     def _blocks_in_common(self, first: TokenRun, other: TokenRun) -> int:
         """Preempted beams share their start again: the first recomputes it for all."""
-        if self.pool.retention.slides:  # the first has yet to take those blocks
+        if self._slides:  # the first has yet to take those blocks
             return 0
         pairs = enumerate(zip(first.tokens, other.tokens, strict=True))
         blocks = next(at for at, (a, b) in pairs if a != b) // self.pool.block_size
@@ -244,8 +248,8 @@ class Scheduler:
         """Those for all its tokens. Under a window, it takes them a chunk at a time instead."""
         self.pool.hold(shared.held(self.pool))
         run.blocks, run.computed = shared, shared.room
-        while shared.room < len(run.tokens) and not self.pool.retention.slides:
-            shared.grow(self.pool)
+        if not self._slides:
+            shared.grow(self.pool, shared.lacking(self.pool, len(run.tokens)))
 
     def _make_room(self, task: Task, blocks: int) -> bool:
         """Preempt younger tasks until this many blocks are free. None is in the batch yet."""

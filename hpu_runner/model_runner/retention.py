@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -13,12 +14,14 @@ class Retention:
     block_size: int
     windows: tuple[int | None, ...] = (None,)  # by table; None keeps every position
 
-    @property
+    @cached_property
     def slides(self) -> bool:
         return any(self.windows)
 
     def first_columns(self, position: int) -> list[int]:
         """By table, the first column that the query at `position`, or any later one, can see."""
+        if not self.slides:
+            return [0] * len(self.windows)
         size = self.block_size
         return [max(position - window + 1, 0) // size if window else 0 for window in self.windows]
 

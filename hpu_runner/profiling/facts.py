@@ -38,7 +38,7 @@ class StepFacts:
     # Lengths of block_list_encoder, block_indices_encoder, and the decoder's two.
     block_list_lengths: tuple[int, int, int, int]
     running: int  # requests that hold a slot
-    kv_blocks_held: int  # entries in their block tables; a shared block counts for each holder
+    kv_blocks_held: int  # less those that left a window; a shared block counts for each holder
     kv_blocks_total: int
     new_shape: bool  # first time on a back end that compiles shapes
     joined: Joined = NONE_JOINED

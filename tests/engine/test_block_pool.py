@@ -1,3 +1,5 @@
+import itertools
+
 from hpu_runner.engine.block_pool import EMPTY_PREFIX, BlockPool, longer_prefix
 
 
@@ -78,3 +80,20 @@ def test_prefixes_that_come_back_earn_the_memory_to_keep_them():
             pool.release(fill(pool, tokens))
     assert hits[-6:] == [8] * 6
     assert pool.allocate() < 2 * 6 * 8
+
+
+def test_a_hit_ends_at_the_last_block_whose_next_query_misses_nothing():
+    tokens = list(range(10))
+    for window, kept in itertools.product((1, 2, 3, 4, 5), itertools.product((0, 1), repeat=5)):
+        pool, prefix = BlockPool(10, 2, windows=(None, window)), EMPTY_PREFIX
+        for column in range(5):
+            prefix = longer_prefix(prefix, tokens[2 * column : 2 * column + 2])
+            for group in [0] * (column < 4) + [1] * kept[column]:
+                pool.cache(pool.allocate(), prefix, group)
+        usable = [
+            end
+            for end in range(0, 9, 2)
+            if all(kept[position // 2] for position in range(max(end - window + 1, 0), end))
+        ]
+        full, sliding = pool.find_prefix(tokens, 10)[0]
+        assert 2 * len(full) == 2 * len(sliding) == usable[-1]

@@ -17,6 +17,8 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hpu_runner import Engine, SamplingParams
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
+from tests.support.driving import prompt_of
+from tests.support.windows import write_windowed
 
 LIMITS = {"max_model_len": 64, "max_num_seqs": 8, "max_num_batched_tokens": 12, "block_size": 4}
 POISON = 200  # its embedding is NaN
@@ -295,3 +297,15 @@ def test_additional_config_reaches_the_runner(checkpoint):
     with Engine.from_pretrained(folder, backend="cpu", quantization="int8") as engine:
         (expected,) = engine.generate([[5, 6]], SamplingParams(**params))
     assert_logprobs(result.outputs[0].logprobs, expected.token_ids, expected.logprobs, None)
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_a_model_with_windows_is_served_from_one_table(tmp_path, name):
+    folder = write_windowed(name, tmp_path, window=7)
+    prompts, options = [prompt_of(40), prompt_of(22), prompt_of(5, 1)], {"ignore_eos": True}
+    with Engine.from_pretrained(folder, backend="cpu", dtype="float32", **LIMITS) as engine:
+        wanted = engine.generate(prompts, SamplingParams(max_tokens=16, **options))
+    with started(folder, dtype="float32") as llm:
+        params = vllm.SamplingParams(temperature=0, max_tokens=16, **options)
+        got = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
+    assert [list(each.outputs[0].token_ids) for each in got] == [r.token_ids for r in wanted]
