@@ -4,14 +4,17 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from hpu_runner import Engine, ModelError, Request, RequestError, SamplingParams
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.models.checkpoint import Checkpoint
 from tests.oracle import QUERY, REAL_POOLING_MODELS, TEXTS, expected
-from tests.support.checkpoints import write_checkpoint, write_json, write_pooling
+from tests.support.checkpoints import save_tensors, write_checkpoint, write_json, write_pooling
+from tests.support.checkpoints_dense import write_dense
 from tests.support.checkpoints_pooling import (
     ANSWER,
+    MOODS,
     POOLING_MODELS,
     amend,
     job_of,
@@ -160,6 +163,16 @@ def test_classify_names_the_likeliest_label_and_spares_a_bad_texts_neighbours(en
     )
     assert (long.label, long.probabilities) == (None, None)
     assert "truncate" in long.error and "expected text" in bad.error
+
+
+def test_a_classifier_beside_a_nested_language_model_is_found(tmp_path):
+    folder = write_dense("gemma3", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    hidden = next(values for name, values in tensors.items() if "embed_tokens" in name).shape[1]
+    tensors["score.weight"] = np.ones((3, hidden), np.float32)
+    save_tensors(tensors, folder / "model.safetensors", "float32")
+    amend(folder / "config.json", architectures=["Gemma3ForSequenceClassification"], id2label=MOODS)
+    assert Checkpoint.open(folder).info.labels == tuple(MOODS.values())
 
 
 def test_normalize_and_prompt_name(engine_for):

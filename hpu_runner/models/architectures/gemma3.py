@@ -21,7 +21,10 @@ from hpu_runner.models.tensor_layout import Place, TensorLayout
 from hpu_runner.ops.specs import Rotary
 
 # The keys that count beside a `text_config`.
-_OUTER_KEYS = ("architectures", "eos_token_id", "quantization_config", "compression_config")
+_OUTER_KEYS = (
+    *("architectures", "eos_token_id", "quantization_config", "compression_config"),
+    *("id2label", "num_labels", "problem_type"),
+)
 
 
 class Gemma3Config(Gemma2Config):
@@ -81,8 +84,9 @@ class NestedLayout(TensorLayout):
     head: str
 
     def place(self, name: str, outputs: int) -> Place:
-        is_body = name.startswith("model.")
-        return Place(self.body + name.removeprefix("model.") if is_body else self.head + name)
+        if name.startswith("model."):
+            return Place(self.body + name.removeprefix("model."))
+        return Place(self.head + name if name.startswith("lm_head.") else name)
 
 
 class Gemma3(Gemma2[Gemma3Config]):
