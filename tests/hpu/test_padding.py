@@ -57,7 +57,7 @@ def test_a_nan_fails_its_own_request_alone(checkpoint, tmp_path, overlap):
     weights["model.embed_tokens.weight"][[0, BROKEN_TOKEN]] = np.nan
     save_file(weights, folder / "model.safetensors")
     engine = card_engine(folder, enable_prefix_caching=False, enable_overlap=overlap)
-    healthy = card_engine(checkpoint("llama"), enable_prefix_caching=False, enable_overlap=overlap)
+    intact = card_engine(checkpoint("llama"), enable_prefix_caching=False, enable_overlap=overlap)
 
     healthy = GREEDY.replace(bad_words_token_ids=[[0], [BROKEN_TOKEN]])
     prompts = [*PROMPTS, [20, BROKEN_TOKEN], [20, 21]]
@@ -65,7 +65,7 @@ def test_a_nan_fails_its_own_request_alone(checkpoint, tmp_path, overlap):
     *neighbours, in_prompt, in_output = engine.generate(prompts, params)
 
     assert (in_prompt.finish_reason, in_output.finish_reason) == ("error", "error")
-    for result, expected in zip(neighbours, healthy.generate(prompts, params)[:3], strict=True):
+    for result, expected in zip(neighbours, intact.generate(prompts, params)[:3], strict=True):
         assert result.token_ids == expected.token_ids
         assert result.logprobs == pytest.approx(expected.logprobs, abs=0.1)
     assert np.isfinite(cache_of(engine)).all()

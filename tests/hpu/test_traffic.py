@@ -71,6 +71,7 @@ def watch_steps(runner):
 def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, monkeypatch, overlap):
     # As at full size, a decode strip is then too short for a batch of the longest requests.
     monkeypatch.setattr(plan, "_DECODE_CONTEXT", 24)
+    monkeypatch.setattr(plan, "_DECODE_POSITIONS", 0)
     rng, folder = random.Random(overlap), checkpoint("llama")
     engine = card_engine(folder, num_blocks=20, enable_overlap=overlap)
     reference = reference_engine(folder)

@@ -6,7 +6,8 @@ from its queue, and the card's streams. No clock of this machine is ever read.
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from array import array
+from collections import defaultdict
 
 from hpu_runner.ops.sim.prices import Values
 
@@ -22,7 +23,7 @@ class Timeline:
         self.waiting = 0.0  # how much of that it spent waiting
         self.compiling = 0.0  # and how much compiling
         self.busy = 0.0  # how long the card has worked, on launches and collectives
-        self.reads: deque[float] = deque(maxlen=_READS_KEPT)  # when the last downloads returned
+        self.reads = array("d")  # when the last downloads returned
         self._queue = 0.0  # when the launch thread has handed over all that it was given
         self._card = 0.0  # when the card is free: streams share its engines
         self._ends: defaultdict[int, float] = defaultdict(float)  # by stream or event
@@ -62,6 +63,8 @@ class Timeline:
         self.copy(stream, size)
         self.wait(stream)
         self.reads.append(self.host)
+        if len(self.reads) == 2 * _READS_KEPT:
+            del self.reads[:_READS_KEPT]
 
     def follow(self, later: int, earlier: int) -> None:
         """Make the stream `later` wait for the event `earlier`."""
