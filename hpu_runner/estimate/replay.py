@@ -67,7 +67,7 @@ def _replay(
 ) -> Replayed:
     limits, path = plan.limits, folder / "plan.json"
     plan.save(path)
-    written = limits.max_num_batched_tokens // limits.block_size + 2 * limits.max_num_seqs
+    written = limits.max_num_batched_tokens // limits.block_size + 3 * limits.max_num_seqs
     blocks = limits.max_blocks_per_seq + written
     config = config.replace(**asdict(limits), bucket_plan=path, num_blocks=blocks)
     with closing(dry_runner(config, apply_stop_rules=False)) as runner:
@@ -81,7 +81,10 @@ def _replay(
 
 
 def _batch_like(step: RecordedStep, limits: Limits, leaving: list[str]) -> ModelForwardBatch:
-    """Records have only a part's totals, so its rows get equal shares. All share their past."""
+    """Records have only a part's totals, so its rows get equal shares.
+
+    They read the same blocks, so that any step fits a small cache.
+    """
     (tokens, prefill_blocks, decode_rows, decode_blocks), size = step.need, limits.block_size
     longest = limits.max_model_len - 1
     fewest = max(-(-prefill_blocks // limits.max_blocks_per_seq), -(-tokens // longest))
@@ -98,13 +101,14 @@ def _batch_like(step: RecordedStep, limits: Limits, leaving: list[str]) -> Model
         is_fresh = not decodes and -(-count // size) >= blocks
         end = count if is_fresh else min(max(blocks * size, 2), longest)
         start = end - count
+        first = [next(unused)] if start >= size else []  # or the rows would share a prefix
         own = itertools.islice(unused, -(-end // size) - start // size)
         requests.append(
             Request(
                 str(row),
                 [0] * (end - decodes),
                 SamplingParams(),
-                [*range(start // size), *own],
+                [*first, *range(1, start // size), *own],
                 output_token_ids=[0] * decodes,
                 num_computed_tokens=start,
             )

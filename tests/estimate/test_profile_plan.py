@@ -4,7 +4,7 @@ import json
 import random
 from collections import deque
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -97,6 +97,7 @@ def test_prompts_of_one_length_win_a_bucket(plan_for, command, tmp_path):
     times = result["calculated"]["steps_s"]
     assert (DEFAULT.fit(StepShape(520, 5))[0], plan.fit(StepShape(520, 5))[0]) == (640, 528)
     assert 528 / 640 < times["fitted"][0] / times["default"][0] < 0.9
+    assert plan.shared == DEFAULT.shared
     assert result["buckets"]["fitted"] <= result["buckets"]["default"]
     text = " ".join(command("profile", "plan", tmp_path / "run.jsonl").stdout.split())
     assert "not measured. Use the fitted plan." in text
@@ -142,6 +143,14 @@ def test_a_replay_takes_the_time_of_the_steps_that_it_stands_for(llama):
     steps = [replay.RecordedStep(StepShape(*need), rows) for need, rows in needs]
     _, [replayed] = replay.replay([DEFAULT], steps, str(model), 1)
     np.testing.assert_allclose(replayed.steps, spent.elapsed - spent.compiling, rtol=0.01)
+
+
+def test_replayed_rows_share_no_prefix(llama):
+    plan = plan_buckets(Limits(16384, 32, 32, 128), {})
+    steps = [replay.RecordedStep(StepShape(0, 0, 32, 3200), 32)]
+    model = str(llama(num_hidden_layers=1))
+    _, times = replay.replay([plan, replace(plan, shared=())], steps, model, 1)
+    assert plan.shared and times[0].steps == pytest.approx(times[1].steps)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -7,6 +7,7 @@ to some steps would leave the next ones a long way to pad.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,7 +92,7 @@ def _resized(
         for size in rows
     }
     tiles = {key: thinned(strips, strips[-1]) for key, strips in default.tiles.items()}
-    return BucketPlan(limits, prefill, decode, mixed, default.outputs, tiles)
+    return replace(default, prefill=prefill, decode=decode, mixed_rows=mixed, tiles=tiles)
 
 
 def _choices(usual: Sizes, values: Numbers, grain: int) -> list[Sizes]:
