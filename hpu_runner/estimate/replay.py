@@ -16,6 +16,7 @@ from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.forward_meta.buckets.plan import BucketPlan
 from hpu_runner.forward_meta.shapes import Limits, StepShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, Request
+from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.dry import dry_runner
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
@@ -67,20 +68,24 @@ def _replay(
 ) -> Replayed:
     limits, path = plan.limits, folder / "plan.json"
     plan.save(path)
+    config = config.replace(**asdict(limits), bucket_plan=path)
+    cache = CacheShape(ConfigOnlyCheckpoint.open(config.model), table_per_group=True)
+    groups = len(cache.retention(config).windows)
     written = limits.max_num_batched_tokens // limits.block_size + 3 * limits.max_num_seqs
-    blocks = limits.max_blocks_per_seq + written
-    config = config.replace(**asdict(limits), bucket_plan=path, num_blocks=blocks)
+    config = config.replace(num_blocks=groups * (limits.max_blocks_per_seq + written))
     with closing(dry_runner(config, apply_stop_rules=False)) as runner:
         warm, running = runner.card.times(), list[str]()
         for step in steps:
-            batch = _batch_like(step, limits, leaving=running)
+            batch = _batch_like(step, limits, groups, leaving=running)
             runner.execute_model(batch)
             running = list(batch.num_scheduled_tokens)
         spent = runner.card.times() - warm
     return Replayed(spent.elapsed - spent.compiling, warm.elapsed)  # warmup may be switched off
 
 
-def _batch_like(step: RecordedStep, limits: Limits, leaving: list[str]) -> ModelForwardBatch:
+def _batch_like(
+    step: RecordedStep, limits: Limits, groups: int, leaving: list[str]
+) -> ModelForwardBatch:
     """Records have only a part's totals, so its rows get equal shares.
 
     They read the same blocks, so that any step fits a small cache.
@@ -103,12 +108,13 @@ def _batch_like(step: RecordedStep, limits: Limits, leaving: list[str]) -> Model
         start = end - count
         first = [next(unused)] if start >= size else []  # or the rows would share a prefix
         own = itertools.islice(unused, -(-end // size) - start // size)
+        table = [*first, *range(1, start // size), *own]
         requests.append(
             Request(
                 str(row),
                 [0] * (end - decodes),
                 SamplingParams(),
-                [*first, *range(1, start // size), *own],
+                [[block * groups + group for block in table] for group in range(groups)],
                 output_token_ids=[0] * decodes,
                 num_computed_tokens=start,
             )

@@ -55,7 +55,9 @@ class _Wave:
 class _Timed(Task):
     """A request whose first `known` positions are in the cache. It notes when its tokens come."""
 
-    def __init__(self, runner: DryRunner, prompt: int, known: int, tokens: int) -> None:
+    def __init__(
+        self, runner: DryRunner, pool: BlockPool, prompt: int, known: int, tokens: int
+    ) -> None:
         ids = [0] * prompt
         ids[-1] = runner.model_info.decoder_start_token_id or 0
         answered = max(known + 1 - prompt, 0)
@@ -64,10 +66,14 @@ class _Timed(Task):
         super().__init__(Request("", ids, params), length)
         self.runs[0].tokens += [0] * answered
         self.times: list[Array] = []
-        self._card, self._known = runner.card, known
+        self._card, self._pool, self._known = runner.card, pool, known
 
     def resume(self, computed: int) -> None:
-        self.runs[0].computed = self._known
+        [run] = self.runs
+        while run.blocks.room < self._known:  # under a window, blocks come as the context grows
+            run.blocks.slide(self._pool, run.blocks.room)
+            run.blocks.grow(self._pool)
+        run.computed = self._known
 
     def advance(
         self, run: TokenRun, sampled: list[int], output: ModelRunnerOutput, runner_id: str
@@ -76,7 +82,7 @@ class _Timed(Task):
             raise RunnerError(output.errors[runner_id])
         ended = runner_id in output.finish_reasons
         run.tokens += sampled
-        if (sampled or ended) and self.streams:
+        if sampled or ended:
             self.times.append(self._card.times().host_clock)
         return [] if ended else None
 
@@ -124,9 +130,7 @@ def _run_wave(runner: DryRunner, workload: Workload, rows: int, steps: int) -> _
     config, prompt = runner.config, workload.first_answer_position
     in_a_step = min(config.max_num_batched_tokens / workload.prompt_len, config.max_num_seqs)
     run = min(rows, max(int(_PREFILL_STEPS * in_a_step), 1), 1 << 14)
-    tasks = [_Timed(runner, prompt, workload.cached_len, 1) for _ in range(run)]
-    began = runner.card.times().elapsed
-    firsts: Array = np.concatenate(_run(runner, tasks, timed=run)) - began
+    firsts = _run(runner, run, prompt, workload.cached_len, 1)[:, 0]
     prefill = firsts[-1] * rows / run
     # Those that were not run get their tokens evenly between the last that was and the end.
     later = (rows - run) * (firsts[-1] + prefill) / 2 + (prefill - firsts[-1]) / 2
@@ -140,10 +144,8 @@ def _decode_step(runner: DryRunner, prompt: int, rows: int, steps: int) -> Array
         return np.zeros(3)
 
     def stretch(answered: int, length: int) -> Array:
-        tasks = [_Timed(runner, prompt, prompt + answered, length) for _ in range(rows)]
-        began = runner.card.times().elapsed
-        [times] = _run(runner, tasks, timed=1)
-        return np.diff([began, *times], axis=0)
+        times = _run(runner, rows, prompt, prompt + answered, length)[-1]
+        return np.diff(times, axis=0, prepend=0)
 
     if steps <= _DECODE_STEPS:
         return np.array(stretch(0, steps).mean(axis=0))
@@ -152,19 +154,20 @@ def _decode_step(runner: DryRunner, prompt: int, rows: int, steps: int) -> Array
     return np.array(np.mean([stretch(int(at) - 1, 3)[1] for at in middles], axis=0))
 
 
-def _run(runner: DryRunner, tasks: list[_Timed], *, timed: int) -> list[list[Array]]:
-    """Runs `tasks` to their end. Returns when each of the first `timed` got its tokens."""
+def _run(runner: DryRunner, count: int, prompt: int, known: int, tokens: int) -> Array:
+    """Serves `count` like requests. Returns [count, tokens, 3] how long each token took to come."""
     config = runner.config
     assert config.num_blocks and config.block_size
+    pool = BlockPool(config.num_blocks, config.block_size, windows=runner.cache_windows)
     scheduler = Scheduler(
-        BlockPool(config.num_blocks, config.block_size, windows=runner.cache_windows),
+        pool,
         max_num_seqs=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
         prefix_caching=False,  # all the prompts are zeros
         whole_prompts=runner.model_info.has_source,
     )
-    for task in tasks[:timed]:
-        task.streams = True
+    tasks = [_Timed(runner, pool, prompt, known, tokens) for _ in range(count)]
+    began = runner.card.times().elapsed
     for _ in StepLoop(Solo(runner), Replicas([scheduler])).run(tasks):
         pass
-    return [task.times for task in tasks[:timed]]
+    return np.subtract([task.times for task in tasks], began)

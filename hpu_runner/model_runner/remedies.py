@@ -47,8 +47,12 @@ def room_on_card(
 
     def room(config: RunnerConfig) -> int:
         try:
+            cache.layout(config)
+        except ConfigError:  # the model cannot be split over these ranks
+            return 0
+        try:
             return load(config)
-        except (ConfigError, MemoryError, OSError):  # Paddle raises the last for a full card
+        except (sizing.NoRoomError, MemoryError, OSError):  # Paddle's error for a full card
             return 0
         finally:
             empty_card()

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from hpu_runner import Engine, Request, RunnerConfig, SamplingParams
+from hpu_runner import ConfigError, Engine, Request, RunnerConfig, SamplingParams
 from hpu_runner.estimate import serving
 from hpu_runner.model_runner import dry
 
@@ -104,6 +104,23 @@ def test_cached_tokens_are_read_but_not_run(estimate, llama):
     )
     assert fresh["ttft_ms"] < cached["ttft_ms"] < whole["ttft_ms"] / 30
     assert cached["tpot_ms"] == pytest.approx(whole["tpot_ms"])
+
+
+def test_a_sliding_window_bounds_the_cache_and_the_time(estimate, llama):
+    model = llama(model_type="mistral", num_hidden_layers=3, sliding_window=256)
+    work = SMALL | {"max_model_len": 4096, "batch": 4, "prompt_len": 32, "new_tokens": 4}
+    short, long = (estimate(model, cached_len=known, **work) for known in (512, 3584))
+    assert long["num_blocks"] <= 4 * 4 and long["requests_at_once"] == 4
+    assert long["total_s"] == pytest.approx(short["total_s"])
+
+
+def test_what_the_back_end_refuses_is_not_called_a_lack_of_memory(command, llama, monkeypatch):
+    def refuse(*_):
+        raise ConfigError("no such cache")
+
+    monkeypatch.setattr("hpu_runner.ops.sim.backend.SimBackend.block_bytes", refuse)
+    result = command("estimate", model=llama(num_hidden_layers=1))
+    assert result.exit_code == 2 and "no such cache" in result.stderr
 
 
 @pytest.mark.parametrize(("model", "decodes"), [("bert", False), ("t5", True), ("gpt2", True)])

@@ -169,7 +169,9 @@ def test_any_step_that_the_limits_allow_can_be_replayed(llama, seed):
                 outputs += 1 if decodes else rng.choice([0, 1, count])
         return replay.RecordedStep(StepShape(*need.tolist()), outputs)
 
-    model = str(llama(num_hidden_layers=1))
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+    windows = {"model_type": "qwen2", "use_sliding_window": True, **layers} if seed % 2 else {}
+    model = str(llama(num_hidden_layers=2, **windows))
     named, [times] = replay.replay(
         [plan_buckets(limits, {})], [step() for _ in range(40)], model, 1
     )
