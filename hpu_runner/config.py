@@ -31,8 +31,9 @@ class RunnerConfig(Settings):
         default="auto",
         description="Width of the weights and the KV cache; auto is the checkpoint's.",
     )
-    quantization: Literal["int8"] | None = Field(
-        default=None, description="Quantize the weights while loading (cpu only)."
+    quantization: Literal["int8", "int4", "fp8"] | None = Field(
+        default=None,
+        description="Quantize the weights while loading: int8 or int4 on cpu, fp8 on hpu and sim.",
     )
     max_model_len: Int | None = Field(
         default=None,
@@ -96,6 +97,13 @@ class RunnerConfig(Settings):
     generation_config: Literal["auto"] | None = Field(
         default=None,
         description="auto takes sampling defaults, or a reranker's sigmoid, from the checkpoint.",
+    )
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = Field(
+        default="auto",
+        description="Width of the KV cache: int8 on cpu, fp8 on hpu and sim; auto is dtype.",
+    )
+    calibration: PathText | None = Field(
+        default=None, description="The scales for fp8, as hpu-runner calibrate saves them."
     )
 
     @model_validator(mode="after")

@@ -66,6 +66,7 @@ def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
         threads=resolved.threads,
         local_ranks=resolved.tensor_parallel_size * resolved.data_parallel_size,
         device_id=resolved.device_id + rank,
+        kv_cache_dtype=resolved.kv_cache_dtype,
     )
 
 

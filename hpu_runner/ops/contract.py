@@ -11,11 +11,12 @@ Nq, Nk: query and KV heads. D: head size.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeAlias
 
+from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.shapes import Limits
@@ -73,15 +74,36 @@ class BackendOptions:
 
     limits: Limits
     dtype: Dtype
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4", "fp8"] | None = None
     threads: int | None = None  # None: this rank's share of the cores that the process may use
     local_ranks: int = 1  # ranks on this machine, which share its cores and memory
     device_id: int = 0
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
 
     @property
     def weight_dtype(self) -> str:
         """What the back end keeps weights in."""
         return self.quantization or self.dtype
+
+    @property
+    def cache_dtype(self) -> str:
+        """What the back end keeps keys and values in."""
+        return self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+
+    def require_served(
+        self, backend: str, weights: Collection[str] = (), caches: Collection[str] = ()
+    ) -> None:
+        """Refuse narrow formats other than those that the back end of that name has."""
+        for key, value, served in (
+            ("quantization", self.quantization, weights),
+            ("kv_cache_dtype", self.kv_cache_dtype, caches),
+        ):
+            if value not in (None, "auto", *served):
+                others = "hpu or sim" if value == "fp8" else "cpu"
+                raise ConfigError(
+                    f"the {backend} back end cannot run {key} {value}. Leave out "
+                    f"--{key.replace('_', '-')}, or use --backend {others}"
+                )
 
 
 class OpMaker(ABC):

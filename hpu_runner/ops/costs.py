@@ -32,6 +32,7 @@ class Costs:
 
     def __init__(self, options: BackendOptions) -> None:
         self._dtype, self._weight_dtype = options.dtype, options.weight_dtype
+        self._cache_dtype = options.cache_dtype
 
     def embedding(self, spec: specs.EmbeddingSpec) -> CostOf:
         tables = 1 + (spec.positions is not None) + (spec.token_types is not None)
@@ -48,7 +49,7 @@ class Costs:
 
     def attend(self, spec: specs.AttendSpec) -> CostOf:
         cached = spec.num_kv_heads * spec.head_dim * (1 if spec.latent_dim else 2)
-        key_bytes, span, window = count_bytes(cached, self._dtype), spec.span, spec.window
+        key_bytes, span, window = count_bytes(cached, self._cache_dtype), spec.span, spec.window
         pair_flops = 2 * spec.num_heads * (spec.head_dim + spec.value_dim)
 
         def cost(*arguments: Any) -> Cost:

@@ -20,7 +20,7 @@ CODE_DTYPES: dict[Format, np.dtype[Any]] = {
 }
 
 _FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items()}
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8}
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4}
 _WIDENED_AT_ONCE = 2**18  # values, which then stay in the processor's cache
 
 

@@ -95,6 +95,7 @@ def _options(config: RunnerConfig) -> BackendOptions:
         limits=limits_for(config.block_size),
         dtype=config.dtype,
         quantization=config.quantization,
+        kv_cache_dtype=config.kv_cache_dtype,
         threads=config.threads,
         device_id=config.device_id,
     )

@@ -138,7 +138,7 @@ def test_other_architectures(command, checkpoint, tmp_path, no_warmup, model, de
         ({"new_tokens": 10**9}, "the model's limit is 131,072"),
         ({"prompt_len": 60, "new_tokens": 5, "max_model_len": 64}, "65 tokens, and max_model_len"),
         ({"tensor_parallel_size": 3}, "cannot be split over 3 ranks"),
-        ({"quantization": "int8"}, "a Gaudi cannot run int8"),
+        ({"quantization": "int8"}, "cannot run quantization int8"),
         ({"backend": "cpu"}, "estimate is for a Gaudi"),
         ({"figures": "absent.json"}, "cannot read the figures"),
     ],

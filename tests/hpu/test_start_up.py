@@ -53,7 +53,7 @@ def test_an_installed_plugin_is_checked_and_then_used(checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"dtype": "float32"}, "bfloat16 alone"), ({"quantization": "int8"}, "no integer matmul")],
+    [({"dtype": "float32"}, "bfloat16 alone"), ({"quantization": "int8"}, "run quantization int8")],
 )
 def test_what_the_vendors_ops_cannot_serve_is_refused(checkpoint, settings, reason):
     with pytest.raises(ConfigError, match=reason):

@@ -77,7 +77,7 @@ def test_a_wrong_back_end_stops_vllm_without_a_traceback():
         ({"kv_cache_dtype": "bfloat16"}, "support --kv-cache-dtype bfloat16 .*here float32"),
         ({"dtype": "float16"}, "dtype: should be .*, got 'float16'"),
         ({"additional_config": {"thread": 1}}, r"takes quantization, threads.*\['thread'\]"),
-        ({"additional_config": {"quantization": "int4"}}, "should be 'int8', got 'int4'"),
+        ({"additional_config": {"quantization": "int3"}}, "or 'fp8', got 'int3'"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(checkpoint, settings, named):

@@ -48,6 +48,7 @@ class CpuBackend(ComposingBackend):
     )
 
     def __init__(self, options: BackendOptions) -> None:
+        options.require_served("cpu", weights=["int8"], caches=[])
         super().__init__(options)
         self.path = host.choose_path()
         self.threads = options.threads or max(1, usable_cores() // options.local_ranks)

@@ -12,8 +12,4 @@ def check_options(options: BackendOptions) -> None:
             f"a Gaudi cannot run {options.dtype}: the vendor's fused attention and MLP ops take "
             "bfloat16 alone. Use --dtype bfloat16, or --backend cpu"
         )
-    if options.quantization:
-        raise ConfigError(
-            f"a Gaudi cannot run {options.quantization}: the vendor's fused ops have no integer "
-            "matmul. Leave out --quantization, or use --backend cpu"
-        )
+    options.require_served("hpu")

@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
@@ -39,8 +38,7 @@ class ReferenceBackend(ComposingBackend):
     """Plain Paddle in float32. It has the small ops alone, and fuses nothing."""
 
     def __init__(self, options: BackendOptions) -> None:
-        if options.quantization:
-            raise ConfigError("the reference back end does not quantize; use --backend cpu")
+        options.require_served("reference")
         super().__init__(options)
         self._cache = Cache(options.limits.block_size)
         self._feed = HostFeed()
