@@ -7,6 +7,10 @@ from pathlib import Path
 
 from benchmarks.workloads import Workload
 
+# The fewest bits that we read for a weight, by its nominal width. Scales are left out.
+_STORED_BITS = {16: 12, 8: 8, 4: 4}
+_MOST_READ = 2**29  # bytes: far more than any cache holds
+
 
 class Ceiling:
     """For a Llama-like model with `width`-bit weights and a 16-bit KV cache."""
@@ -18,12 +22,12 @@ class Ceiling:
         attention = 2 * (heads + kv_heads) * head_dim * hidden
         self._body = layers * (attention + 3 * hidden * model_config["intermediate_size"])
         self._head = hidden * model_config["vocab_size"]
-        self._weight_bytes = (self._body + self._head) * width // 8
+        self._weight_bytes = (self._body + self._head) * _STORED_BITS[width] // 8
         self._cached_bytes = layers * kv_heads * head_dim * 4  # a token
         self._attend_operations = layers * heads * head_dim * 4  # a query and a key
-        self.limits = measure_limits(threads, self._weight_bytes, avx2)
+        self.limits = measure_limits(threads, min(self._weight_bytes, _MOST_READ), avx2)
         self._float_peak = max(self.limits["fp32"], self.limits["bf16"])
-        self._matmul_peak = self.limits["int8"] if width == 8 else self._float_peak
+        self._matmul_peak = self._float_peak if width == 16 else self.limits["int8"]
 
     def tokens_per_s(self, work: Workload) -> float | None:
         if work.phase == "prefill":

@@ -1,11 +1,13 @@
 """Run us and each installed peer in turn, and print the ratios. See docs/performance.md.
 
-python -m benchmarks.compare --peer-models DIR --llama-cpp BIN --openvino PY --ctranslate2 PY
+python -m benchmarks.compare --peer-models DIR --llama-cpp BIN --ik-llama-cpp BIN --openvino PY
 """
 
 import json
 import statistics
+import sys
 from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 
 import click
@@ -14,18 +16,24 @@ from tqdm import tqdm
 
 from benchmarks.ceilings import Ceiling
 from benchmarks.contenders import US, Contenders
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MAIN_WORKLOADS, QUANTIZATIONS, WORKLOADS
 from hpu_runner.models.checkpoint import Checkpoint
 
 _PATH = click.Path(exists=True, path_type=Path)
+_IN_THE_RUNNING = 0.8  # of the fastest peer's rate in the first round
+
+
+def in_the_running(name: str, rates: dict[str, list[float]]) -> bool:
+    """Whether a program runs again after the first round: peers that are far behind don't."""
+    firsts = [own[0] for peer, own in rates.items() if peer != US]
+    return name == US or rates[name][0] >= _IN_THE_RUNNING * max(firsts)
 
 
 def summarize(rates: dict[str, list[float]], ceiling: float | None) -> dict:
     """Ratios are taken within a round, against whichever peer was fastest in it."""
     ours, peers = rates[US], {name: own for name, own in rates.items() if name != US}
-    ratios = [
-        mine / max(theirs) for mine, *theirs in zip(ours, *peers.values(), strict=True) if peers
-    ]
+    by_round = zip_longest(*peers.values(), fillvalue=0)
+    ratios = [mine / max(theirs) for mine, theirs in zip(ours, by_round, strict=bool(peers))]
     medians = {name: statistics.median(own) for name, own in rates.items()}
     return {
         "tokens_per_s": medians,
@@ -38,10 +46,10 @@ def summarize(rates: dict[str, list[float]], ceiling: float | None) -> dict:
 def as_row(workload: str, width: int, result: dict) -> str:
     rates, peer, ceiling = result["tokens_per_s"], result["fastest_peer"], result["ceiling"]
     cells = [
-        f"{workload}, {WORKLOADS[workload].title}",
+        WORKLOADS[workload].title.capitalize(),
         width,
-        f"{rates[US]:.0f}",
-        f"{rates[peer]:.0f} ({peer})" if peer else "",
+        f"{rates[US]:.4g}",
+        f"{rates[peer]:.4g} ({peer})" if peer else "",
         "{:.2f} ({:.2f} to {:.2f})".format(*result["ratio"]) if peer else "",
         f"{rates[US] / ceiling:.0%} of {ceiling:.0f}" if ceiling else "",
     ]
@@ -72,13 +80,14 @@ def plot(results: dict[tuple[str, int], dict], path: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--peer-models", type=_PATH, help="Holds the peers' conversions of the model.")
 @click.option("--llama-cpp", type=_PATH, help="The folder of llama-batched-bench.")
+@click.option("--ik-llama-cpp", type=_PATH, help="The same, of ik_llama.cpp.")
 @click.option("--openvino", type=_PATH, help="A Python that has openvino-genai.")
 @click.option("--ctranslate2", type=_PATH, help="A Python that has ctranslate2.")
-@click.option("--workload", multiple=True, type=click.Choice(WORKLOADS), default=["W1", "W2", "W3"])
-@click.option("--width", multiple=True, type=click.Choice([16, 8]), default=[16, 8])
+@click.option("--workload", multiple=True, type=click.Choice(WORKLOADS), default=MAIN_WORKLOADS)
+@click.option("--width", multiple=True, type=click.Choice(QUANTIZATIONS), default=[*QUANTIZATIONS])
 @click.option("--threads", default=psutil.cpu_count(logical=False))
 @click.option("--rounds", default=3, help="Each runs every program once more, in turn.")
 @click.option("--repeat", default=2, help="Runs in one process, of which the best counts.")
@@ -91,12 +100,14 @@ def main(workload, width, rounds, picture, **setup):
     )
     cells = [(name, bits) for bits in width for name in workload]
     rates, ceilings = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-    for _ in tqdm(range(rounds), unit="round", disable=None):
+    for number in tqdm(range(rounds), unit="round", disable=None):
         for bits in width:
             ceilings[bits].append(Ceiling(model_config, bits, contenders.threads, contenders.avx2))
         for cell in cells:
             for name, measure in contenders.of(*cell):
-                rates[cell][name].append(measure())
+                if not number or in_the_running(name, rates[cell]):
+                    rates[cell][name].append(measure())
+                    tqdm.write(f"{cell} {name}: {rates[cell][name][-1]:.1f}", file=sys.stderr)
 
     print("| Workload | Bits | Ours | Fastest peer | Ratio (range) | Share of the ceiling |")
     print("|---|---|---|---|---|---|")
@@ -109,7 +120,9 @@ def main(workload, width, rounds, picture, **setup):
     print("\nMedian tokens a second:")
     for (name, bits), result in results.items():
         print(
-            name, bits, {program: round(rate) for program, rate in result["tokens_per_s"].items()}
+            name,
+            bits,
+            {program: round(rate, 1) for program, rate in result["tokens_per_s"].items()},
         )
     print("\nLimits, in 1e9 a second, by round:")
     for bits, measured in ceilings.items():

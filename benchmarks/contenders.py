@@ -1,5 +1,6 @@
 """How to get one measurement out of each program: a fresh process, a warm-up, the best of a few."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -10,9 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.workloads import STREAM_BUDGET, WORKLOADS, stream_of
+from benchmarks.workloads import QUANTIZATIONS, STREAM_BUDGET, WORKLOADS, stream_of
 
 US = "hpu-runner"
+_GGUF_KINDS = {16: ("f16", "bf16"), 8: ("q8_0",), 4: ("q4_0", "q4_k_m")}
+_OPENVINO_FOLDERS = {16: "ov-fp16", 8: "ov-int8", 4: "ov-int4"}
+# Our weights lie on huge pages. This gives them to whatever the peers allocate.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # llama.cpp has no such switch: it needs a build of its own.
 _HOLD_TO_AVX2 = {
     "HPU_RUNNER_CPU_ISA": "avx2",
@@ -27,6 +32,7 @@ class Contenders:
     model: str
     peer_models: Path | None
     llama_cpp: Path | None
+    ik_llama_cpp: Path | None
     openvino: Path | None
     ctranslate2: Path | None
     threads: int
@@ -39,12 +45,16 @@ class Contenders:
         if not (models := self.peer_models):
             return
         batched = WORKLOADS[workload].phase != "stream"
-        if self.llama_cpp and batched:
-            for kind in ("f16", "bf16") if width == 16 else ("q8_0",):
-                if (file := models / f"{kind}.gguf").exists():
-                    yield f"llama.cpp {kind}", partial(self._llama_cpp, file, workload)
+        # Both read their weights into memory, and repack them where they can.
+        forks = {
+            "llama.cpp": (self.llama_cpp, ("-lm", "none")),
+            "ik_llama.cpp": (self.ik_llama_cpp, ("-rtr",)),
+        }
+        for (name, (folder, flags)), kind in itertools.product(forks.items(), _GGUF_KINDS[width]):
+            if folder and batched and (file := models / f"{kind}.gguf").exists():
+                yield f"{name} {kind}", partial(self._llama_cpp, folder, flags, file, workload)
         if self.openvino:
-            folder = models / ("ov-bf16" if width == 16 else "ov-int8")
+            folder = models / _OPENVINO_FOLDERS[width]
             run = partial(self._python_peer, self.openvino, "openvino", folder, workload)
             yield "OpenVINO", run
             yield "OpenVINO f16 KV", partial(run, "f16")
@@ -53,7 +63,7 @@ class Contenders:
             yield "CTranslate2", partial(self._python_peer, *peer)
 
     def _output(self, *command: object) -> str:
-        environment = os.environ | (_HOLD_TO_AVX2 if self.avx2 else {})
+        environment = os.environ | _HUGE_PAGES | (_HOLD_TO_AVX2 if self.avx2 else {})
         done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
         if done.returncode:
             raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
@@ -63,7 +73,7 @@ class Contenders:
         work = WORKLOADS[workload]
         bench = [sys.executable, "-m", "hpu_runner", "bench", "--json", "--backend", "cpu"]
         bench += ["--model", self.model, "--dtype", "bfloat16", "--threads", self.threads]
-        bench += ["--quantization", "int8"] if width == 8 else []
+        bench += ["--quantization", QUANTIZATIONS[width]] if QUANTIZATIONS[width] else []
         if work.phase != "stream":
             bench += ["--batch", work.batch, "--prompt-len", work.prompt_len]
             bench += ["--new-tokens", work.new_tokens, "--repeat", self.repeat]
@@ -77,19 +87,22 @@ class Contenders:
             runs = (json.loads(self._output(*bench)) for _ in range(self.repeat))
             return max(run["output_tokens_per_s"] for run in runs)
 
-    def _llama_cpp(self, file: Path, workload: str) -> float:
+    def _llama_cpp(self, folder: Path, flags: tuple[str, ...], file: Path, workload: str) -> float:
         work = WORKLOADS[workload]
         lines = self._output(
-            *(self.llama_cpp / "llama-batched-bench", "-m", file, "--output-format", "jsonl"),
+            *(folder / "llama-batched-bench", "-m", file, *flags),
             *("-t", self.threads, "-tb", self.threads),
-            *("-c", work.batch * max(work.prompt_len + 2 * work.new_tokens, 512)),
+            *("-c", max(work.batch * (work.prompt_len + 2 * work.new_tokens), 512)),
             *("-npp", work.prompt_len, "-ntg", work.new_tokens),
             *("-npl", ",".join([str(work.batch)] * self.repeat)),
         )
-        key = "speed_tg" if work.phase == "decode" else "speed_pp"
-        # It prints nan for a phase that did not run, which is not JSON.
-        rows = [line.replace("-nan", "0").replace("nan", "0") for line in lines.splitlines()]
-        return max(json.loads(row)[key] for row in rows if row.startswith("{"))
+        heading, _, *rows = (
+            [cell.strip() for cell in line.split("|")]
+            for line in lines.splitlines()
+            if line.startswith("|")
+        )
+        column = heading.index("S_TG t/s" if work.phase == "decode" else "S_PP t/s")
+        return max(float(row[column]) for row in rows)
 
     def _python_peer(
         self, python: Path, peer: str, folder: Path, workload: str, *more: str

@@ -17,7 +17,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from benchmarks.workloads import WORKLOADS, random_prompt
+from benchmarks.workloads import QUANTIZATIONS, WORKLOADS, random_prompt
 from hpu_runner import ModelForwardBatch, ModelRunner, Request, RunnerConfig, SamplingParams
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.cpu import _native
@@ -43,8 +43,7 @@ def clocked(native):
 
 
 def load(model, width, **more):
-    quantization = "int8" if width == 8 else None
-    settings = {"backend": "cpu", "dtype": "bfloat16", "quantization": quantization, **more}
+    settings = {"backend": "cpu", "dtype": "bfloat16", "quantization": QUANTIZATIONS[width], **more}
     return ModelRunner.from_config(RunnerConfig(model=model, num_blocks=64 * BLOCKS, **settings))
 
 
@@ -85,34 +84,34 @@ def sampling(model, width):
     with tempfile.TemporaryDirectory() as folder:
         runner = load(with_large_vocabulary(model, Path(folder)), width, max_num_seqs=48)
     groups = {"greedy": {}, **SAMPLINGS}
-    batches = {name: join(runner, "W3", i, **groups[name]) for i, name in enumerate(groups)}
+    batches = {name: join(runner, "batch", i, **groups[name]) for i, name in enumerate(groups)}
     times = defaultdict(list)
-    for _ in range(WORKLOADS["W3"].new_tokens):
+    for _ in range(WORKLOADS["batch"].new_tokens):
         for name, batch in batches.items():
             times[name].append(seconds(runner, batch))
     greedy_ms = np.median(times["greedy"]) * 1e3
     for name in SAMPLINGS:
         added = np.median(np.divide(times[name], times["greedy"])) - 1
-        yield f"{name}: {added:+.1%} on a greedy W3 step of {greedy_ms:.1f} ms"
+        yield f"{name}: {added:+.1%} on a greedy step of 16 sequences, {greedy_ms:.1f} ms"
 
 
 def python(model, width):
     runner = load(model, width)
-    batch, steps = join(runner, "W1"), WORKLOADS["W1"].new_tokens
+    batch, steps = join(runner, "decode"), WORKLOADS["decode"].new_tokens
     native, launched = native_seconds, runner.device_seconds
     total = sum(seconds(runner, batch) for _ in range(steps))
     native, launched = native_seconds - native, runner.device_seconds - launched
     yield (
-        f"Python: {(launched - native) / total:.1%} of a W1 step of {total / steps * 1e3:.1f} ms "
+        f"Python: {(launched - native) / total:.1%} of a decode step of {total / steps * 1e3:.1f} ms "
         f"between kernels, and {1 - launched / total:.1%} before and after them"
     )
 
 
 def neighbour(model, width):
     def rate(runner):
-        batch = join(runner, "W1")
+        batch = join(runner, "decode")
         return 1 / statistics.mean(
-            seconds(runner, batch) for _ in range(WORKLOADS["W1"].new_tokens)
+            seconds(runner, batch) for _ in range(WORKLOADS["decode"].new_tokens)
         )
 
     runner = load(model, width)
@@ -122,7 +121,7 @@ def neighbour(model, width):
             shared = rate(runner)
         finally:
             busy.kill()
-    yield f"W1: {alone:.0f} tokens/s, {shared:.0f} beside a busy process, {single:.0f} on 1 thread"
+    yield f"{alone:.0f} tokens/s, {shared:.0f} beside a busy process, {single:.0f} on 1 thread"
 
 
 MEASURES = {measure.__name__: measure for measure in (sampling, python, neighbour)}
@@ -130,7 +129,7 @@ MEASURES = {measure.__name__: measure for measure in (sampling, python, neighbou
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--width", multiple=True, type=click.Choice([16, 8]), default=[16, 8])
+@click.option("--width", multiple=True, type=click.Choice(QUANTIZATIONS), default=[16, 8])
 @click.option("--measure", multiple=True, type=click.Choice(MEASURES), default=list(MEASURES))
 def main(model, width, measure):
     _native.Program.run, _native.sample = clocked(_native.Program.run), clocked(_native.sample)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS, random_prompt
+from benchmarks.workloads import MAIN_WORKLOADS, WORKLOADS, random_prompt
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.groups import Ranks
 
@@ -53,7 +53,7 @@ def memory(paddle_mib):
     checkpoint = Checkpoint.open(MODEL)
     weights, cache = 2 * checkpoint.weight_count(Ranks()) / MIB, checkpoint.cache_layout(Ranks())
     token_mib = cache.block_bytes(1, "bfloat16") / MIB
-    for name in ("W1", "W2", "W3"):
+    for name in MAIN_WORKLOADS:
         work = WORKLOADS[name]
         sizes = [
             "--batch",

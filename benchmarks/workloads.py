@@ -13,13 +13,15 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "W1": Workload("decode of one sequence", "decode", 1, 128, 128),
-    "W2": Workload("prefill of 512 tokens", "prefill", 1, 512, 0),
-    "W3": Workload("decode of 16 sequences", "decode", 16, 128, 64),
+    "decode": Workload("decode of one sequence", "decode", 1, 128, 32),
+    "prefill": Workload("prefill of 512 tokens", "prefill", 1, 512, 0),
+    "batch": Workload("decode of 16 sequences", "decode", 16, 64, 16),
     "long-prefill": Workload("prefill of 4,096 tokens", "prefill", 1, 4096, 0),
     "long-decode": Workload("decode after 4,096 tokens", "decode", 1, 4096, 32),
     "mixed": Workload("a stream of mixed steps", "stream", 8, 256, 48),
 }
+MAIN_WORKLOADS = ("decode", "prefill", "batch")
+QUANTIZATIONS = {16: None, 8: "int8", 4: "int4"}  # ours, by the width of the weights
 STREAM_REQUESTS = 24
 STREAM_BUDGET = 256  # tokens a step
 
