@@ -17,7 +17,6 @@ from hpu_runner.model_runner.dry import DryRunner, dry_backend, dry_runner
 from hpu_runner.model_runner.remedies import Remedy, Room
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
-from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.hpu.options import check_options
 from hpu_runner.ops.registry import ON_A_CARD
 from hpu_runner.ops.sim.figures import Figures
@@ -35,7 +34,7 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
     config = config_for(workload, config, checkpoint.info)
     config = config.replace(model=checkpoint.folder)  # so that the hub is asked only once
     check_options(sizing.backend_options(config, 0))
-    weights = checkpoint.weight_count(first_rank(config))
+    backend = dry_backend(sizing.backend_options(config, 0))
     cache = CacheShape(checkpoint, table_per_group=True)
     room = functools.cache(remedies.room_on_card(cache, dry_backend))
     result = Estimate(
@@ -43,8 +42,8 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         config=config,
         workload=workload,
         figures=figures,
-        weights_gib=count_bytes(weights, config.dtype) / _GIB,
-        card_gib=dry_backend(sizing.backend_options(config, 0)).card.memory_total / _GIB,
+        weights_gib=sizing.weight_bytes(checkpoint, first_rank(config), backend) / _GIB,
+        card_gib=backend.card.memory_total / _GIB,
         retention=cache.retention(config),
         cards=_room_by_cards(config, checkpoint, room),
     )

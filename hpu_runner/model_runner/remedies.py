@@ -13,7 +13,6 @@ from hpu_runner.model_runner import sizing
 from hpu_runner.model_runner.cache_shape import CacheShape, first_rank
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 from hpu_runner.ops.contract import Backend, BackendOptions
-from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import ON_A_CARD
 
@@ -41,7 +40,7 @@ def room_on_card(
 
         backend, ranks = create_backend(sizing.backend_options(config, rank)), first_rank(config)
         block_bytes = backend.block_bytes(cache.layout(config))
-        sizing.check_weights_fit(config, checkpoint.weight_count(ranks), backend.free_memory())
+        sizing.check_weights_fit(checkpoint, ranks, backend)
         _held = load_model(checkpoint, backend, ranks, table_per_group=cache.table_per_group)
         return sizing.most_blocks(backend.options.limits, block_bytes, backend.free_memory())
 
@@ -62,19 +61,18 @@ def room_on_card(
 
 def room_on_host(cache: CacheShape, backend: Backend, ranks: Ranks, *, loaded: bool) -> Room:
     """From sizes, since the host cannot load weights without their values."""
-    weights = cache.checkpoint.weight_count(ranks)
 
-    def size(options: BackendOptions) -> int:
-        return count_bytes(weights, options.quantization or options.dtype)
+    def size(holder: Backend) -> int:
+        return sizing.weight_bytes(cache.checkpoint, ranks, holder)
 
     def room(config: RunnerConfig) -> int:
         other = copy.copy(backend)
         other.options = options = sizing.backend_options(config, ranks.world.rank)
-        free = other.free_memory() + loaded * size(backend.options)
+        free = other.free_memory() + loaded * size(backend)
         # What a step needs is known only after loading. Until then it gets a share.
         free = free if loaded else sizing.cache_budget(free)
         block_bytes = other.block_bytes(cache.layout(config))
-        return sizing.most_blocks(options.limits, block_bytes, free - size(options))
+        return sizing.most_blocks(options.limits, block_bytes, free - size(other))
 
     return room
 

@@ -141,10 +141,10 @@ class ModelRunner:
     def load_model(self) -> None:
         from hpu_runner.models.loader import load_model  # imports Paddle
 
-        weights = self._checkpoint.weight_count(self._ranks)
         self.backend.block_bytes(self._cache_layout)  # refuses a layout that it cannot serve
+        sizing.warn_of_widening(self._checkpoint, self._ranks, self.backend)
         try:
-            sizing.check_weights_fit(self.config, weights, self.backend.free_memory())
+            sizing.check_weights_fit(self._checkpoint, self._ranks, self.backend)
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
         self._model = load_model(

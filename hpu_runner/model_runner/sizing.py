@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import logging
+import math
+
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.model_runner.retention import Retention
+from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
-from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.formats import count_bytes
+from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
+
+_log = logging.getLogger("hpu_runner")
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 _DEFAULT_SOURCE_BUDGET = 2048
@@ -74,8 +81,30 @@ def _size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def check_weights_fit(config: RunnerConfig, weights: int, free: int) -> None:
-    needed = count_bytes(weights, config.quantization or config.dtype)
+def weight_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
+    """What this rank's weights take, as the back end keeps them."""
+    floats, narrow = checkpoint.weight_count(ranks), 0
+    for spec, count in checkpoint.quantized(ranks):
+        if (kept := backend.narrow_bytes(spec)) is not None:
+            floats -= count * math.prod(spec.shape)
+            narrow += count * kept
+    return count_bytes(floats, backend.options.weight_dtype) + narrow
+
+
+def warn_of_widening(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:
+    kinds = [spec for spec, _ in checkpoint.quantized(ranks) if backend.narrow_bytes(spec) is None]
+    if kinds and ranks.world.rank == 0:
+        _log.warning(
+            "this back end converts the checkpoint's %s weights to %s, so the model takes %s%s",
+            " and ".join(sorted({spec.format for spec in kinds})),
+            backend.options.weight_dtype,
+            _size(weight_bytes(checkpoint, ranks, backend)),
+            " a rank" if ranks.world.size > 1 else "",
+        )
+
+
+def check_weights_fit(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:
+    needed, free = weight_bytes(checkpoint, ranks, backend), backend.free_memory()
     if needed > free:
         raise NoRoomError(f"the weights need {_size(needed)}, and {_size(max(free, 0))} is free")
 

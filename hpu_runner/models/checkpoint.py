@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from functools import cached_property
@@ -19,9 +20,13 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.other_kinds import naming_other_kinds
 from hpu_runner.models.pooling_jobs import as_stored, with_decoder_jobs
+from hpu_runner.models.quantization import parse_scheme
+from hpu_runner.models.quantization.scheme import Scheme
+from hpu_runner.models.quantization.unpacking import weightless
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.specs import Projection
 
 # Names in config.json for a network that is implemented: older spellings, and other heads.
 _OTHER_NAMES = {"LLaMAForCausalLM": "LlamaForCausalLM", "GPT2DoubleHeadsModel": "GPT2LMHeadModel"}
@@ -34,7 +39,10 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._architecture, self._config = read_config(folder)
+        self._scheme = scheme_of(self._config, folder)
         self._tensors = read_headers(folder)
+        if self._scheme:
+            self._tensors = self._scheme.renamed(self._tensors)
         if issubclass(self._architecture, DecoderOnly):
             self._config, self._tensors = as_stored(folder, self._config, self._tensors)
         whole = self._specs(Ranks())
@@ -61,7 +69,12 @@ class Checkpoint:
 
     def weight_count(self, ranks: Ranks) -> int:
         """The parameters on this rank."""
-        return self._shard(ranks).read.counts.total()
+        codes = sum(n * math.prod(spec.shape) for spec, n in self.quantized(ranks))
+        return self._shard(ranks).read.counts.total() + codes
+
+    def quantized(self, ranks: Ranks) -> list[tuple[Projection, int]]:
+        """This rank's kinds of quantized matrix, without their values, and how many it has."""
+        return [(weightless(kind), n) for kind, n in self._shard(ranks).read.quantized.items()]
 
     def specs(self, ranks: Ranks, max_model_len: int) -> Architecture[Any]:
         """This rank's specs, whose weights are read as they are touched."""
@@ -73,7 +86,12 @@ class Checkpoint:
     ) -> Architecture[Any]:
         layout = self._architecture.tensor_layout(self._config, self._tensors)
         read = WeightReader(
-            self.folder, self._tensors, ranks.tensor, headers_only=headers_only, layout=layout
+            self.folder,
+            self._tensors,
+            ranks.tensor,
+            headers_only=headers_only,
+            layout=layout,
+            scheme=self._scheme,
         )
         return self._architecture(self._config, read, ranks, max_len)
 
@@ -135,6 +153,11 @@ def read_config(folder: Path) -> tuple[type[Architecture[Any]], ModelConfig]:
         return _parse_config(values, path)
 
 
+def scheme_of(config: ModelConfig, folder: Path) -> Scheme | None:
+    key = "quantization_config" if config.quantization_config else "compression_config"
+    return parse_scheme(getattr(config, key), f"{folder / 'config.json'}: {key}")
+
+
 def _parse_config(
     values: dict[str, Any], path: Path
 ) -> tuple[type[Architecture[Any]], ModelConfig]:
@@ -148,6 +171,7 @@ def _parse_config(
             f"these are: {', '.join(BY_MODEL_TYPE)}"
         )
     config = architecture.config_type.parse(values, path)
+    scheme_of(config, path.parent)  # refuses another before any weight is fetched
     for name in config.architectures:
         if not architecture.has_name(_OTHER_NAMES.get(name, name)):
             raise ModelError(

@@ -8,9 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from hpu_runner.models.architectures.base import Architecture
-from hpu_runner.models.checkpoint import Checkpoint, read_config
+from hpu_runner.models.checkpoint import Checkpoint, read_config, scheme_of
 from hpu_runner.models.files.hub import find_config_folder
 from hpu_runner.models.files.tensor_files import DTYPES
+from hpu_runner.models.quantization.scheme import Matrix, Packing
 from hpu_runner.models.weight_reader import ALL, WeightReader
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import Weights
@@ -20,11 +21,12 @@ _DTYPE = DTYPES["BF16"]
 
 
 class ConfigOnlyCheckpoint(Checkpoint):
-    """It has every tensor that the architecture needs, in bfloat16, and no optional one."""
+    """It has every tensor that the architecture needs, quantized or in bfloat16, and no more."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._architecture, self._config = read_config(folder)
+        self._scheme = scheme_of(self._config, folder)
         whole = self._specs(Ranks())
         whole.read_all()
         self.info = self._describe(whole)
@@ -37,7 +39,9 @@ class ConfigOnlyCheckpoint(Checkpoint):
     def _specs(
         self, ranks: Ranks, max_len: int = 1, *, headers_only: bool = True
     ) -> Architecture[Any]:
-        read = _WeightlessReader(self.folder, {}, ranks.tensor, headers_only=True)
+        read = _WeightlessReader(
+            self.folder, {}, ranks.tensor, headers_only=True, scheme=self._scheme
+        )
         return self._architecture(self._config, read, ranks, max_len)
 
 
@@ -47,3 +51,6 @@ class _WeightlessReader(WeightReader):
         values = cast("Weights", whole[part])
         self.counts[_DTYPE.name] += values.size
         return values
+
+    def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
+        """There are no headers to check."""

@@ -84,8 +84,8 @@ class ModelConfig(SpecialTokens):
 
     architectures: tuple[str, ...] = ()
     vocab_size: Size
-    quantization_config: NotImplementedFlag = False
-    compression_config: NotImplementedFlag = False
+    quantization_config: Any = None
+    compression_config: Any = None  # its name in older compressed-tensors checkpoints
     add_cross_attention: NotImplementedFlag = False
     pruned_heads: NotImplementedFlag = False
     per_layer_config: NotImplementedFlag = False

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from hpu_runner.errors import ModelError
-from hpu_runner.models.files.tensor_files import DTYPES, MappedTensors, Stored
+from hpu_runner.models.files.tensor_files import DTYPES, Stored
+from hpu_runner.models.quantization import unpacking
+from hpu_runner.models.quantization.scheme import Matrix, Packing, Scheme
 from hpu_runner.models.sharding import split_vocabulary
 from hpu_runner.models.tensor_layout import TensorLayout
+from hpu_runner.models.tensor_source import TensorSource
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.specs import NormSpec, Projection, Weights
 
@@ -35,17 +37,16 @@ class WeightReader:
         *,
         headers_only: bool,
         layout: TensorLayout | None = None,
+        scheme: Scheme | None = None,
     ) -> None:
-        self._folder = folder
-        self._tensors = tensors
         self._layout = layout or TensorLayout()
-        self._group = group
-        self._files = None if headers_only else MappedTensors()
-        self._unread = set(tensors)
-        self.counts: Counter[str] = Counter()  # values handed out, by dtype
+        self._source = TensorSource(folder, tensors, self._layout)
+        self._group, self._scheme, self._headers_only = group, scheme, headers_only
+        self.counts: Counter[str] = Counter()  # floats handed out, by dtype
+        self.quantized: Counter[unpacking.Outline] = Counter()  # matrices handed out
 
     def __contains__(self, name: str) -> bool:
-        return self._layout.place(name, 0).name in self._tensors
+        return self._layout.place(name, 0).name in self._source.tensors
 
     def tensor(self, name: str, *shape: int, part: tuple[int | slice, ...] = (ALL,)) -> Weights:
         whole = self._view(name, shape)
@@ -58,21 +59,64 @@ class WeightReader:
         bias = self.tensor(f"{name}.bias", size) if centered else None
         return NormSpec(self.tensor(f"{name}.weight", size), eps, centered, bias)
 
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        *,
+        rows: slice = ALL,
+        columns: slice = ALL,
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> Projection:
+        """Part of the matrix whose floats are called `name`, in whatever format it is stored.
+
+        Those are `transposed` if they are [in, out]. `expert` is an index in a stack of matrices,
+        and the length of that.
+        """
+        if self._scheme:
+            place = self._layout.place(name, outputs)
+            matrix = Matrix(
+                place.name,
+                name.removesuffix(".weight").rpartition(".")[2],
+                (place.before + outputs + place.after, inputs),
+                range(place.before, place.before + outputs)[rows],
+                range(inputs)[columns],
+                transposed or place.transposed,
+                expert,
+            )
+            packing = self._scheme.packing(matrix, self._source.tensors)
+            if packing and self._is_quantized(matrix, packing, self._scheme):
+                outline = unpacking.Outline.of(matrix, packing)
+                self.quantized[outline] += 1
+                if not self._headers_only:
+                    maxima = self._scheme.maxima(matrix)
+                    return unpacking.unpack(self._source, matrix, packing, maxima)
+                self._check_packing(matrix, packing)
+                return unpacking.weightless(outline)
+        index, count = (expert[:1], expert[1:]) if expert else ((), ())
+        if transposed:
+            weight = self.tensor(name, *count, inputs, outputs, part=(*index, columns, rows)).T
+        else:
+            weight = self.tensor(name, *count, outputs, inputs, part=(*index, rows, columns))
+        return Projection(weight)
+
     def linear(
         self, name: str, outputs: int, inputs: int, *, bias: bool = False, rows: slice = ALL
     ) -> Projection:
         """The `rows` of a projection's output."""
-        weight = self.tensor(f"{name}.weight", outputs, inputs, part=(rows,))
-        return Projection(
-            weight, self.tensor(f"{name}.bias", outputs, part=(rows,)) if bias else None
-        )
+        spec = self.matrix(f"{name}.weight", outputs, inputs, rows=rows)
+        if not bias:
+            return spec
+        return replace(spec, bias=self.tensor(f"{name}.bias", outputs, part=(rows,)))
 
     def summed_linear(
         self, name: str, outputs: int, inputs: int, *, bias: bool = False, columns: slice = ALL
     ) -> Projection:
         """A projection of the `columns` of its input, whose results the ranks add up."""
-        weight = self.tensor(f"{name}.weight", outputs, inputs, part=(ALL, columns))
-        return Projection(weight, self.once(f"{name}.bias", outputs) if bias else None)
+        spec = self.matrix(f"{name}.weight", outputs, inputs, columns=columns)
+        return replace(spec, bias=self.once(f"{name}.bias", outputs)) if bias else spec
 
     def once(self, name: str, *shape: int) -> Weights | None:
         """A term of a sum over the ranks, so the first rank alone gets it."""
@@ -81,9 +125,7 @@ class WeightReader:
     def vocabulary(self, name: str, vocab_size: int, hidden: int) -> Weights:
         """This rank's rows of a table with one per token, padded with zeros."""
         rows = split_vocabulary(vocab_size, self._group)
-        table = self.tensor(name, vocab_size, hidden, part=(rows,))
-        padding = rows.stop - rows.start - len(table)
-        return np.pad(table, ((0, padding), (0, 0))) if padding and self._files else table
+        return self._padded(self.tensor(name, vocab_size, hidden, part=(rows,)), rows)
 
     def head(self, table: str, vocab_size: int, hidden: int, *, tied: bool) -> Projection | None:
         """The output head, or None where it is the token table named `table`.
@@ -93,48 +135,50 @@ class WeightReader:
         name = "lm_head.weight"
         if tied and (name not in self or self._is_copy(name, table, vocab_size, hidden)):
             return None
-        return Projection(self.vocabulary(name, vocab_size, hidden))
+        rows = split_vocabulary(vocab_size, self._group)
+        spec = self.matrix(name, vocab_size, hidden, rows=rows)
+        if scales := spec.scales:
+            zeros = None if scales.zero_points is None else self._padded(scales.zero_points, rows)
+            scales = scales._replace(factors=self._padded(scales.factors, rows), zero_points=zeros)
+        return Projection(self._padded(spec.weight, rows), scales=scales)
 
     def refuse_unread(self, harmless: str) -> None:
         """Every tensor must have been read, but for those whose whole name matches `harmless`."""
-        surplus = sorted(name for name in self._unread if not re.fullmatch(harmless, name))
-        if surplus:
-            more = f" and {len(surplus) - 3} more" if len(surplus) > 3 else ""
-            raise ModelError(
-                f"{self._folder} has tensors that config.json has no place for: "
-                f"{', '.join(surplus[:3])}{more}"
-            )
+        if self._scheme:
+            harmless += f"|{self._scheme.harmless_tensors}"
+        self._source.refuse_unread(harmless)
+
+    def _is_quantized(self, matrix: Matrix, packing: Packing, scheme: Scheme) -> bool:
+        """The tensors decide. Where both kinds are missing, the error names the likelier."""
+        floats = self._source.find(matrix.name)
+        if floats and floats.dtype in DTYPES:
+            return False
+        return packing.codes.name in self._source.tensors or scheme.covers(matrix)
+
+    def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
+        unpacking.check_headers(self._source, matrix, packing)
+
+    def _padded(self, table: Weights, rows: slice) -> Weights:
+        padding = rows.stop - rows.start - len(table)
+        return (
+            np.pad(table, ((0, padding), (0, 0))) if padding and not self._headers_only else table
+        )
 
     def _view(self, name: str, shape: tuple[int, ...]) -> Weights:
         place = self._layout.place(name, shape[0])
         fused = (place.before + shape[0] + place.after, *shape[1:])
-        stored = self._check(place.name, fused[::-1] if place.transposed else fused)
-        if self._files is None:
+        stored = self._source.check(place.name, fused[::-1] if place.transposed else fused)
+        if self._headers_only:
             return np.broadcast_to(np.zeros((), DTYPES[stored.dtype]), shape)
-        values = self._files.view(stored)
+        values = self._source.view(stored)
         return (values.T if place.transposed else values)[place.before : place.before + shape[0]]
 
-    def _check(self, name: str, shape: tuple[int, ...]) -> Stored:
-        stored = self._tensors.get(name)
-        if stored is None:
-            raise ModelError(f"{self._folder} lacks the tensor {name}")
-        stored = stored._replace(dtype=self._layout.dtype(stored.dtype))
-        if stored.dtype not in DTYPES:
-            raise ModelError(
-                f"tensor {name} in {stored.path} is {stored.dtype}; "
-                "only float32, float16 and bfloat16 weights are read"
-            )
-        if stored.shape != shape:
-            raise ModelError(
-                f"tensor {name} in {stored.path} has the shape {list(stored.shape)}, "
-                f"but config.json implies {list(shape)}"
-            )
-        self._unread.discard(name)
-        return stored
-
     def _is_copy(self, name: str, original: str, *shape: int) -> bool:
+        stored = self._source.find(self._layout.place(name, shape[0]).name)
+        if self._scheme and stored and stored.dtype not in DTYPES:
+            return False
         alike = self._view(name, shape).dtype == self._view(original, shape).dtype
-        if self._files is None or not alike:
+        if self._headers_only or not alike:
             return alike
         rows = split_vocabulary(shape[0], self._group)
         step = math.ceil(_COMPARED_AT_ONCE / shape[1])

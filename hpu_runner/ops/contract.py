@@ -255,6 +255,10 @@ class Backend(OpMaker):
     def block_bytes(self, layout: CacheLayout) -> int:
         """One block's keys and values, in all layers."""
 
+    def narrow_bytes(self, spec: Projection) -> int | None:
+        """What it keeps of a quantized projection, or None if it widens that. Reads no values."""
+        return None
+
     @abstractmethod
     def free_memory(self) -> int:
         """Bytes that weights or the cache could still take, leaving room for the largest step."""

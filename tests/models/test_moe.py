@@ -134,8 +134,6 @@ def test_the_card_agrees_but_at_near_ties_and_compiles_only_in_warmup(folder, na
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
         ("glm4_moe", {"num_nextn_predict_layers": 0}, r"no place for: model\.layers\.3\."),
         ("glm4_moe", {"num_hidden_layers": 2}, r"no place for: model\.layers\.3\."),
         ("mixtral", {"num_experts_per_tok": 6}, "6 experts, but there are 5"),

@@ -37,7 +37,7 @@ def assert_refused(model, *words):
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 1e308}}, ["factor"]),
         ("qwen2", {"rope_scaling": {"type": "yarn", "beta_fast": 1e-320}}, ["beta_fast"]),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, ["LlamaForToken"]),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, ["quantization_config"]),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, ["quantization_config"]),
         ("llama", {"hidden_act": "relu2"}, ["hidden_act", "relu2"]),
         ("llama", {"hidden_size": ...}, ["hidden_size is required"]),
         ("llama", {"num_attention_heads": 0}, ["num_attention_heads"]),

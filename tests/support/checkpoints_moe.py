@@ -119,14 +119,15 @@ def deepseek(tensors, architecture, model_type, **settings):
     return config
 
 
-def gpt_oss(tensors):
+def gpt_oss(tensors, hidden=72, width=37):
     config = decoder(
         tensors,
         "GptOssForCausalLM",
         "gpt_oss",
         head_dim=16,
         attention_bias=True,
-        intermediate_size=37,
+        hidden_size=hidden,
+        intermediate_size=width,
         num_local_experts=8,
         num_experts_per_tok=2,
         sliding_window=24,
@@ -136,10 +137,11 @@ def gpt_oss(tensors):
     for layer in layers_of(config):
         remove(tensors, f"{layer}.mlp")
         tensors.random(f"{layer}.self_attn.sinks", 6, std=1, mean=1)
-        tensors.linear(f"{layer}.mlp.router", 8, 72, bias=True, gain=1.5)
-        for name, inputs, outputs in (("gate_up_proj", 72, 74), ("down_proj", 37, 72)):
+        tensors.linear(f"{layer}.mlp.router", 8, hidden, bias=True, gain=1.5)
+        shapes = {"gate_up_proj": (hidden, 2 * width), "down_proj": (width, hidden)}
+        for name, (inputs, outputs) in shapes.items():
             stack = f"{layer}.mlp.experts.{name}"
-            tensors.random(stack, 8, inputs, outputs, std=1 / np.sqrt(72))
+            tensors.random(stack, 8, inputs, outputs, std=1 / np.sqrt(hidden))
             tensors.random(f"{stack}_bias", 8, outputs, std=0.15)
     return config
 

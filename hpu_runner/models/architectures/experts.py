@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hpu_runner.models.sharding import split_evenly
-from hpu_runner.models.weight_reader import ALL, WeightReader
+from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.groups import Ranks
-from hpu_runner.ops.specs import ExpertsSpec, MlpSpec, Projection, Weights
+from hpu_runner.ops.specs import ExpertsSpec, MlpSpec, Weights
 
 
 def check_routing(count: int, top_k: int, activation: str) -> None:
@@ -47,18 +47,18 @@ def read_experts(
         )
 
     def stacked(index: int) -> MlpSpec:
-        gate_up = (f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
-        down = (f"{name}.experts.down_proj", count, hidden, width)
+        gate_up = f"{name}.experts.gate_up_proj", 2 * width, hidden
+        down, expert = (f"{name}.experts.down_proj", hidden, width), (index, count)
         up_units = slice(width + units.start, width + units.stop)
         return MlpSpec(
-            gate=Projection(read.tensor(*gate_up, part=(index, units))),
-            up=Projection(read.tensor(*gate_up, part=(index, up_units))),
-            down=Projection(read.tensor(*down, part=(index, ALL, units))),
+            gate=read.matrix(*gate_up, rows=units, expert=expert),
+            up=read.matrix(*gate_up, rows=up_units, expert=expert),
+            down=read.matrix(*down, columns=units, expert=expert),
         )
 
     expert = stacked if f"{name}.experts.gate_up_proj" in read else separate
     return ExpertsSpec(
-        router=read.tensor(f"{name}.gate.weight", count, hidden),
+        router=read.linear(f"{name}.gate", count, hidden).widened(),
         experts=[expert(index) for index in held],
         first_expert=held.start,
         top_k=top_k,

@@ -13,7 +13,6 @@ from hpu_runner.models.blocks import BlockSpec, PreNormBlock
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ActivationName, ModelConfig, Positive, Size
 from hpu_runner.models.sharding import Heads, split_evenly, split_heads, split_vocabulary
-from hpu_runner.models.weight_reader import ALL
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.specs import (
     AttentionSpec,
@@ -118,12 +117,14 @@ class Gpt2(DecoderOnly[Gpt2Config]):
         )
 
     def widen(self, name: str, width: int, units: slice) -> Projection:
-        weight = self.read.tensor(f"{name}.weight", self.config.n_embd, width, part=(ALL, units))
-        return Projection(weight.T, self.read.tensor(f"{name}.bias", width, part=(units,)))
+        hidden = self.config.n_embd
+        spec = self.read.matrix(f"{name}.weight", width, hidden, rows=units, transposed=True)
+        return replace(spec, bias=self.read.tensor(f"{name}.bias", width, part=(units,)))
 
     def narrow(self, name: str, width: int, units: slice) -> Projection:
-        weight = self.read.tensor(f"{name}.weight", width, self.config.n_embd, part=(units,))
-        return Projection(weight.T, self.read.once(f"{name}.bias", self.config.n_embd))
+        hidden = self.config.n_embd
+        spec = self.read.matrix(f"{name}.weight", hidden, width, columns=units, transposed=True)
+        return replace(spec, bias=self.read.once(f"{name}.bias", hidden))
 
     def norm(self, name: str) -> NormSpec:
         config = self.config

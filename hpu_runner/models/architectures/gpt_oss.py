@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from hpu_runner.models.architectures.experts import check_routing, split_experts
 from hpu_runner.models.architectures.llama import Llama, LlamaConfig
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import Positive, Size
-from hpu_runner.models.weight_reader import ALL
 from hpu_runner.ops.specs import AttentionSpec, ClampedGate, ExpertsSpec, MlpSpec, Projection
 
 _YARN = {
@@ -69,7 +69,7 @@ class GptOss(Llama[GptOssConfig]):
         held, units = split_experts(self.ranks, count, config.intermediate_size)
         router = self.read.linear(f"{name}.router", count, config.hidden_size, bias=True)
         return None, ExpertsSpec(
-            router=router.weight,
+            router=router.widened(),
             logit_bias=router.bias,
             top_k=config.num_experts_per_tok,
             normalize=True,  # which makes it a softmax over the chosen
@@ -86,14 +86,16 @@ class GptOss(Llama[GptOssConfig]):
             config.intermediate_size,
         )
 
+        matrix = partial(self.read.matrix, transposed=True, expert=(index, count))
+
         def alternate(offset: int) -> Projection:
             own = slice(2 * units.start + offset, 2 * units.stop, 2)
-            return Projection(
-                tensor(f"{name}.gate_up_proj", count, hidden, 2 * width, part=(index, ALL, own)).T,
-                tensor(f"{name}.gate_up_proj_bias", count, 2 * width, part=(index, own)),
+            return replace(
+                matrix(f"{name}.gate_up_proj", 2 * width, hidden, rows=own),
+                bias=tensor(f"{name}.gate_up_proj_bias", count, 2 * width, part=(index, own)),
             )
 
-        down = tensor(f"{name}.down_proj", count, width, hidden, part=(index, units)).T
+        down = matrix(f"{name}.down_proj", hidden, width, columns=units)
         # Of the ranks that share an expert, one adds its bias.
         bias = (
             None if units.start else tensor(f"{name}.down_proj_bias", count, hidden, part=(index,))
@@ -101,6 +103,6 @@ class GptOss(Llama[GptOssConfig]):
         return MlpSpec(
             gate=alternate(0),
             up=alternate(1),
-            down=Projection(down, bias),
+            down=replace(down, bias=bias),
             clamp=ClampedGate(config.swiglu_limit, config.swiglu_alpha),
         )

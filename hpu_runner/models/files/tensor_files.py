@@ -25,6 +25,13 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+# With those in which quantized checkpoints keep their codes.
+ALL_DTYPES = DTYPES | {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "I8": np.dtype(np.int8),
+    "U8": np.dtype(np.uint8),
+    "I32": np.dtype(np.int32),
+}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pdparams")
 _RUN = 2**21
 
@@ -103,7 +110,8 @@ class MappedTensors:
             with stored.path.open("rb") as file:
                 self._maps[stored.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         mapped = self._maps[stored.path]
-        flat = np.frombuffer(mapped, DTYPES[stored.dtype], math.prod(stored.shape), stored.offset)
+        dtype = ALL_DTYPES[stored.dtype]
+        flat = np.frombuffer(mapped, dtype, math.prod(stored.shape), stored.offset)
         # The kernel maps pages in runs, so some on either side came in with these.
         start = max(0, stored.offset // _RUN - 1) * _RUN
         length = stored.offset + flat.nbytes + _RUN - start

@@ -54,7 +54,7 @@ class Linear:
     """A projection."""
 
     def __init__(self, spec: Projection, dtype: Dtype) -> None:
-        self.weight = _matrix(spec.widened(), dtype)
+        self.weight = _matrix(spec.widened(), "float32" if spec.scales else dtype)  # codes exactly
         self.bias = None if spec.bias is None else floats(spec.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
