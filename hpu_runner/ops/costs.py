@@ -13,7 +13,7 @@ import numpy as np
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops import specs
-from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 
@@ -30,7 +30,8 @@ class Costs:
     An op needs none here: without one it is timed all the same, and its cost is unknown.
     """
 
-    def __init__(self, options: BackendOptions) -> None:
+    def __init__(self, backend: Backend) -> None:
+        options, self._narrow_bytes = backend.options, backend.narrow_bytes
         self._dtype, self._weight_dtype = options.dtype, options.weight_dtype
         self._cache_dtype = options.cache_dtype
 
@@ -75,13 +76,14 @@ class Costs:
     def experts(self, spec: specs.ExpertsSpec) -> CostOf:
         first, held, chance = spec.experts[0], len(spec.experts), spec.top_k / len(spec.router)
         size = _count_weights(first.up, first.gate, first.down)
+        expert_bytes = self._weight_bytes(first.up, first.gate, first.down)
         router = self._matmuls(specs.Projection(spec.router))
 
         def cost(x: Tensor) -> Cost:
             # The routing stays on the device, so take the expectation under an even one.
             (moved, flops), tokens = router(x), x.shape[0]
             touched = held * (1 - (1 - chance) ** tokens)
-            moved += round(touched * count_bytes(size, self._weight_dtype))
+            moved += round(touched * expert_bytes)
             return moved, flops + round(2 * tokens * chance * held * size)
 
         return cost
@@ -104,8 +106,16 @@ class Costs:
         """Rows through these projections, from the first's input to the last's output."""
         weights, last = _count_weights(first, *later), [first, *filter(None, later)][-1]
         row_bytes = count_bytes(first.shape[1] + last.shape[0], self._dtype)
-        weight_bytes = count_bytes(weights, self._weight_dtype)
+        weight_bytes = self._weight_bytes(first, *later)
         return lambda x, *_: (weight_bytes + x.shape[0] * row_bytes, 2 * x.shape[0] * weights)
+
+    def _weight_bytes(self, *projections: specs.Projection | None) -> int:
+        return sum(
+            (p.scales and self._narrow_bytes(p))
+            or count_bytes(_count_weights(p), self._weight_dtype)
+            for p in projections
+            if p
+        )
 
     def _streams(self, arrays: int, flops: int = 0) -> CostOf:
         """One sweep over this many arrays of the input's shape."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # These are no part of a step.
 _UNTIMED = frozenset(
-    {"block_bytes", "free_memory", "allocate_cache", "fill_blocks"}
+    {"block_bytes", "narrow_bytes", "free_memory", "allocate_cache", "fill_blocks"}
     | {"from_host", "synchronize", "counters", "warming_up"}
 )
 # The ops that a layer has one of, and the place in the layer that each fills.
@@ -44,7 +44,7 @@ class _TimedBackend:
     """An op's layer is its number among those of its place, in the order the model made them."""
 
     def __init__(self, inner: Backend, profiler: StepProfiler) -> None:
-        self._inner, self._profiler, self._costs = inner, profiler, Costs(inner.options)
+        self._inner, self._profiler, self._costs = inner, profiler, Costs(inner)
         self._made: Counter[str] = Counter()
         self._nested_ns = 0
 

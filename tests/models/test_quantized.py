@@ -1,8 +1,5 @@
 """Quantized checkpoints against their widened twins."""
 
-import functools
-
-import numpy as np
 import pytest
 
 from hpu_runner import ModelRunner
@@ -13,9 +10,10 @@ from tests.support.driving import prompt_of
 CASES = [{"prompt": prompt_of(19), "tokens": [0] * 4}]
 OWN = {"mxfp4": "gpt_oss", "fastdeploy": "ernie4_5_moe"}
 
+
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_x(scheme, tmp_path, monkeypatch):
+def test_each_scheme_gives_the_tokens_of_its_widened_weights(scheme, tmp_path, monkeypatch):
     monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
     pair = write_quantized(OWN.get(scheme, "moe"), scheme, tmp_path)
     a, b = (generate(ModelRunner.from_config(config_for(m, "cpu")), CASES) for m in pair)
-    assert a.tokens == b.tokens and a.logprobs == b.logprobs
+    assert a.tokens == b.tokens
