@@ -102,7 +102,7 @@ def python(model, width):
     total = sum(seconds(runner, batch) for _ in range(steps))
     native, launched = native_seconds - native, runner.device_seconds - launched
     yield (
-        f"Python: {(launched - native) / total:.1%} of a decode step of {total / steps * 1e3:.1f} ms "
+        f"Python: {(launched - native) / total:.1%} of a step of {total / steps * 1e3:.1f} ms "
         f"between kernels, and {1 - launched / total:.1%} before and after them"
     )
 

@@ -60,7 +60,14 @@ def test_attention_at_other_block_sizes(name, block_size, backend):
 
 def test_the_cases_reach_every_op_of_the_contract():
     names = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"}
-    compute_nothing = {"block_bytes", "free_memory", "synchronize", "counters", "close"}
+    compute_nothing = {
+        "block_bytes",
+        "free_memory",
+        "synchronize",
+        "counters",
+        "close",
+        "warming_up",
+    }
     unused = names - compute_nothing
 
     def spy(name, method, *arguments, **named):
