@@ -72,7 +72,7 @@ class _Timed(Task):
         [run] = self.runs
         while run.blocks.room < self._known:  # under a window, blocks come as the context grows
             run.blocks.slide(self._pool, run.blocks.room)
-            run.blocks.grow(self._pool)
+            run.blocks.grow(self._pool, 1)
         run.computed = self._known
 
     def advance(
