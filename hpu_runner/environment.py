@@ -56,7 +56,7 @@ class Number:
         return int(value)
 
 
-# Back ends: docs/embedding.md and docs/cpu.md.
+# Back ends: docs/vllm.md and docs/cpu.md.
 BACKEND = Text("HPU_RUNNER_BACKEND")
 CPU_ISA = Text("HPU_RUNNER_CPU_ISA")
 

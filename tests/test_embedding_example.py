@@ -1,4 +1,4 @@
-"""examples/own_engine.py, which docs/embedding.md presents."""
+"""examples/own_engine.py, which docs/own-engine.md presents."""
 
 import runpy
 import sys
