@@ -20,7 +20,7 @@ from hpu_runner.models.info import ModelInfo
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.other_kinds import naming_other_kinds
 from hpu_runner.models.pooling_jobs import as_stored, with_decoder_jobs
-from hpu_runner.models.quantization import parse_scheme
+from hpu_runner.models.quantization import parse_scheme, refuse_unnamed_scheme
 from hpu_runner.models.quantization.scheme import Scheme
 from hpu_runner.models.quantization.unpacking import weightless
 from hpu_runner.models.weight_reader import WeightReader
@@ -43,6 +43,8 @@ class Checkpoint:
         self._tensors = read_headers(folder)
         if self._scheme:
             self._tensors = self._scheme.renamed(self._tensors)
+        else:
+            refuse_unnamed_scheme(folder, self._tensors)
         if issubclass(self._architecture, DecoderOnly):
             self._config, self._tensors = as_stored(folder, self._config, self._tensors)
         whole = self._specs(Ranks())
@@ -69,8 +71,9 @@ class Checkpoint:
 
     def weight_count(self, ranks: Ranks) -> int:
         """The parameters on this rank."""
+        read = self._shard(ranks).read
         codes = sum(n * math.prod(spec.shape) for spec, n in self.quantized(ranks))
-        return self._shard(ranks).read.counts.total() + codes
+        return read.counts.total() + read.widened_count + codes
 
     def quantized(self, ranks: Ranks) -> list[tuple[Projection, int]]:
         """This rank's kinds of quantized matrix, without their values, and how many it has."""

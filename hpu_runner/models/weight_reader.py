@@ -44,6 +44,7 @@ class WeightReader:
         self._group, self._scheme, self._headers_only = group, scheme, headers_only
         self.counts: Counter[str] = Counter()  # floats handed out, by dtype
         self.quantized: Counter[unpacking.Outline] = Counter()  # matrices handed out
+        self.widened_count = 0  # codes handed out as floats
 
     def __contains__(self, name: str) -> bool:
         return self._layout.place(name, 0).name in self._source.tensors
@@ -75,32 +76,24 @@ class WeightReader:
         Those are `transposed` if they are [in, out]. `expert` is an index in a stack of matrices,
         and the length of that.
         """
-        if self._scheme:
-            place = self._layout.place(name, outputs)
-            matrix = Matrix(
-                place.name,
-                name.removesuffix(".weight").rpartition(".")[2],
-                (place.before + outputs + place.after, inputs),
-                range(place.before, place.before + outputs)[rows],
-                range(inputs)[columns],
-                transposed or place.transposed,
-                expert,
-            )
-            packing = self._scheme.packing(matrix, self._source.tensors)
-            if packing and self._is_quantized(matrix, packing, self._scheme):
-                outline = unpacking.Outline.of(matrix, packing)
-                self.quantized[outline] += 1
-                if not self._headers_only:
-                    maxima = self._scheme.maxima(matrix)
-                    return unpacking.unpack(self._source, matrix, packing, maxima)
-                self._check_packing(matrix, packing)
-                return unpacking.weightless(outline)
+        if packed := self._packed(name, outputs, inputs, rows, columns, transposed, expert):
+            self.quantized[unpacking.Outline.of(*packed)] += 1
+            return self._unpack(*packed)
         index, count = (expert[:1], expert[1:]) if expert else ((), ())
         if transposed:
             weight = self.tensor(name, *count, inputs, outputs, part=(*index, columns, rows)).T
         else:
             weight = self.tensor(name, *count, outputs, inputs, part=(*index, rows, columns))
         return Projection(weight)
+
+    def floats(self, name: str, outputs: int, inputs: int, *, rows: slice = ALL) -> Weights:
+        """The `rows` of a matrix that ops take as floats alone. A quantized one is widened."""
+        packed = self._packed(name, outputs, inputs, rows)
+        if packed is None:
+            return self.tensor(name, outputs, inputs, part=(rows,))
+        values = self._unpack(*packed).widened()
+        self.widened_count += values.size
+        return values
 
     def linear(
         self, name: str, outputs: int, inputs: int, *, bias: bool = False, rows: slice = ALL
@@ -125,7 +118,7 @@ class WeightReader:
     def vocabulary(self, name: str, vocab_size: int, hidden: int) -> Weights:
         """This rank's rows of a table with one per token, padded with zeros."""
         rows = split_vocabulary(vocab_size, self._group)
-        return self._padded(self.tensor(name, vocab_size, hidden, part=(rows,)), rows)
+        return self._padded(self.floats(name, vocab_size, hidden, rows=rows), rows)
 
     def head(self, table: str, vocab_size: int, hidden: int, *, tied: bool) -> Projection | None:
         """The output head, or None where it is the token table named `table`.
@@ -133,13 +126,11 @@ class WeightReader:
         A stored head that differs from the table wins over `tied`, as it does in transformers.
         """
         name = "lm_head.weight"
-        if tied and (name not in self or self._is_copy(name, table, vocab_size, hidden)):
+        if tied and not self._has_own_head(name, table, vocab_size, hidden):
             return None
         rows = split_vocabulary(vocab_size, self._group)
         spec = self.matrix(name, vocab_size, hidden, rows=rows)
-        if scales := spec.scales:
-            zeros = None if scales.zero_points is None else self._padded(scales.zero_points, rows)
-            scales = scales._replace(factors=self._padded(scales.factors, rows), zero_points=zeros)
+        scales = spec.scales and spec.scales.of_outputs(lambda table: self._padded(table, rows))
         return Projection(self._padded(spec.weight, rows), scales=scales)
 
     def refuse_unread(self, harmless: str) -> None:
@@ -148,12 +139,43 @@ class WeightReader:
             harmless += f"|{self._scheme.harmless_tensors}"
         self._source.refuse_unread(harmless)
 
-    def _is_quantized(self, matrix: Matrix, packing: Packing, scheme: Scheme) -> bool:
-        """The tensors decide. Where both kinds are missing, the error names the likelier."""
-        floats = self._source.find(matrix.name)
-        if floats and floats.dtype in DTYPES:
-            return False
-        return packing.codes.name in self._source.tensors or scheme.covers(matrix)
+    def _packed(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = ALL,
+        columns: slice = ALL,
+        transposed: bool = False,
+        expert: tuple[int, int] | None = None,
+    ) -> tuple[Matrix, Packing] | None:
+        """How a matrix is stored, if it is quantized. Where no tensor says, config.json does."""
+        if self._scheme is None:
+            return None
+        place = self._layout.place(name, outputs)
+        stored = self._source.find(place.name)
+        if stored and stored.dtype in DTYPES:
+            return None
+        matrix = Matrix(
+            place.name,
+            name.removesuffix(".weight").rpartition(".")[2],
+            (place.before + outputs + place.after, inputs),
+            range(place.before, place.before + outputs)[rows],
+            range(inputs)[columns],
+            transposed or place.transposed,
+            expert,
+        )
+        packing = self._scheme.packing(matrix, self._source.tensors)
+        if packing and (packing.codes.name in self._source.tensors or self._scheme.covers(matrix)):
+            return matrix, packing
+        return None
+
+    def _unpack(self, matrix: Matrix, packing: Packing) -> Projection:
+        if self._headers_only:
+            self._check_packing(matrix, packing)
+            return unpacking.weightless(unpacking.Outline.of(matrix, packing))
+        assert self._scheme
+        return unpacking.unpack(self._source, matrix, packing, self._scheme.maxima(matrix))
 
     def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
         unpacking.check_headers(self._source, matrix, packing)
@@ -173,10 +195,15 @@ class WeightReader:
         values = self._source.view(stored)
         return (values.T if place.transposed else values)[place.before : place.before + shape[0]]
 
-    def _is_copy(self, name: str, original: str, *shape: int) -> bool:
-        stored = self._source.find(self._layout.place(name, shape[0]).name)
-        if self._scheme and stored and stored.dtype not in DTYPES:
+    def _has_own_head(self, name: str, table: str, vocab_size: int, hidden: int) -> bool:
+        if self._packed(name, vocab_size, hidden):
+            return True
+        if name not in self:
             return False
+        is_quantized = self._packed(table, vocab_size, hidden) is not None
+        return is_quantized or not self._is_copy(name, table, vocab_size, hidden)
+
+    def _is_copy(self, name: str, original: str, *shape: int) -> bool:
         alike = self._view(name, shape).dtype == self._view(original, shape).dtype
         if self._headers_only or not alike:
             return alike

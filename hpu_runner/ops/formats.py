@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
@@ -46,6 +47,11 @@ class Scales(NamedTuple):
     # The largest magnitudes that the checkpoint's calibration saw, where it stores them.
     input_max: float | None = None
     output_max: float | None = None  # of keys after their rotation, and of values
+
+    def of_outputs(self, choose: Callable[[Weights], Weights]) -> Scales:
+        """The scales of the codes that `choose` makes, by picking or adding rows."""
+        zero_points = None if self.zero_points is None else choose(self.zero_points)
+        return self._replace(factors=choose(self.factors), zero_points=zero_points)
 
     def widen(self, codes: Weights) -> Weights:
         """-> [out, in] float32, in which each product is rounded once at most."""

@@ -7,11 +7,15 @@ does so too: expanding them would take fewer flops there, but would give other b
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import OpMaker, PassOp
-from hpu_runner.ops.specs import LatentAttentionSpec, Projection, Weights
+from hpu_runner.ops.specs import LatentAttentionSpec, Projection
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -44,12 +48,11 @@ def compose(ops: OpMaker, spec: LatentAttentionSpec) -> PassOp:
 
 def _split_heads(spec: Projection, heads: int, at: int) -> list[Projection]:
     """The projection to each head's first `at` outputs, and that to the rest."""
-    weight = spec.widened()
+    rows = np.arange(spec.shape[0]).reshape(heads, -1)
+    return [_outputs(spec, part.ravel()) for part in (rows[:, :at], rows[:, at:])]
 
-    def part(x: Weights, outputs: slice) -> Weights:
-        return x.reshape(heads, -1, *x.shape[1:])[:, outputs].reshape(-1, *x.shape[1:])
 
-    return [
-        Projection(part(weight, outputs), None if spec.bias is None else part(spec.bias, outputs))
-        for outputs in (slice(at), slice(at, None))
-    ]
+def _outputs(spec: Projection, rows: NDArray[np.intp]) -> Projection:
+    bias = None if spec.bias is None else spec.bias[rows]
+    scales = spec.scales and spec.scales.of_outputs(lambda table: table[rows])
+    return replace(spec, weight=spec.weight[rows], bias=bias, scales=scales)

@@ -110,7 +110,8 @@ def test_a_text_model_may_keep_the_keys_of_a_vision_tower(altered):
         (lambda t: t.pop(UP), ["lacks", UP]),
         (lambda t: t.update({UP: t[UP].T}), [UP, "[72, 139]", "[139, 72]"]),
         (lambda t: t.update({UP: t[UP].astype(np.int64)}), [UP, "I64"]),
-        (lambda t: t.update({f"{UP}_scale": t[UP]}), ["no place for", f"{UP}_scale"]),
+        (lambda t: t.update({f"{UP}_old": t[UP]}), ["no place for", f"{UP}_old"]),
+        (lambda t: t.update({f"{UP}_scale": t[UP]}), ["no quantization_config", f"{UP}_scale"]),
     ],
 )
 def test_a_missing_misshapen_or_surplus_tensor(altered, edit, words):

@@ -156,9 +156,10 @@ def gptq(bits=4, group=GROUP, *, desc_act=False, version="gptq"):
     def pack(module, weight):
         settings = {"scale_dtype": np.float16, "offsets": True, "shuffled": desc_act}
         made = rounded(weight, (1, max(group, 0)), 2 ** (bits - 1) - 1, np.int8, **settings)
+        ones = (2**32 - 1) // (2**bits - 1) * (version == "gptq")  # a 1 in each place of a word
         return {
             f"{module}.qweight": words(made.codes, bits).T,
-            f"{module}.qzeros": words(made.zeros.T - (version == "gptq"), bits),
+            f"{module}.qzeros": words(made.zeros.T, bits) - np.int32(ones),
             f"{module}.scales": made.scales.T,
             f"{module}.g_idx": made.groups,
         }, made.widened
@@ -184,23 +185,27 @@ def mxfp4():
     return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, pack
 
 
-def fastdeploy():
+def fastdeploy(block=None):
     """For ERNIE 4.5, whose matrices Paddle stores fused, and as [in, out]."""
 
     def pack(module, weight):
         routed, (parent, _, kind) = ".experts." in module, module.rpartition(".")
-        made = rounded(weight, (int(routed), 0), 240, FP8, scale_dtype=BF16)
+        made = rounded(weight, block or (int(routed), 0), 240, FP8, scale_dtype=BF16)
+        stored = {f"{module}.quant_weight": made.codes.T.view(np.int8)}
+        if block:
+            return stored | {f"{module}.weight_scale": made.scales.T}, made.widened
         role = {"qkv_proj": "q", "up_gate_proj": "up"}.get(kind, kind.removesuffix("_proj"))
         owner = re.sub(r"\.\d+(?=\.up_gate_proj)", "", module) if routed else module
         seen = {owner: INPUT_MAX[role] / (1 if "self_attn" in module else 240)}
         if kind == "qkv_proj":
             after = zip(("q", "cachek", "cachev", "s"), (*OUTPUT_MAX.values(), 1), strict=True)
             seen |= {f"{parent}.{name}_matmul": value for name, value in after}
-        stored = {f"{name}.activation_scale": np.array([x], BF16) for name, x in seen.items()}
-        stored[f"{module}.quant_weight"] = made.codes.T.view(np.int8)
+        stored |= {f"{name}.activation_scale": np.array([x], BF16) for name, x in seen.items()}
         stored[f"{module}.weight_scale"] = made.scales.ravel()
         return stored, made.widened
 
+    if block:
+        return {"quantization": "block_wise_fp8", "weight_block_size": block}, pack
     config = dict.fromkeys(("dense_quant_type", "moe_quant_type"), "tensor_wise_fp8")
     return config | {"quantization": "mix_quant", "kv_cache_quant_type": "float8_e4m3"}, pack
 
@@ -224,7 +229,14 @@ SCHEMES = {
     "gptq-int8": gptq(8),
     "mxfp4": mxfp4(),  # for gpt_oss
     "fastdeploy": fastdeploy(),  # for ernie4_5 and ernie4_5_moe
+    "fastdeploy-block": fastdeploy(BLOCK),
 }
+
+
+def base_for(scheme, otherwise):
+    """The base that a scheme is made for, if it is made for one."""
+    own = {"mxfp4": "gpt_oss", "fastdeploy": "ernie4_5_moe"}
+    return own.get(scheme.partition("-")[0], otherwise)
 
 
 class Pair(NamedTuple):
@@ -250,7 +262,9 @@ def write_quantized(base, scheme, folder, *, modules=PROJECTIONS, edit=None, **s
         if settings.get("quant_method") == "mxfp4":
             packed, values = pack(name, values) if values.ndim == 3 else (packed, values)
         elif re.fullmatch(modules, name):
-            packed, values = pack(name.removesuffix(".weight"), values)
+            turn = np.transpose if ".c_" in name else np.asarray  # GPT-2's are [in, out]
+            packed, values = pack(name.removesuffix(".weight"), turn(values))
+            values = turn(values)
         if paddle and re.search(r"(_proj|\.gate)\.weight", name):
             values = values.T
             packed = {name: values} if name in packed else packed
@@ -269,3 +283,9 @@ def _write(folder, config, tensors):
     tensors = {name: np.array(values, order="C") for name, values in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder, config["model_type"])
+
+
+def digest(tensors):
+    """Of float32 tensors by name. Zeros count as equal, whatever their sign."""
+    data = b"".join((tensors[name] + np.float32(0)).tobytes() for name in sorted(tensors))
+    return hashlib.sha256(data).hexdigest()[:16]

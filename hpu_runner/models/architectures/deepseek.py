@@ -12,7 +12,7 @@ from hpu_runner.models.model_config import Count, ModelConfig, NotImplementedFla
 from hpu_runner.models.rotary import rotary_table
 from hpu_runner.models.sharding import split_heads
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.specs import LatentAttentionSpec, Rotary
+from hpu_runner.ops.specs import LatentAttentionSpec, Projection, Rotary
 
 _LATENT_EPS = 1e-6  # of the two norms within attention, whatever rms_norm_eps says
 
@@ -101,8 +101,10 @@ class DeepseekV2(DeepseekMoe[DeepseekConfig]):
                 f"{name}.kv_a_proj_with_mqa", latent + config.qk_rope_head_dim, hidden, bias=bias
             ),
             latent_norm=read.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS),
-            key_value=read.linear(
-                f"{name}.kv_b_proj", heads * key_value, latent, rows=own(key_value)
+            key_value=Projection(
+                read.floats(
+                    f"{name}.kv_b_proj.weight", heads * key_value, latent, rows=own(key_value)
+                )
             ),
             output=read.summed_linear(
                 f"{name}.o_proj", hidden, heads * value, bias=bias, columns=own(value)

@@ -58,7 +58,7 @@ def read_experts(
 
     expert = stacked if f"{name}.experts.gate_up_proj" in read else separate
     return ExpertsSpec(
-        router=read.linear(f"{name}.gate", count, hidden).widened(),
+        router=read.floats(f"{name}.gate.weight", count, hidden),
         experts=[expert(index) for index in held],
         first_expert=held.start,
         top_k=top_k,

@@ -67,10 +67,9 @@ class GptOss(Llama[GptOssConfig]):
     def feed_forward(self, name: str, index: int) -> tuple[MlpSpec | None, ExpertsSpec | None]:
         config, count = self.config, self.config.num_local_experts
         held, units = split_experts(self.ranks, count, config.intermediate_size)
-        router = self.read.linear(f"{name}.router", count, config.hidden_size, bias=True)
         return None, ExpertsSpec(
-            router=router.widened(),
-            logit_bias=router.bias,
+            router=self.read.floats(f"{name}.router.weight", count, config.hidden_size),
+            logit_bias=self.read.tensor(f"{name}.router.bias", count),
             top_k=config.num_experts_per_tok,
             normalize=True,  # which makes it a softmax over the chosen
             experts=[self.expert(f"{name}.experts", at, units) for at in held],

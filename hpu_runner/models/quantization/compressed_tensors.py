@@ -15,6 +15,7 @@ from hpu_runner.models.model_config import Fields, NotImplementedFlag, Size
 from hpu_runner.models.quantization.floats import ACTIVATION_SCALES, FP8, FP8_MAX, cache_maximum
 from hpu_runner.models.quantization.integers import WORDS, GroupSize
 from hpu_runner.models.quantization.scheme import (
+    TABLES,
     WHOLE,
     Matrix,
     Maximum,
@@ -136,7 +137,8 @@ class CompressedTensors(Scheme):
         )
 
     def _group_of(self, matrix: Matrix) -> _Group | None:
-        """A group that names the module comes before one that takes every linear layer."""
+        """A group that names the module comes before one that takes every layer of its class."""
+        kind = "Embedding" if matrix.role in TABLES else "Linear"
         named = (group for group in self.groups if group.pattern.search(matrix.module))
-        general = (group for group in self.groups if "Linear" in group.targets)
+        general = (group for group in self.groups if kind in group.targets)
         return next(named, None) or next(general, None)

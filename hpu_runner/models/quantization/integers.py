@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, field_validator
 
 from hpu_runner.models.files.tensor_files import Stored
 from hpu_runner.models.model_config import NotImplementedFlag
@@ -49,7 +49,7 @@ class Gptq(Scheme):
     """AutoGPTQ's layout, and GPTQModel's second version of it."""
 
     # AutoGPTQ gave every projection a bias of zeros, also in models that have none.
-    harmless_tensors = r".*_proj\.bias"
+    harmless_tensors = r".*(_proj|\.w[123]|\.gate)\.bias"
 
     bits: Literal[4, 8]
     group_size: GroupSize = 128
@@ -58,6 +58,15 @@ class Gptq(Scheme):
         default="gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     is_marlin_format: NotImplementedFlag = False
+    adapter: NotImplementedFlag = False
+    dynamic: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("dynamic")
+    @classmethod
+    def _only_leaves_out(cls, rules: dict[str, Any]) -> dict[str, Any]:
+        if not all(rule.startswith("-:") for rule in rules):
+            raise ValueError("only rules that leave modules out ('-:') are implemented")
+        return rules
 
     def packing(self, matrix: Matrix, tensors: Mapping[str, Stored]) -> Packing:
         module, index = matrix.module, f"{matrix.module}.g_idx"

@@ -15,8 +15,9 @@ from hpu_runner.ops.formats import Format
 
 FLOATS = tuple(DTYPES)
 WHOLE = 2**31  # the size of a tile that takes all of an axis
-# Routers and heads, which quantizers leave alone without a word in config.json.
-_LEFT_ALONE = ("gate", "router", "lm_head", "score", "classifier")
+TABLES = ("embed_tokens", "wte", "shared", "word_embeddings")
+# These, routers and heads are what quantizers leave alone without a word in config.json.
+_LEFT_ALONE = (*TABLES, "gate", "router", "lm_head", "score", "classifier")
 
 
 class Matrix(NamedTuple):

@@ -107,7 +107,7 @@ def _groups(source: TensorSource, matrix: Matrix, packing: Packing) -> NDArray[n
 def _factors(stored: Weights) -> NDArray[np.float32]:
     if stored.dtype == np.uint8:  # E8M0, whose highest code is NaN
         powers = np.append(np.exp2(np.arange(-127.0, 128)), np.nan)
-        return cast("NDArray[np.float32]", powers.astype(np.float32)[stored])
+        return powers.astype(np.float32)[stored]
     return stored.astype(np.float32)
 
 
@@ -171,7 +171,7 @@ def _cut(
 
 def _split(words: Weights, part: Part) -> NDArray[np.uint8]:
     """[n, words] -> [n, values], a byte each."""
-    words = np.require(words, requirements="CA")
+    words = np.require(words, requirements=("C", "A"))
     if part.word_offset:
         words = words.view(np.uint32) + np.uint32(part.word_offset)
     values = packed = words.view(np.uint8)

@@ -25,6 +25,7 @@ from hpu_runner.ops.contract import (
     RowOp,
     WriteOp,
 )
+from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.host_limits import memory_for_rank
@@ -119,6 +120,10 @@ class ReferenceBackend(ComposingBackend):
     def block_bytes(self, layout: CacheLayout) -> int:
         self._require_served(layout)
         return layout.block_bytes(self.options.limits.block_size, "float32")
+
+    def narrow_bytes(self, spec: specs.Projection) -> int:
+        """It widens codes exactly, whatever the dtype."""
+        return count_bytes(spec.weight.size, "float32")
 
     def free_memory(self) -> int:
         return memory_for_rank(self.options.local_ranks) // 2
