@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from hpu_runner.model_runner.batch import ModelRunnerOutput as ModelRunnerOutput
     from hpu_runner.model_runner.batch import Request as Request
     from hpu_runner.model_runner.batch import TokenLogprobs as TokenLogprobs
+    from hpu_runner.model_runner.pending import LaunchedStep as LaunchedStep
     from hpu_runner.model_runner.pending import PendingStep as PendingStep
     from hpu_runner.model_runner.runner import ModelRunner as ModelRunner
     from hpu_runner.model_runner.sampling_params import SamplingParams as SamplingParams
@@ -41,7 +42,7 @@ _EXPORTS = {
     "errors": ["ConfigError", "DeviceError", "ModelError", "RequestError", "RunnerError"],
     "forward_meta.meta": ["ForwardMeta"],
     "model_runner.batch": ["ModelForwardBatch", "ModelRunnerOutput", "Request", "TokenLogprobs"],
-    "model_runner.pending": ["PendingStep"],
+    "model_runner.pending": ["LaunchedStep", "PendingStep"],
     "model_runner.runner": ["ModelRunner"],
     "model_runner.sampling_params": ["SamplingParams"],
 }

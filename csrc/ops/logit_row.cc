@@ -1,6 +1,7 @@
 #include "ops/logit_row.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -13,7 +14,27 @@ Index room(Index n) { return (ceil_div(n, kSlice) + 1) * kSlice; }
 // The floor of a test for "above" that lets `least` itself pass.
 float just_below(float least) { return std::nextafter(least, -INFINITY); }
 
+// For each byte of a bitmask, what its eight logits gain.
+constexpr auto kBans = [] {
+  std::array<std::array<float, 8>, 256> bans{};
+  for (int byte = 0; byte < 256; ++byte) {
+    for (int bit = 0; bit < 8; ++bit) bans[byte][bit] = byte >> bit & 1 ? 0 : -INFINITY;
+  }
+  return bans;
+}();
+
 }  // namespace
+
+void apply_bitmask(const float* __restrict logits, Index size, IntSpan bitmask,
+                   float* __restrict out) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(bitmask.data());
+  Index at = 0;
+  for (; at + 8 <= size; at += 8) {
+    const auto bans = kBans[*bytes++];
+    for (int bit = 0; bit < 8; ++bit) out[at + bit] = logits[at + bit] + bans[bit];
+  }
+  for (; at < size; ++at) out[at] = logits[at] + kBans[*bytes][at % 8];
+}
 
 Index LogitRow::scratch_floats(Index size) {
   return 3 * room(ceil_div(size, kSlice)) + 4 * room(size);
@@ -50,9 +71,9 @@ float& LogitRow::edit(Index token) {
   return copies_[token];
 }
 
-void LogitRow::ban_all() {
+void LogitRow::keep_only(IntSpan bitmask) {
   std::fill_n(is_copied_, slices_, true);
-  std::fill_n(copies_, size_, -INFINITY);
+  apply_bitmask(logits_, size_, bitmask, copies_);
 }
 
 void LogitRow::settle_edits() {

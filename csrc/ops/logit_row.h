@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "ops/pass.h"
 #include "runtime/support.h"
 
 namespace hpu_runner {
@@ -12,6 +13,9 @@ struct Truncation {
   float temperature, min_p, top_p;
   Index top_k;
 };
+
+// Copies the logits, with -inf added to those whose bit is 0. So a NaN or +inf among them shows.
+void apply_bitmask(const float* logits, Index size, IntSpan bitmask, float* out);
 
 class LogitRow {
  public:
@@ -29,7 +33,7 @@ class LogitRow {
 
   // Edits go to a copy of the token's slice, and count once they are settled.
   float& edit(Index token);
-  void ban_all();
+  void keep_only(IntSpan bitmask);  // before any other edit
   void settle_edits();
 
   Index argmax() const;

@@ -33,12 +33,22 @@ void require_fits(Matrix logits, const Sampling& s, const Samples& out) {
         s.top_k.size(), s.forced.empty() ? rows : s.forced.size(), out.tokens.size()}) {
     require(size == rows, "a sampling option does not have a value for each row");
   }
-  for (const TokenTable& table : {s.allowed, s.bias, s.history}) require_table(table, logits);
+  for (const TokenTable& table : {s.bias, s.history}) require_table(table, logits);
+  for (IntSpan bitmask : {s.bitmask, s.allowed}) {
+    require(bitmask.empty() || bitmask.size() == rows * ceil_div(logits.width, 32),
+            "a bitmask does not fit the logits");
+  }
   require_tokens(s.forced, logits.width);
   require(out.logprobs.empty() || (out.logprobs.size() == rows && out.ranks.size() == rows &&
                                    out.top_tokens.size() == out.top_logprobs.size() &&
                                    out.top_tokens.size() <= rows * logits.width),
           "the log-probabilities asked for do not fit the logits");
+}
+
+// A row's words, or none if they allow every token.
+IntSpan bitmask_of(IntSpan all, Index rows, Index row) {
+  const IntSpan words = all.subspan(all.size() / rows * row, all.size() / rows);
+  return std::ranges::all_of(words, [](int32_t word) { return word == -1; }) ? IntSpan() : words;
 }
 
 bool has_entries(const TokenTable& table, Index row) {
@@ -54,9 +64,8 @@ void for_entries(const TokenTable& table, Index row, const Visit& visit) {
 }
 
 // Steps 1 to 3 of `SamplingMeta`.
-void apply_rules(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
-  if (has_entries(s.allowed, row)) logits.ban_all();
-  for_entries(s.allowed, row, [&](int32_t token, float) { logits.edit(token) = raw[token]; });
+void apply_rules(LogitRow& logits, IntSpan allowed, const Sampling& s, Index row) {
+  if (!allowed.empty()) logits.keep_only(allowed);
   for_entries(s.bias, row, [&](int32_t token, float bias) { logits.edit(token) += bias; });
   for_entries(s.history, row, [&](int32_t token, float count) {
     float& logit = logits.edit(token);
@@ -66,11 +75,12 @@ void apply_rules(LogitRow& logits, const float* raw, const Sampling& s, Index ro
   logits.settle_edits();
 }
 
-int32_t pick(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
+int32_t pick(LogitRow& logits, const Sampling& s, Index row) {
   if (!logits.finite()) return kFailed;
   if (!s.forced.empty()) return s.forced[row];
-  if (has_entries(s.allowed, row) || has_entries(s.bias, row) || has_entries(s.history, row)) {
-    apply_rules(logits, raw, s, row);
+  const IntSpan allowed = bitmask_of(s.allowed, s.noise.size(), row);
+  if (!allowed.empty() || has_entries(s.bias, row) || has_entries(s.history, row)) {
+    apply_rules(logits, allowed, s, row);
     if (!logits.finite()) return kFailed;
   }
   if (!(s.temperature[row] > 0)) return logits.argmax();
@@ -82,13 +92,18 @@ int32_t pick(LogitRow& logits, const float* raw, const Sampling& s, Index row) {
 void sample(Machine& machine, Matrix all_logits, const Sampling& s, const Samples& out) {
   require_fits(all_logits, s, out);
   const Index vocab = all_logits.width;
+  const Index masked_at = LogitRow::scratch_floats(vocab);
   const Matrix scratch =
-      machine.per_thread.matrix(machine.pool.size(), LogitRow::scratch_floats(vocab));
+      machine.per_thread.matrix(machine.pool.size(), masked_at + ceil_div(vocab, kSlice) * kSlice);
   machine.pool.run(all_logits.rows, [&](Index row, int thread) {
     const float* raw = all_logits[row];
+    if (const IntSpan bitmask = bitmask_of(s.bitmask, all_logits.rows, row); !bitmask.empty()) {
+      apply_bitmask(raw, vocab, bitmask, scratch[thread] + masked_at);
+      raw = scratch[thread] + masked_at;
+    }
     LogitRow logits(machine.kernels, raw, vocab, scratch[thread]);
     if (out.logprobs.empty() || !logits.finite()) {
-      out.tokens[row] = pick(logits, raw, s, row);
+      out.tokens[row] = pick(logits, s, row);
       return;
     }
     const float largest = logits.largest(), log_total = logits.log_total();
@@ -98,7 +113,7 @@ void sample(Machine& machine, Matrix all_logits, const Sampling& s, const Sample
     logits.find_top(top);
     std::transform(top.begin(), top.end(), out.top_logprobs.begin() + row * count, logprob);
 
-    const int32_t token = out.tokens[row] = pick(logits, raw, s, row);
+    const int32_t token = out.tokens[row] = pick(logits, s, row);
     if (token == kFailed) return;
     out.logprobs[row] = logprob(token);
     out.ranks[row] = 1 + machine.kernels.tally_above(raw, vocab, raw[token]).count;

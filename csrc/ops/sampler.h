@@ -17,8 +17,9 @@ struct TokenTable {
 struct Sampling {
   FloatSpan temperature, top_p, min_p, noise;
   FloatSpan repetition_penalty, presence_penalty, frequency_penalty;
-  IntSpan top_k, forced;  // the last may be empty
-  TokenTable allowed, bias, history;
+  IntSpan top_k, forced;     // the last may be empty
+  IntSpan bitmask, allowed;  // [rows, words] each, or empty
+  TokenTable bias, history;
 };
 
 // All but `tokens` are empty where no log-probabilities are wanted.

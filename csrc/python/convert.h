@@ -84,7 +84,8 @@ class Fields {
             .frequency_penalty = floats(meta, "frequency_penalty"),
             .top_k = ints(meta, "top_k"),
             .forced = ints(meta, "forced"),
-            .allowed = table(meta.attr("allowed")),
+            .bitmask = ints(meta, "bitmask"),
+            .allowed = ints(meta, "allowed"),
             .bias = table(meta.attr("bias")),
             .history = table(meta.attr("history"))};
   }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -11,6 +12,28 @@ from hpu_runner.forward_meta.meta import Floats, Ints
 
 MAX_LOGPROBS = 64  # most top log-probabilities of one token
 FAILED = -1  # the "token" of a row that has nothing to sample from
+
+
+def bitmask_words(vocab_size: int) -> int:
+    """W, the length of a bitmask. It allows token t if bit t % 32 of word t // 32 is 1."""
+    return -(-vocab_size // 32)
+
+
+def bitmask_of(tokens: Sequence[int], vocab_size: int) -> Ints:
+    """[W] the bitmask that allows just these tokens."""
+    allowed = np.zeros(32 * bitmask_words(vocab_size), np.bool_)
+    allowed[list(tokens)] = True
+    return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+def stack_bitmasks(by_row: Mapping[int, Ints], rows: int) -> Ints | None:
+    """[rows, W], in which the other rows allow every token. None if there are only such."""
+    if not by_row:
+        return None
+    stacked = np.full((rows, len(next(iter(by_row.values())))), -1, np.int32)
+    for row, bitmask in by_row.items():
+        stacked[row] = bitmask
+    return stacked
 
 
 class Column(NamedTuple):
@@ -34,9 +57,10 @@ class TokenTable:
 class SamplingMeta:
     """How to pick a token from each of R rows of logits. Padding rows are plain greedy.
 
-    In order, on a copy of the row:
+    The tokens outside `bitmask` count as if the model had given them -inf, so log-probabilities
+    are those among the rest. Then, in order, on a copy of the row:
 
-    1. A row with `allowed` entries loses every other token.
+    1. The tokens outside `allowed` go.
     2. `bias` is added; -inf bans a token.
     3. For each `history` entry, a positive logit is divided by the repetition penalty and a
        negative one multiplied. If its value c (occurrences in the output) is above 0, then
@@ -61,7 +85,8 @@ class SamplingMeta:
     frequency_penalty: Annotated[Floats, Column(np.float32, off=0, warmup=1)]
 
     noise: Floats  # [R] in [0, 1)
-    allowed: TokenTable | None = None  # values unused
+    bitmask: Ints | None = None  # [R, W]
+    allowed: Ints | None = None  # [R, W] a bitmask too
     bias: TokenTable | None = None
     history: TokenTable | None = None
     forced: Ints | None = None  # [R] report these tokens (a prompt's own) instead of sampling
@@ -85,7 +110,7 @@ COLUMNS: dict[str, Column] = {
 
 @dataclass(slots=True)
 class Samples:
-    """Host arrays, owned by the reader. Log-probabilities come from the raw logits."""
+    """Host arrays, owned by the reader. Log-probabilities come from the raw logits, masked."""
 
     tokens: Ints  # [R]
     logprobs: Floats | None = None  # [R] of `tokens`

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from hpu_runner.errors import RunnerError
 from hpu_runner.forward_meta.build import Rows, build_forward_meta
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
@@ -71,6 +72,7 @@ class Executor:
         self._builder = StepBuilder(table, lockstep)
         self._unread = UnreadSteps(table)
         self._captured: dict[str, PassOp] = {}
+        self._unsampled: Launched | None = None  # a step with `late_sampling`
 
     def submit(self, batch: AnyBatch, warmup: ShapeGuard | None = None) -> PendingStep | None:
         launched = self.forward(batch, warmup)
@@ -84,6 +86,8 @@ class Executor:
         With `late_sampling` the features give their settings only in `sample`, so they can be
         worked out while the model runs. On a card that costs a second upload.
         """
+        if self._unsampled:
+            raise RunnerError("sample the step that forward launched before the next batch")
         timer = self._profiler.begin_step(warmup is not None)
         with timer.stage(stages.PREPARE):
             launched = self._prepare_inputs(batch, warmup, timer, late_sampling)
@@ -94,11 +98,18 @@ class Executor:
         with self.stats.on_device, timer.stage(stages.MODEL):
             for name, meta in launched.prepared.step.passes.items():
                 launched.states[name] = self._pass_op(name)(meta.ids_remove_padding, meta)
+        self._unsampled = launched if late_sampling else None
         return launched
 
-    def sample(self, launched: Launched) -> PendingStep:
+    def sample(self, launched: Launched, late: Sequence[Feature] = ()) -> PendingStep:
+        """Launch the heads and the sampler. `late` are further features, of this step alone."""
         backend, timer = self.backend, launched.timer
         if launched.late_sampling:
+            if launched is not self._unsampled:
+                raise RunnerError("this step was sampled already, or its cache is gone")
+            self._unsampled, launched.features = None, [*launched.features, *late]
+            # A card's next upload would have to wait for this one, and so for the model, anyway.
+            launched.prepared.read_before_next = True
             with timer.stage(stages.SAMPLER):
                 _add_sampling(launched)
         with self.stats.on_device:
@@ -165,6 +176,8 @@ class Executor:
 
     def close(self) -> None:
         """Read what is left, and keep joining the collectives while other ranks have requests."""
+        if self._unsampled:
+            self.sample(self._unsampled)
         self._unread.read_until(0)
         self._lockstep.closing = True
         while self._lockstep.others_open:

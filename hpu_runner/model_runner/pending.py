@@ -1,12 +1,13 @@
-"""Steps that were submitted and not yet read."""
+"""Steps that were launched or submitted, and not yet read."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelRunnerOutput
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
@@ -21,6 +22,24 @@ class PendingStep:
     def result(self) -> ModelRunnerOutput:
         """Wait for this step, and for any before it. Asking again gives the same output."""
         return self._wait()
+
+
+class LaunchedStep:
+    """A step whose model is running. It must be sampled before the runner's next batch."""
+
+    def __init__(self, sample: Callable[[Mapping[str, Ints] | None], PendingStep]) -> None:
+        self._sample = sample
+
+    def sample(self, bitmasks: Mapping[str, Ints] | None = None) -> PendingStep:
+        """Launch the rest of the step. The arrays are copied.
+
+        A request's bitmask is int32 [rows, ceil(vocabulary / 32)], with a row for each position
+        that it samples. Token t is allowed if bit t % 32 of word t // 32 is 1. The mask of a
+        request that samples nothing in this step is ignored.
+
+        A bad mask raises `RequestError`, and the step can then be sampled again.
+        """
+        return self._sample(bitmasks)
 
 
 @dataclass(slots=True)

@@ -21,8 +21,9 @@ from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.executor import Executor
 from hpu_runner.model_runner.feature import Setting
 from hpu_runner.model_runner.features import FEATURES
+from hpu_runner.model_runner.features.bitmasks import Bitmasks
 from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
-from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.retention import Retention
@@ -182,6 +183,7 @@ class ModelRunner:
         info = self.model_info
         setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
         features = [make(setting) for make in FEATURES]
+        self._setting = setting
         self._executor = Executor(
             model=self._model,
             backend=self._ops,
@@ -225,6 +227,20 @@ class ModelRunner:
     def submit(self, model_forward_batch: AnyBatch = None) -> PendingStep | None:
         """`execute_model` without the wait: the next step can be submitted before this is read."""
         return self._ready().submit(model_forward_batch)
+
+    def forward(self, model_forward_batch: AnyBatch = None) -> LaunchedStep | None:
+        """The first half of `submit`, so that bitmasks can be worked out while the model runs."""
+        launched = self._ready().forward(model_forward_batch, late_sampling=True)
+        if launched is None:
+            return None
+
+        def sample(bitmasks: Mapping[str, Ints] | None) -> PendingStep:
+            late = (
+                [] if bitmasks is None else [Bitmasks(self._setting, launched.prepared, bitmasks)]
+            )
+            return self._ready().sample(launched, late)
+
+        return LaunchedStep(sample)
 
     def not_need_stop(self) -> bool:
         """True while a request is running."""

@@ -13,6 +13,7 @@ from hpu_runner.validation import Float, Int, Settings
 MAX_BEAMS = 16
 _MAX_PHRASES = 4096
 _MAX_TOKENS_LISTED = 2**20
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 TokenId = Annotated[Int, Field(ge=0, lt=2**31)]
 TokenSequence = Annotated[tuple[TokenId, ...], Field(min_length=1, max_length=4096)]
@@ -24,10 +25,10 @@ Phrases = Annotated[
 
 
 class SamplingParams(Settings):
-    """`stop`, `bad_words` and `num_beams` need an `Engine`; the runner applies all the rest.
+    """`stop`, `bad_words`, `num_beams` and structured output need an `Engine`.
 
-    It leaves `stop` to whoever has the text, and refuses the other two. The chat template's
-    options have done their work before there are tokens.
+    The runner leaves `stop` to whoever has the text, refuses the other three, and applies all the
+    rest. The chat template's options have done their work before there are tokens.
     """
 
     _error = RequestError
@@ -108,6 +109,16 @@ class SamplingParams(Settings):
     continue_final_message: bool = Field(
         default=False, description="Go on with a chat's last message, instead of answering it."
     )
+    json_schema: dict[str, Any] | None = Field(
+        default=None, description="The output is JSON that obeys this schema."
+    )
+    regex: str | None = Field(default=None, description="The whole output matches this pattern.")
+    choice: tuple[str, ...] | None = Field(
+        default=None, min_length=1, description="The output is one of these texts."
+    )
+    grammar: str | None = Field(
+        default=None, description="The output obeys this grammar, in Lark or GBNF."
+    )
 
     @model_validator(mode="after")
     def _check_together(self) -> SamplingParams:
@@ -115,7 +126,14 @@ class SamplingParams(Settings):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+        if len(given := [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot be combined: give one of them")
         return self
+
+
+def constraint_kind(params: SamplingParams) -> str | None:
+    """The option that the output must obey, if there is one."""
+    return next((kind for kind in CONSTRAINTS if getattr(params, kind) is not None), None)
 
 
 class PoolingParams(SamplingParams):

@@ -182,7 +182,9 @@ def test_blocks_outside_the_cache_are_refused(make):
         {"num_logprobs": 6},
         {"bias": TokenTable(np.int32([0, 1]), np.int32([-1]), np.float32([0]))},
         {"history": TokenTable(np.int32([0, 2]), np.int32([1]), np.float32([0]))},
-        {"allowed": TokenTable(np.int32([0]), np.int32([]), np.float32([]))},
+        {"bias": TokenTable(np.int32([0]), np.int32([]), np.float32([]))},
+        {"allowed": np.int32([[1, 1]])},
+        {"bitmask": np.int32([[1], [1]])},
     ],
 )
 def test_sampling_options_that_do_not_fit_are_refused(make, rng, changes):

@@ -8,6 +8,7 @@ import pytest
 from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta, TokenTable
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.ops.reference import sampler as reference
+from tests.support.bitmasks import random_bitmask
 from tests.support.cpu import normal
 
 pytestmark = pytest.mark.usefixtures("every_path")
@@ -41,7 +42,8 @@ def random_options(rng, rows, vocab):
         presence_penalty=one_of(0, 0.5),
         frequency_penalty=one_of(0, -0.25),
         noise=rng.random(rows, np.float32) * one_of(0, 1, 1, 1, 1, 1),
-        allowed=random_table(rng, rows, vocab, [0]),
+        bitmask=random_bitmask(rng, rows, vocab, [1, 1, 1, 0.9, 0.5, 0.01, 0]),
+        allowed=random_bitmask(rng, rows, vocab, [1, 1, 0.5, 0.05]),
         bias=random_table(rng, rows, vocab, [-np.inf, 2, -1]),
         history=random_table(rng, rows, vocab, [0, 1, 3]),
         num_logprobs=min(vocab, 20),
@@ -74,6 +76,8 @@ def test_the_largest_noise_takes_the_last_token_that_is_kept(make, rng):
 def test_broken_rows_fail_alone_even_when_forced(make, rng):
     logits, meta = normal(rng, 4, 300), random_options(rng, 4, 300)
     logits[0, 299], logits[1, 0], logits[2] = np.nan, np.inf, -np.inf
+    meta.bitmask[:] = -1
+    meta.bitmask[:2, [0, -1]] = 0  # a mask hides no NaN or +inf
     samples = sample(make(), logits, replace(meta, forced=np.int32([1, 2, 3, 4])))
     assert samples.tokens.tolist() == [FAILED, FAILED, FAILED, 4]
     assert samples.ranks[3] == 1 + (logits[3] > logits[3, 4]).sum()

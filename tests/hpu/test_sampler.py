@@ -13,6 +13,7 @@ from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.hpu.draw import CANDIDATES
 from hpu_runner.ops.reference import sampler as reference
 from hpu_runner.ops.registry import create_backend
+from tests.support.bitmasks import random_bitmask
 
 ROWS, VOCAB = 8, 50_257
 
@@ -66,7 +67,8 @@ def test_long_tables_and_every_filter_give_the_references_tokens_on_the_same_rec
         )
         meta = replace(
             meta,
-            allowed=table(rng, most, [0]),
+            bitmask=random_bitmask(rng, ROWS, VOCAB, [1, 0.5, 0.1]),
+            allowed=random_bitmask(rng, ROWS, VOCAB, [1, most / VOCAB + 0.01]),
             bias=table(rng, most, [-np.inf, -3, 4]),
             history=table(rng, most, [0, 1, 3]),
             num_logprobs=5,

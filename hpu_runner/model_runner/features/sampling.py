@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Floats, Indices
-from hpu_runner.forward_meta.sampling import COLUMNS, FAILED, SamplingMeta
+from hpu_runner.forward_meta.sampling import COLUMNS, FAILED, SamplingMeta, stack_bitmasks
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
@@ -20,7 +20,7 @@ from hpu_runner.model_runner.feature import Feature, Setting
 from hpu_runner.model_runner.features.token_rules import TokenRules, token_table
 from hpu_runner.model_runner.prepared import Owners, PreparedStep
 from hpu_runner.model_runner.results import Results, token_logprobs
-from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.model_runner.sampling_params import SamplingParams, constraint_kind
 
 SAMPLED = "sampled"  # the use of this feature's output
 _NO_TOKEN = "its logits are not finite, or its options leave no token to pick"
@@ -75,6 +75,10 @@ class Sampling(Feature):
             raise RequestError(
                 "the runner has no tokenizer: give bad_words_token_ids for bad_words"
             )
+        if kind := constraint_kind(params):
+            raise RequestError(
+                f"{kind} needs an Engine: the runner has no tokenizer, and takes a bitmask instead"
+            )
         if params.num_beams > 1:
             raise RequestError("num_beams needs an Engine, which runs each beam as a request")
         listed = {
@@ -98,7 +102,7 @@ class Sampling(Feature):
 
         most_new = min(vocab_size, self.table.limits.max_model_len)
         prompt = request.tokens[request.source_len : request.num_prompt]
-        rules = self._rules[slot] = TokenRules(params, prompt, self.info.eos_token_ids, most_new)
+        rules = self._rules[slot] = TokenRules(params, prompt, self.info, most_new)
         until = _FOREVER if rules.always_edits else request.num_prompt + params.min_tokens
         self._edits_until[slot] = min(until, _FOREVER)
         self._reads_output[slot] = rules.reads_output
@@ -164,9 +168,10 @@ class Sampling(Feature):
             for row in np.flatnonzero(edited).tolist():
                 rules = self._rules[slots[row]]
                 output = self.table.output_of(slots[row], lengths[row])
-                allowed[row], bias[row] = rules.allowed, rules.bias(output)
+                if rules.allowed is not None:
+                    allowed[row] = rules.allowed
+                bias[row] = rules.bias(output)
                 history[row] = rules.history.entries(output) if rules.history else None
-            meta.allowed, meta.bias, meta.history = (
-                token_table(entries, size) for entries in (allowed, bias, history)
-            )
+            meta.allowed = stack_bitmasks(allowed, size)
+            meta.bias, meta.history = token_table(bias, size), token_table(history, size)
         return meta

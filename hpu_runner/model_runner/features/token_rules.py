@@ -7,8 +7,9 @@ from collections import defaultdict
 import numpy as np
 
 from hpu_runner.forward_meta.meta import Floats, Ints
-from hpu_runner.forward_meta.sampling import TokenTable
+from hpu_runner.forward_meta.sampling import TokenTable, bitmask_of
 from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.models.info import ModelInfo
 
 Entries = tuple[Ints, Floats]  # tokens, and a value for each
 
@@ -41,12 +42,12 @@ class TokenRules:
     """The entries that one request adds to the sampler's tables, given its output so far."""
 
     def __init__(
-        self, params: SamplingParams, prompt: Ints, eos_token_ids: tuple[int, ...], most_new: int
+        self, params: SamplingParams, prompt: Ints, info: ModelInfo, most_new: int
     ) -> None:
         self.params = params
         self.allowed = None
         if params.allowed_token_ids is not None:
-            self.allowed = _entries(dict.fromkeys(params.allowed_token_ids, 0.0))
+            self.allowed = bitmask_of(params.allowed_token_ids, info.vocab_size)
 
         repeats = params.repetition_penalty != 1
         penalized = repeats or params.presence_penalty or params.frequency_penalty
@@ -59,7 +60,7 @@ class TokenRules:
         self._bias = params.logit_bias | dict.fromkeys(self._banned_after.pop((), ()), -np.inf)
         self._plain_bias = _entries(self._bias) if self._bias else None
         self._word_lengths = {len(start) for start in self._banned_after}
-        self._too_early = [*eos_token_ids, *params.stop_token_ids]
+        self._too_early = [*info.eos_token_ids, *params.stop_token_ids]
 
     @property
     def reads_output(self) -> bool:

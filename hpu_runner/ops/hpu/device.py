@@ -218,3 +218,10 @@ class Field:
         if self._is_float:
             view = view.view("float32")
         return view if len(self._shape) == 1 else view.reshape(self._shape)
+
+    def bytes(self) -> Tensor:
+        """A flat uint8 view. It is cut last, since Paddle misplaces a narrower view of a slice."""
+        assert self._packet.words is not None, "the packet has yet to be sent"
+        start = 4 * self._start
+        view: Tensor = self._packet.words.view("uint8")[start : start + 4 * math.prod(self._shape)]
+        return view

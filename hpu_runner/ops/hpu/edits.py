@@ -25,15 +25,9 @@ class Edits:
         self._packet, self._device = packet, packet.device
         self._rows = len(meta.temperature)
         self._piece = max(_LEAST_PIECE, self._rows * _ENTRIES_PER_ROW)
-        self._ban: Field | None = None
-        self._allowed: list[list[Field]] = []
         self._changes: list[list[Field]] = []
 
-        if meta.allowed:
-            restricted = np.diff(meta.allowed.starts) > 0
-            self._ban = packet.floats(np.where(restricted, -np.inf, 0)[:, None])
-            self._allowed += self._pieces(meta.allowed)
-        # Both other tables are one form: x * (a if x < 0 else b) + c.
+        # Both tables are one form: x * (a if x < 0 else b) + c.
         if meta.bias:
             ones = np.ones_like(meta.bias.values)
             self._changes += self._pieces(meta.bias, ones, ones, meta.bias.values)
@@ -45,16 +39,11 @@ class Edits:
             self._changes += self._pieces(meta.history, penalty, 1 / penalty, -taken)
 
     def apply(self, logits: Tensor) -> Tensor:
-        if not (self._allowed or self._changes):
+        if not self._changes:
             return logits
         rows, vocab = logits.shape
         write = self._device.vendor.index_copy_
-        flat = self._flat_copy(logits)
-        if self._ban:
-            raw, flat = flat, self._flat_copy(paddle.add(logits, self._ban.tensor))
-            for piece in self._allowed:
-                index = self._index(piece, vocab)
-                write(flat, index, paddle.index_select(raw, index), 0)
+        flat = paddle.concat([logits.reshape([-1]), self._device.padding(self._piece)])
         for piece in self._changes:
             index = self._index(piece, vocab)
             if_negative, if_positive, added = (field.tensor for field in piece[2:])
@@ -63,9 +52,6 @@ class Edits:
             factor = paddle.where(negative, if_negative, if_positive)
             write(flat, index, paddle.add(paddle.multiply(old, factor), added), 0)
         return flat[: rows * vocab].reshape([rows, vocab])
-
-    def _flat_copy(self, logits: Tensor) -> Tensor:
-        return paddle.concat([logits.reshape([-1]), self._device.padding(self._piece)])
 
     def _index(self, piece: list[Field], vocab: int) -> Tensor:
         # On the card, since the step is uploaded before the logits, and so V, are known.

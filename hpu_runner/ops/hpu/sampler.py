@@ -12,6 +12,7 @@ from paddle import Tensor
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
 from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.ops.hpu.bitmask import Bitmask
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.draw import Draw, count, take
 from hpu_runner.ops.hpu.edits import Edits
@@ -51,11 +52,15 @@ class Sampling:
     def __init__(self, packet: Packet, meta: SamplingMeta, feed: TokenFeed | None) -> None:
         self._device, self._num_logprobs, self._feed = packet.device, meta.num_logprobs, feed
         self._forced = None if meta.forced is None else packet.floats(meta.forced[:, None])
+        self._bitmask = None if meta.bitmask is None else Bitmask(packet, meta.bitmask)
+        self._allowed = None if meta.allowed is None else Bitmask(packet, meta.allowed)
         self._edits = None if self._forced else Edits(packet, meta)
         self._draw = Draw(packet, meta) if self._edits and meta.temperature.any() else None
 
     def run(self, logits: Tensor) -> Report:
-        edited = self._edits.apply(logits) if self._edits else logits
+        logits = edited = self._bitmask.apply(logits) if self._bitmask else logits
+        if self._edits:
+            edited = self._edits.apply(self._allowed.apply(logits) if self._allowed else logits)
         largest = paddle.max(edited, axis=1, keepdim=True)
         if self._forced:
             tokens = self._forced.tensor

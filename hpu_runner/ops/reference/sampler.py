@@ -13,11 +13,12 @@ Row = NDArray[np.float64]  # [V]
 
 def sample(logits: Floats, meta: SamplingMeta) -> Samples:
     """logits: [R, V]"""
-    raw = logits.astype(np.float64)
-    finite = np.isfinite(raw.max(axis=1))
+    raw = _masked(logits.astype(np.float64), meta.bitmask)
+    finite = np.isfinite(logits.max(axis=1)) & np.isfinite(raw.max(axis=1))
     raw[~finite] = 0.0
     if meta.forced is None:
-        picks = [_draw(_edit(row, meta, r), meta, r) for r, row in enumerate(raw)]
+        allowed = _masked(raw, meta.allowed)
+        picks = [_draw(_edit(row, meta, r), meta, r) for r, row in enumerate(allowed)]
     else:
         picks = meta.forced.tolist()
     samples = Samples(np.where(finite, picks, FAILED).astype(np.int32))
@@ -33,6 +34,13 @@ def sample(logits: Floats, meta: SamplingMeta) -> Samples:
     return samples
 
 
+def _masked(logits: NDArray[np.float64], bitmask: Ints | None) -> NDArray[np.float64]:
+    if bitmask is None:
+        return logits
+    tokens = np.arange(logits.shape[1])
+    return np.where((bitmask[:, tokens // 32] >> (tokens % 32)) & 1, logits, -np.inf)
+
+
 def _entries(table: TokenTable | None, r: int) -> tuple[Ints, Floats]:
     if table is None:
         return np.empty(0, np.int32), np.empty(0, np.float32)
@@ -41,9 +49,7 @@ def _entries(table: TokenTable | None, r: int) -> tuple[Ints, Floats]:
 
 
 def _edit(raw: Row, meta: SamplingMeta, r: int) -> Row:
-    allowed, _ = _entries(meta.allowed, r)
-    row = np.where(np.isin(np.arange(len(raw)), allowed) | (len(allowed) == 0), raw, -np.inf)
-
+    row = raw.copy()
     tokens, bias = _entries(meta.bias, r)
     row[tokens] += bias
 

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, SamplingMeta, TokenTable
+from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.forward_meta.sampling import (
+    FAILED,
+    MAX_LOGPROBS,
+    SamplingMeta,
+    TokenTable,
+    bitmask_of,
+    bitmask_words,
+)
 from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.specs import EmbeddingSpec, Projection
@@ -53,6 +61,15 @@ class _Logits:
         starts = ints([0, *np.cumsum(counts)])
         return TokenTable(starts, np.concatenate(tokens).astype(np.int32), values)
 
+    def bitmask(self, rows: int) -> Ints:
+        """Rows that allow half of the tokens, an eighth or all. The spare bits are random too."""
+        shape = (3, rows, bitmask_words(self.values.shape[1]))
+        words = self.random.integers(-(2**31), 2**31, shape, np.int32)
+        bitmask: Ints = words[0]
+        bitmask[1::3] &= words[1, 1::3] & words[2, 1::3]
+        bitmask[2::3] = bitmask[_ROWS:] = -1
+        return bitmask
+
 
 def _temperature(logits: _Logits, meta: SamplingMeta) -> None:
     meta.temperature[:_ROWS] = logits.some(0, 0.3, 1, 1, 2)
@@ -83,7 +100,11 @@ def _bias(logits: _Logits, meta: SamplingMeta) -> None:
 
 
 def _allowed(logits: _Logits, meta: SamplingMeta) -> None:
-    meta.allowed = logits.table(len(meta.noise), 0)
+    meta.allowed = logits.bitmask(len(meta.noise))
+
+
+def _bitmask(logits: _Logits, meta: SamplingMeta) -> None:
+    meta.bitmask = logits.bitmask(len(meta.noise))
 
 
 def _logprobs(logits: _Logits, meta: SamplingMeta, count: int = 5) -> None:
@@ -95,7 +116,11 @@ def _forced(logits: _Logits, meta: SamplingMeta) -> None:
 
 
 def _nothing_left(logits: _Logits, meta: SamplingMeta) -> None:
-    meta.allowed = meta.bias = logits.table(len(meta.noise), -np.inf)
+    """Row 0's mask is empty, row 1's two share no token, and row 2's only one may be banned."""
+    meta.bitmask, meta.allowed = logits.bitmask(len(meta.noise)), logits.bitmask(len(meta.noise))
+    meta.bias = bias = logits.table(len(meta.noise), -np.inf)
+    meta.bitmask[0], meta.allowed[1] = 0, ~meta.bitmask[1]
+    meta.allowed[2] = bitmask_of([bias.tokens[bias.starts[2]]], VOCAB)
 
 
 def _sample(
@@ -141,7 +166,17 @@ def _fed_tokens(bench: Bench) -> Results:
     yield "the next step's input", bench.read(embedded, meta)
 
 
-_EVERYTHING = (_temperature, _top_k, _top_p, _min_p, _penalties, _bias, _allowed, _logprobs)
+_EVERYTHING = (
+    _temperature,
+    _top_k,
+    _top_p,
+    _min_p,
+    _penalties,
+    _bias,
+    _allowed,
+    _bitmask,
+    _logprobs,
+)
 
 _RUNS: dict[str, Callable[[Bench], Results]] = {
     "greedy": partial(_sample, options=()),
@@ -152,6 +187,7 @@ _RUNS: dict[str, Callable[[Bench], Results]] = {
     "penalties": partial(_sample, options=(_penalties,)),
     "bias and bans": partial(_sample, options=(_bias,)),
     "allowed tokens": partial(_sample, options=(_temperature, _allowed)),
+    "bitmask": partial(_sample, options=(_bitmask, _logprobs)),
     "log-probabilities alone": partial(_sample, options=(partial(_logprobs, count=0),)),
     "top log-probabilities": partial(
         _sample, options=(_temperature, partial(_logprobs, count=MAX_LOGPROBS // 2))
