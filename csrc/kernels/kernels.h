@@ -69,6 +69,8 @@ struct Product {
   int streams;  // panels, read side by side; streams * tile_rows must fit in a tile
   float* out;   // [rows, width]
   Byte* spare;  // room for one panel that is not squeezed
+  // Joins the sums before the bias: [rows, width], or if gated, [rows, gate | gated]. Or null.
+  const float* addend;
 };
 
 struct Norm {

@@ -31,13 +31,20 @@ INLINE void prefetch_outputs(const Panels& weights, Index panel, int rows, float
   }
 }
 
-// Adds the bias, activates, gates, and stores one panel's sums for a few rows.
-inline void finish(const Panels weights, Index panel, const Pair* sums, int rows, float* out) {
+// Adds any addend and bias, activates, gates, and stores one panel's sums for a few rows.
+inline void finish(const Panels weights, Index panel, const Pair* sums, int rows,
+                   const float* addend, float* out) {
   const Index column = panel * panel_outputs(weights);
   const Index left = weights.width - column;
   for (int r = 0; r < rows; ++r) {
     float* to = out + r * weights.width + column;
     Pair sum = sums[r];
+    if (addend) {
+      const float* from = addend + (r * weights.width << weights.gated) + column;
+      sum.first += load_first(from, left);
+      sum.second += weights.gated ? load_first(from + weights.width, left)
+                                  : load_first(from + kLanes, left - kLanes);
+    }
     if (weights.bias) {
       sum.first += load(weights.bias + panel * kPanelWidth);
       sum.second += load(weights.bias + panel * kPanelWidth + kLanes);
@@ -84,10 +91,13 @@ void multiply(const Panels& weights, const Product& product) {
     const int rows = min(product.tile_rows, product.rows - row);
     Pair sums[F::kTileRows];
     float* out = product.out + row * weights.width;
+    const float* addend = product.addend;
+    if (addend) addend += row * weights.width << weights.gated;
     if (tiles > 1) prefetch_outputs(weights, product.first_panel, rows, out);
     run_sweep<F>(product.streams, rows, sweep, sums);
     for (int s = 0; s < product.streams; ++s) {
-      finish(weights, product.first_panel + s * product.panel_step, sums + s * rows, rows, out);
+      const Index panel = product.first_panel + s * product.panel_step;
+      finish(weights, panel, sums + s * rows, rows, addend, out);
     }
     sweep.tile += rows * row_bytes;
     sweep.ahead += weights.panel_bytes / tiles;

@@ -140,6 +140,7 @@ void Linear::apply_here(const float* x, Index stride, Matrix out, Byte* scratch)
 
 void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   if (out.rows == 0) return;
+  const float* added = addend && !picked ? addend(x) : nullptr;
   const int threads = machine->pool.size(), most_rows = kernels_.tile_rows;
   const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, most_rows));
   const Index tiles = ceil_div(out.rows, tile_rows);
@@ -175,7 +176,8 @@ void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
                                 .panel_step = columns,
                                 .streams = int(ceil_div(panel_count_ - panel, columns)),
                                 .out = out[first],
-                                .spare = spare + thread * spare_bytes});
+                                .spare = spare + thread * spare_bytes,
+                                .addend = added ? added + first * sums() : nullptr});
   });
 }
 

@@ -24,6 +24,7 @@ class Linear final : public Op {
 
   Index depth() const { return panels_.depth; }
   Index width() const { return panels_.width; }
+  Index sums() const { return width() << panels_.gated; }  // for each row, before any gating
 
   void run(const Step&, Operands in, Operands out) override;
 
@@ -37,6 +38,9 @@ class Linear final : public Op {
   }
 
   void add_weight_row(Index row, float* out) const { kernels_.add_weight_row(panels_, row, out); }
+
+  // If set, `apply` adds what this makes of x to the sums: [rows, sums()], or null for nothing.
+  std::function<const float*(Matrix x)> addend;
 
  private:
   using Pack = std::function<void(Index panel, Byte* to)>;

@@ -11,6 +11,7 @@
 #include "ops/embedding.h"
 #include "ops/experts.h"
 #include "ops/heads.h"
+#include "ops/lora.h"
 #include "ops/program.h"
 #include "python/convert.h"
 #include "runtime/paths.h"
@@ -183,6 +184,21 @@ void bind_attention(nb::module_& m) {
           "output"_a);
 }
 
+void bind_lora(nb::module_& m) {
+  nb::class_<Seating>(m, "Seating")
+      .def(nb::init<>())
+      .def("assign", [](Seating& self, const In<int32_t>& seats) { self.assign(span_of(seats)); });
+
+  nb::class_<LowRankUpdate>(m, "LowRankUpdate")
+      .def(nb::init<Shared<Linear>, Shared<Seating>, std::vector<Index>, Index>())
+      .def(
+          "put",
+          [](LowRankUpdate& self, Index seat, Index part, Shared<Linear> a, Shared<Linear> b) {
+            self.put(seat, part, {a, b});
+          },
+          "seat"_a, "part"_a, "a"_a.none(), "b"_a.none());
+}
+
 void bind_step(nb::module_& m) {
   nb::class_<Pass>(m, "Pass").def(
       "__init__", [](Pass* self, nb::handle meta, Index group, Index block_size) {
@@ -230,5 +246,6 @@ NB_MODULE(_native, m) {
   hpu_runner::bind_machine(m);
   hpu_runner::bind_ops(m);
   hpu_runner::bind_attention(m);
+  hpu_runner::bind_lora(m);
   hpu_runner::bind_step(m);
 }

@@ -64,6 +64,20 @@ class Linear(Op):
         /,
     ) -> None: ...
 
+class Seating:
+    """The seat of each token's adapter, or -1. With none at all, no projection is updated."""
+
+    def __init__(self) -> None: ...
+    def assign(self, seats: Ints, /) -> None: ...
+
+class LowRankUpdate:
+    """While this lives, each part of `base` adds b(a(x)), with the a and b of the row's seat."""
+
+    def __init__(
+        self, base: Linear, seating: Seating, part_widths: Sequence[int], seats: int, /
+    ) -> None: ...
+    def put(self, seat: int, part: int, a: Linear | None, b: Linear | None) -> None: ...
+
 class Embedding(Op):
     def __init__(
         self, tokens: Linear, first_token: int, positions: Linear | None, token_types: Linear | None
