@@ -12,5 +12,5 @@ REAL_POOLING_MODELS = {"distilbert/distilbert-base-uncased-finetuned-sst-2-engli
 
 @functools.cache
 def expected(topic):
-    """Cases by model name, for a topic: greedy, pooling, beams, perplexity, positions, text."""
+    """Cases by model name, for a topic, which is the name of a JSON file here."""
     return json.loads((Path(__file__).parent / f"{topic}.json").read_text(encoding="utf-8"))
