@@ -105,6 +105,22 @@ class RunnerConfig(Settings):
     calibration: PathText | None = Field(
         default=None, description="The scales for fp8, as hpu-runner calibrate saves them."
     )
+    speculative_method: Literal["ngram", "draft_model"] | None = Field(
+        default=None,
+        description="Draft tokens from each request's own text, or with speculative_model.",
+    )
+    speculative_model: PathText | None = Field(
+        default=None,
+        min_length=1,
+        max_length=4096,
+        description="The draft model: a smaller one with the same tokenizer.",
+    )
+    num_speculative_tokens: Int | None = Field(
+        default=None,
+        ge=1,
+        le=63,
+        description="Most tokens drafted for a request in a step. Default: 15 by ngram, else 7.",
+    )
 
     @model_validator(mode="after")
     def _check_together(self) -> RunnerConfig:
@@ -113,4 +129,10 @@ class RunnerConfig(Settings):
                 "data_parallel_size needs enable_expert_parallel; "
                 "for independent replicas, start several runners"
             )
+        if self.speculative_method == "draft_model" and not self.speculative_model:
+            raise ValueError("speculative_method draft_model needs a speculative_model")
+        if self.speculative_method == "ngram" and self.speculative_model:
+            raise ValueError("speculative_method ngram takes no speculative_model")
+        if self.num_speculative_tokens and not (self.speculative_method or self.speculative_model):
+            raise ValueError("num_speculative_tokens needs a speculative_method")
         return self

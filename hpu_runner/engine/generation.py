@@ -46,15 +46,17 @@ class Generation(Task):
             self._prompt_logprobs += output.prompt_logprobs.get(runner_id, ())
         if reason == "error":
             return self._finish(reason, output.errors[runner_id])
+        if self._text and (self.streams or self.params.stop):
+            for count, token in enumerate(sampled, 1):
+                if token not in self._end_tokens and self._text.push(token):
+                    sampled, reason = sampled[:count], "stop"
+                    break
         if sampled:
             run.tokens += sampled
             self._output += sampled
             if self.params.logprobs is not None:
-                self._logprobs.append(output.logprobs[runner_id])
-            if self._text and (self.streams or self.params.stop):
-                (token,) = sampled
-                if token not in self._end_tokens and self._text.push(token):
-                    reason = "stop"
+                accepted = output.accepted_logprobs.get(runner_id, ())
+                self._logprobs += [*accepted, output.logprobs[runner_id]][: len(sampled)]
         return None if reason is None else self._finish(reason)
 
     def reusable_tokens(self, run: TokenRun) -> int:

@@ -108,9 +108,11 @@ class StepLoop:
         self._check_usable()
         self._in_step = True
         self._drop_abandoned()
-        batches = self.scheduler.schedule()
+        # Drafts follow a request's newest token, so nothing overlaps with a step that has some.
+        drafting = self.scheduler.has_drafts
+        batches = [] if drafting and self._unread else self.scheduler.schedule()
         to_read = self.ranks.submit(batches) if batches else None
-        if self._overlap:
+        if self._unread or (self._overlap and not drafting):
             to_read, self._unread = self._unread, to_read
         if to_read is not None:
             # Reversed, because `run` pops the news from the end.

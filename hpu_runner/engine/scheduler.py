@@ -27,12 +27,14 @@ class _NextBatch:
     new_blocks: dict[str, list[list[int]]] = field(default_factory=dict)
     copies: list[tuple[int, int]] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+    drafts: dict[str, list[int]] = field(default_factory=dict)
 
 
 class Scheduler:
     """The queue of one replica's tasks, and the maker of its batches.
 
-    `schedule` may be called once more before `update` has the last batch's output.
+    `schedule` may be called once more before `update` has the last batch's output, unless the
+    scheduler `has_drafts`, or that batch did.
 
     `whole_prompts` is for models that read a prompt in both directions: it is never split.
     Their prefixes cannot be cached.
@@ -59,6 +61,7 @@ class Scheduler:
         self._running: dict[Task, None] = {}  # oldest first
         self._joined: dict[str, TokenRun] = {}
         self._leaving: list[str] = []
+        self._drafts: dict[str, list[int]] = {}  # the last output's, by runner id
 
     @property
     def num_waiting(self) -> int:
@@ -67,6 +70,10 @@ class Scheduler:
     @property
     def num_tasks(self) -> int:
         return len(self._waiting) + len(self._running)
+
+    @property
+    def has_drafts(self) -> bool:
+        return bool(self._drafts)
 
     def add(self, task: Task) -> None:
         self._waiting[task] = None
@@ -85,6 +92,8 @@ class Scheduler:
         batch = _NextBatch(self._token_budget)
         if self._serve_running(batch):
             self._serve_waiting(batch)
+        while self._drafts:
+            self._serve_drafts(*self._drafts.popitem(), batch)
         if not batch.counts and not self._leaving:
             return None
         leaving, self._leaving = self._leaving, []
@@ -94,16 +103,19 @@ class Scheduler:
             new_block_ids=batch.new_blocks,
             block_copies=batch.copies,
             num_scheduled_tokens=batch.counts,
+            draft_token_ids=batch.drafts,
         )
 
     def update(self, output: ModelRunnerOutput) -> list[Task]:
         """Give each task its tokens. Returns the tasks that ended, or have some to stream."""
-        news = []
+        news, self._drafts = [], dict(output.draft_token_ids)
         for runner_id, sampled in zip(output.req_ids, output.sampled_token_ids, strict=True):
             run = self._joined.get(runner_id)
             if run is None:  # it left while the step was unread
                 continue
             task = run.task
+            if len(sampled) > 1:
+                run.computed += len(sampled) - 1  # its accepted drafts
             successors = task.advance(run, sampled, output, runner_id)
             if successors is None:
                 if sampled and task.streams:
@@ -167,6 +179,23 @@ class Scheduler:
             # Before they are filled, so that a later task in this very step can share them.
             blocks.cache(self.pool, run.tokens, min(run.computed, known))
         return count == wanted
+
+    def _serve_drafts(self, runner_id: str, drafts: list[int], batch: _NextBatch) -> None:
+        """Drafts get only the tokens and the blocks that are left over."""
+        if runner_id not in batch.counts:
+            return
+        run, pool = self._joined[runner_id], self.pool
+        blocks, start = run.blocks, run.computed
+        count = min(len(drafts), batch.budget, run.max_len - 1 - start)
+        columns = min(blocks.lacking(pool, start + count), pool.num_free // len(blocks.tables))
+        if columns > 0:
+            added = batch.new_blocks.setdefault(runner_id, [[] for _ in blocks.tables])
+            for table, new in zip(added, blocks.grow(pool, columns), strict=True):
+                table += new
+        if (count := min(count, blocks.room - start)) > 0:
+            batch.drafts[runner_id] = drafts[:count]
+            batch.counts[runner_id] += count
+            batch.budget -= count
 
     def _move_blocks(self, run: TokenRun, end: int, batch: _NextBatch) -> None:
         """Give back the blocks that have left a window, and take those up to `end`, or some."""

@@ -84,8 +84,8 @@ def needed_shape(
     def blocks(rows: Rows) -> int:
         return rows.within(window, block_size).total_blocks(block_size) if len(rows.slots) else 0
 
-    tokens: int = sum(prefill.counts.tolist())
-    return StepShape(tokens, blocks(prefill), len(decode.slots), blocks(decode))
+    tokens, decoded = sum(prefill.counts.tolist()), sum(decode.counts.tolist())
+    return StepShape(tokens, blocks(prefill), decoded, blocks(decode))
 
 
 def build_forward_meta(
@@ -137,8 +137,10 @@ def build_forward_meta(
         )
         meta.prefill.total_batch = len(prefill.slots)
     if shape.decode_rows:
-        _place_tokens(meta, tables, shape.prefill_tokens, decode)
-        starts = np.arange(len(decode.slots), dtype=np.int32)
+        starts = _starts_of(decode.counts)
+        has_drafts = len(starts) and starts.item(-1) + decode.counts.item(-1) > len(starts)
+        each = decode.token_by_token() if has_drafts else decode
+        _place_tokens(meta, tables, shape.prefill_tokens, each)
 
         def last_strip(blocks: int) -> int:
             need = shape._replace(decode_blocks=blocks)

@@ -68,7 +68,7 @@ class Part:
 
     slots: Ints  # [b] each row's request
     token_starts: Ints  # [b] each row's first token, counted from the start of this part
-    token_counts: Ints  # [b] all ones in the decode part
+    token_counts: Ints  # [b] in the decode part 1, and with exact sizes also the row's drafts
     context_lens: Ints  # [b] positions already in the cache
     source_lens: Ints  # [b] leading positions that are a source text (see `Span`), else 0
     blocks: tuple[BlockView, ...]  # by cache group

@@ -43,6 +43,8 @@ class ModelForwardBatch:
     block_copies: Sequence[tuple[int, int]] = ()  # (from, to)
     # How many tokens each request runs, from its first position that is not yet computed.
     num_scheduled_tokens: Mapping[str, int] = field(default_factory=dict)
+    # Guesses at the tokens after a request's last, to verify. `num_scheduled_tokens` counts them.
+    draft_token_ids: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,16 @@ class ModelRunnerOutput:
     """What one step gave each request."""
 
     req_ids: list[str]  # the requests that ran, in the order of `num_scheduled_tokens`
-    sampled_token_ids: list[list[int]]  # one token each, or none while the prompt is not through
+    # The accepted drafts and one token more, or none while the prompt is not through.
+    sampled_token_ids: list[list[int]]
     # Requests that ended in this step. The runner has dropped them.
     finish_reasons: dict[str, FinishReason] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)  # why, for each "error"
-    logprobs: dict[str, TokenLogprobs] = field(default_factory=dict)  # of the sampled token
+    logprobs: dict[str, TokenLogprobs] = field(default_factory=dict)  # of the last new token
     # Of the prompt token after each position that ran: none for positions served from the cache.
     prompt_logprobs: dict[str, list[TokenLogprobs]] = field(default_factory=dict)
     pooled: dict[str, Floats] = field(default_factory=dict)  # an embedding, or [score]
+    # Of the new tokens before the last, which are the accepted drafts.
+    accepted_logprobs: dict[str, list[TokenLogprobs]] = field(default_factory=dict)
+    # With a `speculative_method`, the drafts that are worth putting in the next batch.
+    draft_token_ids: dict[str, list[int]] = field(default_factory=dict)

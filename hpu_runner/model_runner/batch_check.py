@@ -15,6 +15,7 @@ from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.forward_meta.step import NO_COPIES
 from hpu_runner.model_runner.batch import BlockIds, ModelForwardBatch, Request
 from hpu_runner.model_runner.checked import Changes, CheckedBatch, as_ints
+from hpu_runner.model_runner.drafts import check_drafts
 from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import Lengths, RequestTable
 from hpu_runner.model_runner.sharing_check import check_sharing
@@ -28,6 +29,7 @@ _BATCH_FIELDS = {
     "new_block_ids": _DICT,
     "block_copies": _LIST,
     "num_scheduled_tokens": _DICT,
+    "draft_token_ids": _DICT,
 }
 
 
@@ -55,7 +57,17 @@ class BatchChecker:
             batch.finished_request_ids, batch.new_requests, batch.new_block_ids
         )
         copies = self._copies(batch.block_copies) if len(batch.block_copies) else NO_COPIES
-        return self.check_rows(changes, batch.num_scheduled_tokens, copies)
+        if not batch.draft_token_ids:
+            return self.check_rows(changes, batch.num_scheduled_tokens, copies)
+        drafts, known = check_drafts(
+            batch.draft_token_ids,
+            batch.num_scheduled_tokens,
+            self.requests.vocab_size,
+            has_draft_model=any(feature.fills_drafts for feature in self.requests.features),
+        )
+        checked = self.check_rows(changes, known, copies)
+        checked.drafts = drafts
+        return checked
 
     def check_changes(
         self,

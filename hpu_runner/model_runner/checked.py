@@ -50,8 +50,9 @@ class CheckedBatch:
     req_ids: list[str]  # [n] in the engine's order
     slots: Indices  # [n] -1 for a request that has yet to join
     starts: Ints  # [n] the first position to run
-    counts: Ints  # [n]
+    counts: Ints  # [n] drafts aside
     decoding: Bools  # [n] it runs one generated token
+    drafts: dict[str, Ints] = field(default_factory=dict)  # by request id
 
 
 def as_ints(values: Iterable[int], what: str) -> Ints:

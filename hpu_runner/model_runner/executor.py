@@ -14,6 +14,8 @@ from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
 from hpu_runner.model_runner.batch_check import BatchChecker
 from hpu_runner.model_runner.batch_forms import AnyBatch, check_any_form
+from hpu_runner.model_runner.checked import CheckedBatch
+from hpu_runner.model_runner.drafts import Drafts, place_drafts
 from hpu_runner.model_runner.feature import Feature, Features
 from hpu_runner.model_runner.lockstep import Lockstep
 from hpu_runner.model_runner.pending import PendingStep, UnreadSteps
@@ -137,12 +139,16 @@ class Executor:
             for feature in launched.features:
                 feature.record(results)
             finished = results.finish()
+            if prepared.drafts:
+                self.stats.count_drafts(prepared.drafts)
         launched.timer.end(partial(step_facts, prepared, self.table))
         return finished
 
     def _prepare_inputs(
         self, batch: AnyBatch, warmup: ShapeGuard | None, timer: StepTimer, late_sampling: bool
     ) -> Launched | None:
+        if isinstance(batch, ModelForwardBatch) and batch.draft_token_ids:
+            self._unread.read_until(0)  # drafts follow a token that the host knows
         unread, checker = self._unread.make_room(), self._checker
         if warmup:  # its requests live in the pad block
             checker = replace(checker, last_block=self.table.tables.pad_block)
@@ -151,23 +157,34 @@ class Executor:
         # Nothing above changed any request, and nothing below refuses one.
         self.table.apply(checked.changes)
         features = self._features.in_use_after(checked.changes)
-        prepared = self._builder.build(checked, features, warmup or self.shapes, unread)
+        drafts = self._drafts(checked, features, timer, late_sampling) if checked.drafts else None
+        prepared = self._builder.build(checked, features, warmup or self.shapes, unread, drafts)
         if prepared is None:
             return None
         self.table.reserve(prepared.running.slots, prepared.running.positions)
-        if not warmup and may_write_shared(self.table, prepared.complete.slots):
-            prepared.read_before_next = True  # the next batch's check compares their new tokens
+        if drafts or (not warmup and may_write_shared(self.table, prepared.complete.slots)):
+            prepared.read_before_next = True  # the next batch's check needs their new tokens
         for feature in features:
             feature.add_outputs(prepared)
         launched = Launched(prepared, features, timer, late_sampling)
         if not late_sampling:
             _add_sampling(launched)
-        self.backend.upload(prepared.step, overlapped=unread is not None)
+        self.backend.upload(prepared.step, overlapped=bool(unread or (drafts and drafts.read)))
         self.forward_meta = prepared.step.meta
         if joining := checked.changes.joining:
             prepared.joined = count_joined(joining.values())
         self.stats.count(prepared, sum(checked.counts.tolist()))
         return launched
+
+    def _drafts(
+        self, checked: CheckedBatch, features: Sequence[Feature], timer: StepTimer, late: bool
+    ) -> Drafts | None:
+        drafts = place_drafts(self.table, checked, wanted_on_host=late)
+        if drafts and drafts.to_fill.any():
+            with self.stats.on_device, timer.interlude(stages.MODEL):
+                for feature in features:
+                    feature.fill_drafts(drafts)
+        return drafts
 
     def _pass_op(self, name: str) -> PassOp:
         if name not in self._captured:

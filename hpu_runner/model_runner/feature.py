@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import Changes, CheckedRequest
+from hpu_runner.model_runner.drafts import Drafts
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.results import Results
@@ -31,6 +32,8 @@ class Feature:
     hooks that take a step are called only while a running request uses the feature.
     """
 
+    fills_drafts = False  # it has a draft model
+
     def __init__(self, setting: Setting) -> None:
         self.info, self.table = setting.info, setting.table
 
@@ -40,6 +43,9 @@ class Feature:
     def join(self, slot: int, request: CheckedRequest) -> bool:
         """Overwrite the slot's state. Returns whether the request uses this feature."""
         return False
+
+    def fill_drafts(self, drafts: Drafts) -> None:
+        """Pick the tokens of the drafts that are `to_fill`. It may lower their counts."""
 
     def add_passes(self, prepared: PreparedStep) -> None:
         """Add passes before the forward pass, which is laid out next, from `prepared`'s rows."""

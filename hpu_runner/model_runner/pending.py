@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,8 +27,14 @@ class PendingStep:
 class LaunchedStep:
     """A step whose model is running. It must be sampled before the runner's next batch."""
 
-    def __init__(self, sample: Callable[[Mapping[str, Ints] | None], PendingStep]) -> None:
+    def __init__(
+        self,
+        sample: Callable[[Mapping[str, Ints] | None], PendingStep],
+        draft_token_ids: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
         self._sample = sample
+        # The drafts that it verifies: those of the batch that had room, and the draft model's.
+        self.draft_token_ids = draft_token_ids or {}
 
     def sample(self, bitmasks: Mapping[str, Ints] | None = None) -> PendingStep:
         """Launch the rest of the step. The arrays are copied.

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpu_runner.forward_meta.buckets.plan import most_decode_rows
 from hpu_runner.forward_meta.build import Rows, build_forward_meta, needed_shape
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.forward_meta.step import FORWARD, Step
 from hpu_runner.model_runner.checked import CheckedBatch
+from hpu_runner.model_runner.drafts import Drafts
 from hpu_runner.model_runner.feature import Feature
 from hpu_runner.model_runner.lockstep import Lockstep
 from hpu_runner.model_runner.prepared import Owners, PreparedStep
@@ -36,9 +38,10 @@ class StepBuilder:
         features: Sequence[Feature],
         shapes: ShapeGuard,
         unread: PreparedStep | None,
+        drafts: Drafts | None = None,
     ) -> PreparedStep | None:
         """None if no rank has anything to run."""
-        prepared = self._split(batch, shapes)
+        prepared = self._split(batch, shapes, drafts)
         for feature in features:
             feature.add_passes(prepared)
 
@@ -58,31 +61,52 @@ class StepBuilder:
         if unread:
             meta.feed_rows = self._feed_rows(meta, unread)
         self._find_complete(prepared, meta)
+        if drafts and drafts.feed_starts is not None:
+            meta.feed_rows = _drafts_from_feed(prepared, drafts.starts, drafts.feed_starts)
         return prepared
 
-    def _split(self, batch: CheckedBatch, shapes: ShapeGuard) -> PreparedStep:
+    def _split(
+        self, batch: CheckedBatch, shapes: ShapeGuard, drafts: Drafts | None
+    ) -> PreparedStep:
         slots = self.table.slots_of(batch.req_ids) if batch.changes.joining else batch.slots
-        rows = Rows(slots, batch.starts, batch.counts)
-        if np.count_nonzero(batch.decoding) == len(slots):
+        rows, decoding = Rows(slots, batch.starts, batch.counts), batch.decoding
+        ends = np.add(rows.starts, rows.counts, dtype=np.intp)
+        if drafts:
+            rows = rows._replace(counts=rows.counts + drafts.counts)
+            if shapes.padded and rows.counts[decoding].sum() > most_decode_rows(self.table.limits):
+                decoding = decoding & (drafts.counts == 0)  # the others run as chunks of a prompt
+        if np.count_nonzero(decoding) == len(slots):
             prefill, decode, places = _NO_ROWS, rows, np.arange(len(slots))
         else:
-            prefill, decode = rows.where(~batch.decoding), rows.where(batch.decoding)
-            rows, places = prefill.followed_by(decode), np.argsort(batch.decoding, kind="stable")
+            prefill, decode = rows.where(~decoding), rows.where(decoding)
+            places = np.argsort(decoding, kind="stable")
+            slots, ends = slots[places], ends[places]
+        if drafts and shapes.padded:  # a card's decode op takes one query a row
+            decode = decode.token_by_token()
         return PreparedStep(
             step=Step({}, block_copies=batch.block_copies),
             shapes=shapes,
             req_ids=batch.req_ids,
             prefill=prefill,
             decode=decode,
-            running=Owners(rows.slots, places, np.add(rows.starts, rows.counts, dtype=np.intp)),
-            generation=self.table.generation[rows.slots],
+            running=Owners(slots, places, ends),
+            generation=self.table.generation[slots],
+            drafts=drafts,
         )
 
     def _find_complete(self, prepared: PreparedStep, meta: ForwardMeta) -> None:
         prefill, running = meta.prefill, prepared.running
+        rows = len(prefill.slots)
         last_tokens = last_token_rows(
-            prefill.token_starts, prefill.token_counts, prefill.num_tokens, len(meta.decode.slots)
+            prefill.token_starts,
+            prefill.token_counts,
+            prefill.num_tokens,
+            len(running.slots) - rows,
         )
+        if prepared.drafts:
+            drafted = prepared.drafts.counts[running.places]
+            last_tokens[:rows] -= drafted[:rows]
+            last_tokens[rows:] += drafted[rows:].cumsum() - drafted[rows:]
         complete = running.positions == self.table.lengths.tokens[running.slots]
         if np.count_nonzero(complete) < len(complete):
             running, last_tokens = running.where(complete), last_tokens[complete]
@@ -97,3 +121,13 @@ class StepBuilder:
         feed = np.full(len(meta.token_ids), -1, np.int32)
         feed[meta.prefill.num_tokens :][: len(meta.decode.slots)] = row_of[meta.decode.slots]
         return feed
+
+
+def _drafts_from_feed(prepared: PreparedStep, starts: Ints, feed_starts: Ints) -> Ints:
+    """The `feed_rows` of a step whose drafts the draft model left on the device."""
+    (_, places, positions), tokens = prepared.sampled_rows()
+    index = positions - 1 - starts[places]  # among its request's drafts
+    fed = (index >= 0) & (feed_starts[places] >= 0)
+    feed = np.full(len(prepared.step.meta.token_ids), -1, np.int32)
+    feed[tokens[fed]] = (feed_starts[places] + index)[fed]
+    return feed

@@ -12,6 +12,7 @@ from hpu_runner.forward_meta.build import Rows
 from hpu_runner.forward_meta.meta import Bools, Indices, Ints
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.forward_meta.step import Output, Step
+from hpu_runner.model_runner.drafts import Drafts
 from hpu_runner.model_runner.shape_guard import ShapeGuard
 from hpu_runner.profiling.facts import NONE_JOINED, Joined
 
@@ -43,8 +44,9 @@ class PreparedStep:
     req_ids: list[str]  # [n] in the engine's order
     prefill: Rows
     decode: Rows
-    running: Owners  # [n] the prefill rows, then the decode rows
+    running: Owners  # [n] the prefill rows, then the decode rows; their drafts aside
     generation: NDArray[np.int64]  # [n] of `running.slots`
+    drafts: Drafts | None = None
 
     # Known once the forward pass is laid out.
     need: StepShape = field(init=False)  # its sizes before padding
@@ -61,6 +63,15 @@ class PreparedStep:
         slots, positions, _ = self.prefill.token_by_token()
         places = np.repeat(self.running.places[: len(self.prefill.counts)], self.prefill.counts)
         return Owners(slots, places, positions.astype(np.intp) + 1)
+
+    def sampled_rows(self) -> tuple[Owners, Ints]:
+        """Each complete row's last token and then its drafts, and where on the token axis."""
+        if self.drafts is None:
+            return self.complete, self.last_tokens
+        counts = self.drafts.counts[self.complete.places] + 1
+        rows, offsets, _ = Rows(np.arange(len(counts)), counts * 0, counts).token_by_token()
+        slots, places, positions = self.complete.where(rows)
+        return Owners(slots, places, positions + offsets), self.last_tokens[rows] + offsets
 
     def add_output(self, use: str, output: Output, owners: Owners) -> None:
         """Pad `output` to a bucket, and have it computed. `Results.of(use)` will give it back."""

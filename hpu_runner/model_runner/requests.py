@@ -124,6 +124,10 @@ class RequestTable:
                 stale = max(first - held, 0)
                 self.holders.add(request_id, table, held + stale, blocks[table][stale:])
 
+    def put_drafts(self, slot: int, start: int, tokens: Ints) -> None:
+        """Write guesses after the request's last token. No length counts them."""
+        self.tables.token_ids[slot, start : start + len(tokens)] = tokens
+
     def reserve(self, slots: Indices, ends: Indices) -> None:
         """Count the positions before `ends` as computed, since a step will run them."""
         computed, last_shared = self.lengths.computed, self.holders.last_shared
@@ -141,6 +145,11 @@ class RequestTable:
 
     def end_after_this_step(self, slots: Indices) -> None:
         self.lengths.ended[slots] = 1
+
+    def accept_drafts(self, slots: Indices, positions: Indices) -> None:
+        """The drafts before `positions` stand, and the new token goes there."""
+        self.reserve(slots, positions)
+        self.lengths.tokens[slots] = positions + 1
 
     def commit(self, slots: Indices, positions: Indices, tokens: Indices) -> None:
         self.tables.token_ids[slots, positions] = tokens

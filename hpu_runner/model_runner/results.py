@@ -10,6 +10,7 @@ import numpy as np
 from hpu_runner.forward_meta.meta import Indices
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.model_runner.batch import FinishReason, ModelRunnerOutput, TokenLogprobs
+from hpu_runner.model_runner.drafts import Drafts, verify
 from hpu_runner.model_runner.prepared import Owners, PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
 
@@ -39,6 +40,9 @@ class Results:
             use: [self._read(output.result, owners) for output, owners in outputs]
             for use, outputs in prepared.outputs.items()
         }
+        self.drafts: Drafts | None = prepared.drafts
+        if self.drafts:
+            self._keep_accepted(prepared, self.drafts)
 
     def of(self, use: str) -> list[Read]:
         return self._reads.get(use, [])
@@ -49,6 +53,15 @@ class Results:
         self._table.retire(request_id, self._number)
         self.output.finish_reasons[request_id] = reason
 
+    def drop_last(self, place: int, count: int) -> None:
+        """Take back the tokens that accepted drafts gave a request after its end."""
+        output, request_id = self.output, self.output.req_ids[place]
+        del output.sampled_token_ids[place][-count:]
+        if accepted := output.accepted_logprobs.pop(request_id, None):
+            output.logprobs[request_id] = accepted[-count]
+            if kept := accepted[:-count]:
+                output.accepted_logprobs[request_id] = kept
+
     def fail(self, place: int, why: str) -> None:
         self.end(place, "error")
         self.output.errors[self.output.req_ids[place]] = why
@@ -58,10 +71,22 @@ class Results:
     def finish(self) -> ModelRunnerOutput:
         output = self.output
         output.sampled_token_ids = output.sampled_token_ids or [[] for _ in output.req_ids]
+        if self.drafts:
+            self.drafts.accepted = sum(len(own) - 1 for own in output.sampled_token_ids if own)
         if not self._all_stay:
             output.req_ids = list(compress(output.req_ids, self._stays))
             output.sampled_token_ids = list(compress(output.sampled_token_ids, self._stays))
         return output
+
+    def _keep_accepted(self, prepared: PreparedStep, drafts: Drafts) -> None:
+        """The features see no row that follows a rejected draft."""
+        if drafts.read:
+            drafts.read()
+        for use, outputs in prepared.outputs.items():
+            if outputs[0].output.feeds:
+                [(samples, rows, owners)] = self._reads[use]
+                stands = verify(self._table, owners.slots, owners.positions, samples.tokens[rows])
+                self._reads[use] = [Read(samples, rows[stands], owners.where(stands))]
 
     def _read(self, values: Any, owners: Owners) -> Read:
         if self._all_stay:

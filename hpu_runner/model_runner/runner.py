@@ -22,6 +22,8 @@ from hpu_runner.model_runner.executor import Executor
 from hpu_runner.model_runner.feature import Setting
 from hpu_runner.model_runner.features import FEATURES
 from hpu_runner.model_runner.features.bitmasks import Bitmasks
+from hpu_runner.model_runner.features.speculation.lengths import Costs
+from hpu_runner.model_runner.features.speculation.ngram import NgramDrafts
 from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
 from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.request_check import RequestChecker
@@ -183,6 +185,9 @@ class ModelRunner:
         info = self.model_info
         setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
         features = [make(setting) for make in FEATURES]
+        if self.config.num_speculative_tokens:
+            costs = Costs(self.backend.row_cost)
+            features.append(NgramDrafts(setting, self.config.num_speculative_tokens, costs))
         self._setting = setting
         self._executor = Executor(
             model=self._model,
@@ -240,7 +245,8 @@ class ModelRunner:
             )
             return self._ready().sample(launched, late)
 
-        return LaunchedStep(sample)
+        drafts, table = launched.prepared.drafts, self._ready().table
+        return LaunchedStep(sample, drafts and drafts.by_request(table, launched.prepared.req_ids))
 
     def not_need_stop(self) -> bool:
         """True while a request is running."""

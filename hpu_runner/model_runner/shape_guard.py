@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from hpu_runner.errors import DeviceError
-from hpu_runner.forward_meta.shapes import Buckets, StepShape, Tile
+from hpu_runner.forward_meta.shapes import Buckets, ExactSizes, StepShape, Tile
 
 _log = logging.getLogger("hpu_runner")
 
@@ -27,6 +27,11 @@ class ShapeGuard:
     def for_warmup(self, buckets: Buckets) -> ShapeGuard:
         """A guard that pads to `buckets`, and whose shapes count as seen here too."""
         return replace(self, buckets=buckets, warming_up=True)
+
+    @property
+    def padded(self) -> bool:
+        """Whether serving steps must keep to a bucket plan."""
+        return not isinstance(self.buckets, ExactSizes)
 
     @property
     def shared(self) -> Sequence[int]:

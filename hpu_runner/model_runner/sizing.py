@@ -20,6 +20,7 @@ _log = logging.getLogger("hpu_runner")
 
 _DEFAULT_MAX_MODEL_LEN = 8192
 _DEFAULT_SOURCE_BUDGET = 2048
+_DEFAULT_DRAFTS: dict[str | None, int] = {"ngram": 15, "draft_model": 7}
 _CACHE_SHARE = 0.9  # of the memory left after the weights
 _MAX_CACHE_SLOTS = 2**31 - 1  # slots are numbered in int32
 
@@ -44,7 +45,12 @@ def resolve_config(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
         # Prompts cannot be split. Whoever reads past a model's own cut means to send such texts.
         most = max_model_len if max_model_len > info.max_positions else _DEFAULT_SOURCE_BUDGET
         budget = max(budget, min(max_model_len, most))
+    method = "draft_model" if config.speculative_model else config.speculative_method
+    if method and not info.is_language_model:
+        raise ConfigError(f"speculation needs a causal language model, not {info.architecture}")
     return config.replace(
+        speculative_method=method,
+        num_speculative_tokens=config.num_speculative_tokens or _DEFAULT_DRAFTS.get(method),
         backend=backend,
         dtype=default_dtype(backend, info.stored_dtype) if config.dtype == "auto" else config.dtype,
         block_size=config.block_size or default_block_size(backend),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.checked import CheckedRequest
+from hpu_runner.model_runner.drafts import Drafts
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.ops.contract import Backend
@@ -52,8 +53,11 @@ class Stats:
         self._device_before = dict(self._backend.counters() or {})
         self.on_device = Stopwatch()  # launching ops and waiting for them; the rest is host work
         self._steps = self._mixed = self._scheduled = self._padded = 0
+        self._drafted = self._accepted = 0
 
     def count(self, prepared: PreparedStep, scheduled: int) -> None:
+        if prepared.drafts:
+            scheduled += int(prepared.drafts.counts.sum())
         self._steps += 1
         self._mixed += _kind(prepared.need) == "mixed"
         self._scheduled += scheduled
@@ -61,12 +65,18 @@ class Stats:
         for meta in prepared.step.passes.values():
             self._padded += len(meta.positions)
 
+    def count_drafts(self, drafts: Drafts) -> None:
+        self._drafted += int(drafts.counts.sum())
+        self._accepted += drafts.accepted
+
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {
             "steps": self._steps,
             "mixed_steps": self._mixed,
             "scheduled_tokens": self._scheduled,
             "padded_tokens": self._padded,
+            "draft_tokens": self._drafted,
+            "accepted_tokens": self._accepted,
         }
         if totals := self._backend.counters():
             since = {name: total - self._device_before[name] for name, total in totals.items()}
@@ -110,4 +120,5 @@ def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
         kv_blocks_total=table.tables.pad_block,
         new_shape=prepared.new_shape,
         joined=prepared.joined,
+        drafts=(int(drafts.counts.sum()), drafts.accepted) if (drafts := prepared.drafts) else None,
     )

@@ -226,6 +226,8 @@ class Backend(OpMaker):
     # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
     # Every back end accepts padded steps.
     compiles_shapes: ClassVar[bool] = False
+    # About what each further row adds to a decode step of one row. It decides how much is drafted.
+    row_cost: float = 0.06
     threads: int | None = None  # how many it computes on, if it has a pool of its own
 
     def __init__(self, options: BackendOptions) -> None:

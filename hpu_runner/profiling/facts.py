@@ -42,3 +42,4 @@ class StepFacts:
     kv_blocks_total: int
     new_shape: bool  # first time on a back end that compiles shapes
     joined: Joined = NONE_JOINED
+    drafts: tuple[int, int] | None = None  # drafted tokens among `real`, and those accepted

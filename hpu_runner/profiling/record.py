@@ -83,6 +83,8 @@ def json_line(step: TimedStep, run: Run) -> bytes:
     }
     if run.backend:
         record |= {"model": run.model, "backend": run.backend}
+    if facts.drafts:
+        record["drafts"] = facts.drafts
     if step.device is not None:
         record["device"] = step.device
     if step.ops is not None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from multiprocessing.util import Finalize
 from time import perf_counter_ns
@@ -26,6 +26,10 @@ class StepTimer:
 
     def stage(self, name: str) -> AbstractContextManager[None]:
         """A stage may be entered many times. Only another step's stages may run within it."""
+        return _NOTHING
+
+    def interlude(self, name: str) -> AbstractContextManager[None]:
+        """A part of the running stage that counts towards another."""
         return _NOTHING
 
     def end(self, make_facts: Callable[[], StepFacts]) -> None:
@@ -136,6 +140,18 @@ class _Timer(StepTimer):
     def stage(self, name: str) -> AbstractContextManager[None]:
         self._stage = name
         return self
+
+    @contextmanager
+    def interlude(self, name: str) -> Iterator[None]:
+        def switch(stage: str) -> None:
+            self._pause(wait=True)
+            self._stage = stage
+            self._resume()
+
+        running = self._stage
+        switch(name)
+        yield
+        switch(running)
 
     def __enter__(self) -> None:
         self._outer = self._profiler._in_stage

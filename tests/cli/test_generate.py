@@ -103,6 +103,8 @@ def test_stats(run, tmp_path):
         "prefix_cache_hit_tokens": 16,
         "scheduled_tokens": 20 + 4 + 2 * 2,
         "padded_tokens": 0,
+        "draft_tokens": 0,
+        "accepted_tokens": 0,
     }
 
 

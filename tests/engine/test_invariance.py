@@ -19,6 +19,8 @@ def random_request(rng, stems, causal):
         return prompt, SamplingParams(**options | {"num_beams": 2, "max_tokens": rng.randint(1, 8)})
     if rng.random() < 0.5:
         options |= {"temperature": 0.9, "seed": rng.randrange(100), "top_p": rng.choice([0.9, 1])}
+    if rng.random() < 0.4:  # a text that repeats itself, which n-grams can draft
+        options["allowed_token_ids"] = rng.sample(range(VOCAB_SIZE), rng.choice([1, 2, 3]))
     extras = [
         {},
         {"repetition_penalty": 1.3, "frequency_penalty": 0.4},
@@ -40,6 +42,7 @@ def random_settings(rng, causal):
         "enable_prefix_caching": rng.random() < 0.7,
         "enable_overlap": rng.random() < 0.5,
         "threads": rng.choice([1, 1, 2, 3]),
+        "speculative_method": rng.choice([None, "ngram"]) if causal else None,
     }
 
 
@@ -65,5 +68,9 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(engine_for, name, dty
             (key, settings["enable_overlap"]) for key, count in engine.stats().items() if count
         }
 
-    events = ["preemptions", "mixed_steps", *["prefix_cache_hit_tokens"] * causal]
+    events = [
+        "preemptions",
+        "mixed_steps",
+        *["prefix_cache_hit_tokens", "accepted_tokens"] * causal,
+    ]
     assert seen >= {(event, overlap) for event in events for overlap in (False, True)}

@@ -55,6 +55,8 @@ def test_share_inputs_and_forward_meta_hold_the_last_step(runner):
         "mixed_steps": 1,
         "scheduled_tokens": 26,
         "padded_tokens": 0,
+        "draft_tokens": 0,
+        "accepted_tokens": 0,
     }
 
 

@@ -67,7 +67,12 @@ class Leader:
         stats = self.runner.stats()
         with self._all_or_none():
             for other in self._ask(STATS):
-                for name in ("scheduled_tokens", "padded_tokens"):
+                for name in (
+                    "scheduled_tokens",
+                    "padded_tokens",
+                    "draft_tokens",
+                    "accepted_tokens",
+                ):
                     stats[name] += other[name]
         return stats
 

@@ -22,6 +22,10 @@ class Replicas:
         return sum(scheduler.num_tasks for scheduler in self.schedulers)
 
     @property
+    def has_drafts(self) -> bool:
+        return any(scheduler.has_drafts for scheduler in self.schedulers)
+
+    @property
     def preemptions(self) -> int:
         return sum(scheduler.preemptions for scheduler in self.schedulers)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -46,10 +45,11 @@ class Bitmasks(Feature):
 
     def record(self, results: Results) -> None:
         """A token that the mask forbids is no alternative."""
-        logprobs = results.output.logprobs
-        for name in logprobs.keys() & self._used.keys():
-            top = {token: value for token, value in logprobs[name].top.items() if value > -math.inf}
-            logprobs[name] = replace(logprobs[name], top=top)
+        output = results.output
+        for name in output.logprobs.keys() & self._used.keys():
+            for entry in (*output.accepted_logprobs.get(name, ()), output.logprobs[name]):
+                for token in [token for token, value in entry.top.items() if value == -math.inf]:
+                    del entry.top[token]
 
     def _next_row(self, name: str, bitmask: Ints) -> Ints:
         row, words = self._used[name], bitmask_words(self.info.vocab_size)

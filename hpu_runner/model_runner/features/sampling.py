@@ -110,13 +110,19 @@ class Sampling(Feature):
         return not request.pools  # whose row is sampled only beside others, and never read
 
     def add_outputs(self, prepared: PreparedStep) -> None:
-        owners = prepared.complete
-        if len(owners.slots):
-            prepared.add_output(SAMPLED, Output(prepared.last_tokens, feeds=True), owners)
-            self.table.reserve_token(owners.slots, owners.positions)
-            # Penalties and bad words depend on the last token, and are worked out on the host.
-            if np.count_nonzero(self._reads_output[owners.slots]):
+        slots, places, positions = prepared.complete
+        if len(slots):
+            owners, tokens = prepared.sampled_rows()
+            prepared.add_output(SAMPLED, Output(tokens, feeds=True), owners)
+            if prepared.drafts:
+                positions = positions + prepared.drafts.counts[places]
+            self.table.reserve_token(slots, positions)
+            if self.reads_output(slots):
                 prepared.read_before_next = True
+
+    def reads_output(self, slots: Indices) -> bool:
+        """Penalties and bad words depend on the last token, and are worked out on the host."""
+        return bool(np.count_nonzero(self._reads_output[slots]))
 
     def add_sampling(self, prepared: PreparedStep) -> None:
         for output, owners in prepared.outputs.get(SAMPLED, ()):
@@ -130,6 +136,9 @@ class Sampling(Feature):
             column = np.array([FAILED]).repeat(len(output.req_ids))
             column[places] = tokens
             output.sampled_token_ids = column[:, None].tolist()
+            if results.drafts:
+                for place in np.unique(places).tolist():
+                    output.sampled_token_ids[place] = tokens[places == place].tolist()
             if len(silent := (column == FAILED).nonzero()[0]):
                 for place in silent.tolist():
                     output.sampled_token_ids[place] = []
@@ -139,8 +148,10 @@ class Sampling(Feature):
             if samples.logprobs is not None:
                 alternatives = self._logprobs[slots]
                 for i in np.flatnonzero((alternatives >= 0) & (tokens != FAILED)).tolist():
-                    entry = token_logprobs(samples, rows[i], alternatives[i])
-                    output.logprobs[output.req_ids[places[i]]] = entry
+                    name = output.req_ids[places[i]]
+                    if before := output.logprobs.get(name):
+                        output.accepted_logprobs.setdefault(name, []).append(before)
+                    output.logprobs[name] = token_logprobs(samples, rows[i], alternatives[i])
 
     def warmup(self) -> Iterator[tuple[int, SamplingParams]]:
         yield 1, SamplingParams()
@@ -149,9 +160,8 @@ class Sampling(Feature):
             tables = {"logit_bias": {0: 1}, "allowed_token_ids": (0,)}
             yield 1, SamplingParams().replace(**columns, **tables, seed=0, logprobs=1)
 
-    def _settings(self, owners: Owners, size: int) -> SamplingMeta:
-        """`size` rows, of which the first are `owners`'."""
-        slots, _, lengths = owners
+    def draws(self, slots: Indices, lengths: Indices, size: int) -> SamplingMeta:
+        """`size` rows, of which the first have these requests' columns and noise, and no rules."""
         padded = slots
         if size > len(slots):
             padded = np.concatenate([slots, np.full(size - len(slots), -1)])
@@ -159,6 +169,11 @@ class Sampling(Feature):
         meta = SamplingMeta(**columns, noise=np.zeros(size, np.float32))
         if np.count_nonzero(meta.temperature):
             meta.noise[: len(slots)] = noise(self._keys[slots], lengths)
+        return meta
+
+    def _settings(self, owners: Owners, size: int) -> SamplingMeta:
+        slots, _, lengths = owners
+        meta = self.draws(slots, lengths, size)
         most_logprobs = max(self._logprobs[slots].tolist())
         meta.num_logprobs = None if most_logprobs < 0 else most_logprobs
 
@@ -171,7 +186,9 @@ class Sampling(Feature):
                 if rules.allowed is not None:
                     allowed[row] = rules.allowed
                 bias[row] = rules.bias(output)
-                history[row] = rules.history.entries(output) if rules.history else None
+                if rules.history:
+                    drafts = lengths[row] - self.table.lengths.computed[slots[row]]
+                    history[row] = rules.history.entries(output, drafts)
             meta.allowed = stack_bitmasks(allowed, size)
             meta.bias, meta.history = token_table(bias, size), token_table(history, size)
         return meta

@@ -65,10 +65,17 @@ class Stops(Feature):
             tokens = samples.tokens[rows]
             # Most rows in most steps need no second look.
             may_end = self._is_eos.take(tokens) | self._has_stops[slots]
-            for i in (may_end | self.table.lengths.ended[slots]).nonzero()[0].tolist():
-                token = tokens.item(i)
-                if token != FAILED and (why := self._why(slots.item(i), token, positions.item(i))):
-                    results.end(places.item(i), why)
+            for i in (may_end | (positions + 1 >= self._final_len[slots])).nonzero()[0].tolist():
+                token, place = tokens.item(i), places.item(i)
+                if (
+                    token == FAILED
+                    or results.output.req_ids[place] in results.output.finish_reasons
+                ):
+                    continue
+                if why := self._why(slots.item(i), token, positions.item(i)):
+                    results.end(place, why)
+                    if results.drafts and (later := np.count_nonzero(places[i + 1 :] == place)):
+                        results.drop_last(place, later)
 
     def _why(self, slot: int, token: int, position: int) -> FinishReason | None:
         rules, output = self._rules[slot], self.table.output_of(slot, position + 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -29,7 +29,20 @@ class History:
         self._counts = np.zeros(len(self._tokens), np.float32)
         self._seen = 0
 
-    def entries(self, output: Ints) -> Entries:
+    def entries(self, output: Ints, drafts: int = 0) -> Entries:
+        """The last `drafts` of the output may be rejected, so they count for this call alone."""
+        settled = len(output) - drafts
+        tokens, counts = self._settle(output[:settled])
+        if drafts:
+            added = Counter(output[settled:].tolist())
+            new = [token for token in added if token not in self._index]
+            tokens = np.concatenate([tokens, np.array(new, np.int32)])
+            counts = np.concatenate([counts, np.array([added[t] for t in new], np.float32)])
+            for token in added.keys() - new:
+                counts[self._index[token]] += added[token]
+        return tokens, counts
+
+    def _settle(self, output: Ints) -> Entries:
         for token in output[self._seen :].tolist():
             at = self._index.setdefault(token, len(self._index))
             self._tokens[at] = token

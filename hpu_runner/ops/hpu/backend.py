@@ -76,6 +76,7 @@ class HpuBackend(ComposingBackend):
     """A Gaudi. `vendor` is the module of fused ops, and `place` the card that they run on."""
 
     compiles_shapes = True
+    row_cost = 0.015  # by the simulator, for an 8B model at 1,000 positions
     fused_options = frozenset(
         {"bias", "scales", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}

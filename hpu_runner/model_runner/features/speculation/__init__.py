@@ -1,0 +1,1 @@
+"""Speculation: where drafts come from. `model_runner/drafts.py` verifies them."""
