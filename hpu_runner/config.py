@@ -122,6 +122,23 @@ class RunnerConfig(Settings):
         description="Most tokens drafted for a request in a step. Default: 15 by ngram, else 7.",
     )
 
+    lora_modules: dict[Annotated[str, Field(min_length=1)], PathText] = Field(
+        default_factory=dict,
+        description="LoRA adapters, by name: PEFT folders or Hugging Face names.",
+    )
+    max_loras: Int | None = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="Most adapters in one step. Default: those of lora_modules, up to 8.",
+    )
+    max_lora_rank: Int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Highest rank of an adapter. Default: that of lora_modules, and at least 16.",
+    )
+
     @model_validator(mode="after")
     def _check_together(self) -> RunnerConfig:
         if self.data_parallel_size > 1 and not self.enable_expert_parallel:

@@ -27,7 +27,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
                 raise ConfigError("a key should be a name")
             if key.value in values:
                 raise ConfigError(f"{key.value} is set twice")
-            values[key.value] = read_field(RunnerConfig, key.value, _text(value))
+            read = _by_name if key.value == "lora_modules" and not _is_null(value) else _text
+            values[key.value] = read_field(RunnerConfig, key.value, read(value))
         except ConfigError as error:
             raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return {key: value for key, value in values.items() if value is not None}
@@ -58,6 +59,15 @@ def _text(node: yaml.Node) -> str | None:
     if not isinstance(node, yaml.ScalarNode) or node.tag not in yaml.SafeLoader.yaml_constructors:
         raise ConfigError("each key takes a single, plain value")
     return None if _is_null(node) else str(node.value)
+
+
+def _by_name(node: yaml.Node) -> dict[str | None, str | None]:
+    if not isinstance(node, yaml.MappingNode):
+        raise ConfigError("lora_modules takes lines of `name: folder`")
+    named = {_text(name): _text(folder) for name, folder in node.value}
+    if len(named) < len(node.value):
+        raise ConfigError("lora_modules has a name twice")
+    return named
 
 
 def _is_null(node: yaml.Node) -> bool:

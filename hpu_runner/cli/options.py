@@ -80,6 +80,14 @@ def _flag(name: str, field: FieldInfo) -> Callable[[Callback], Callback]:
     if get_origin(kind) is tuple:
         item = _param_type(_bare(get_args(kind)[0]))
         return click.option(f"--{name}", type=item, multiple=True, help=f"{text} Repeatable.")
+    if get_origin(kind) is dict and _bare(get_args(kind)[1]) is str:
+        return click.option(
+            f"--{name}",
+            metavar="NAME=FOLDER",
+            multiple=True,
+            callback=_by_name,
+            help=f"{text} Repeatable.",
+        )
     if isinstance(field.default, int | float | str):
         text += f" Default: {field.default}."
     return click.option(f"--{name}", type=_param_type(kind), help=text)
@@ -96,6 +104,20 @@ def _param_type(kind: Any) -> Any:
     if get_origin(kind) is Literal:
         return click.Choice(get_args(kind))
     return kind if kind in (int, float, str) else _json
+
+
+def _by_name(
+    _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str] | None:
+    named: dict[str, str] = {}
+    for pair in pairs:
+        name, _equals, folder = pair.partition("=")
+        if not (name and folder):
+            raise click.BadParameter(f"{pair!r} should be NAME=FOLDER")
+        if name in named:
+            raise click.BadParameter(f"{name!r} is given twice")
+        named[name] = folder
+    return named or None
 
 
 def _json(text: str) -> Any:

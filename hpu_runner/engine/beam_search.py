@@ -24,6 +24,7 @@ _SUPPORTED = {
     "stop_token_ids",
     "ignore_eos",
     "logprobs",
+    "lora",
     "seed",  # changes nothing
 }
 
@@ -43,7 +44,9 @@ def beam_step_params(
             f"the limit is {MAX_LOGPROBS}"
         )
     top = min(max(needed, params.logprobs or 0), vocab_size)
-    return SamplingParams(max_tokens=params.max_tokens, ignore_eos=True, logprobs=top)
+    return SamplingParams(
+        max_tokens=params.max_tokens, ignore_eos=True, logprobs=top, lora=params.lora
+    )
 
 
 class _Path(NamedTuple):

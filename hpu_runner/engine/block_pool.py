@@ -18,6 +18,11 @@ _IDLE_BYTES = 64 * 2**20
 _IDLE_TOKENS = 4096
 
 
+def empty_prefix(lora: str | None) -> bytes:
+    """The name of no tokens under this adapter. The names of all its prefixes derive from it."""
+    return EMPTY_PREFIX if lora is None else lora.encode()
+
+
 def longer_prefix(prefix: bytes, tokens: Sequence[int]) -> bytes:
     """The name of `prefix` followed by a block of tokens.
 
@@ -106,14 +111,16 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def find_prefix(self, tokens: Sequence[int], limit: int) -> tuple[list[list[int]], bytes]:
+    def find_prefix(
+        self, tokens: Sequence[int], limit: int, start: bytes = EMPTY_PREFIX
+    ) -> tuple[list[list[int]], bytes]:
         """The tables and the name of the longest cached prefix of `tokens[:limit]`.
 
         That is the longest after which every group has the blocks that it can still see.
         """
         size, windows = self.block_size, self.retention.windows
         tables: list[list[int]] = [[] for _ in windows]
-        prefix = best = EMPTY_PREFIX
+        prefix = best = start
         columns = usable_from = 0  # the first position whose queries see no missing block
         for end in range(size, limit + 1, size):
             prefix = longer_prefix(prefix, tokens[end - size : end])

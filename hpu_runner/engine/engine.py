@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from hpu_runner.config import RunnerConfig
+from hpu_runner.engine.adapters import AdapterNames
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.intake import Intake, Prompt
@@ -53,7 +54,8 @@ class Engine:
                 _make_scheduler(runner, sized_by_user=config.num_blocks is not None)
                 for _ in range(config.data_parallel_size)
             ]
-            self._intake = Intake(runner, schedulers[0].pool)
+            self._adapters = AdapterNames(ranks, config.lora_modules)
+            self._intake = Intake(runner, schedulers[0].pool, self._adapters)
             self._pooling = PoolingIntake(runner, self._intake)
         except BaseException:
             ranks.close()
@@ -166,6 +168,23 @@ class Engine:
         scored = len(tokens) - 1
         return Perplexity(math.exp(-math.fsum(sums) / scored), scored)
 
+    def load_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Serve this PEFT adapter under `name`, in place of any other. Streams may be open."""
+        with self._loop.between_steps() as tasks:
+            self._adapters.load(name, folder)
+            self._adapters.free_unused(tasks)
+
+    def unload_lora(self, name: str) -> bool:
+        """Returns whether it was loaded. Requests that were accepted with it run to their end."""
+        with self._loop.between_steps() as tasks:
+            was_loaded = self._adapters.unload(name)
+            self._adapters.free_unused(tasks)
+        return was_loaded
+
+    def list_loras(self) -> list[str]:
+        """The names that a request's `lora` can have."""
+        return list(self._adapters.current)
+
     def stats(self) -> dict[str, Any]:
         """Counts since the end of warmup."""
         scheduler = self._loop.scheduler
@@ -263,6 +282,7 @@ def _make_scheduler(runner: ModelRunner, *, sized_by_user: bool) -> Scheduler:
         token_budget=config.max_num_batched_tokens,
         prefix_caching=config.enable_prefix_caching,
         whole_prompts=runner.model_info.has_source,
+        max_loras=config.max_loras,
     )
 
 

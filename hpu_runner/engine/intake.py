@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hpu_runner.engine.adapters import AdapterNames
 from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
@@ -35,7 +36,8 @@ class Intake:
     Each method raises `RequestError` for a request that could not run.
     """
 
-    def __init__(self, runner: ModelRunner, pool: BlockPool) -> None:
+    def __init__(self, runner: ModelRunner, pool: BlockPool, adapters: AdapterNames) -> None:
+        self._adapters = adapters
         assert runner.config.max_model_len is not None
         self.max_model_len = runner.config.max_model_len
         self._max_characters = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
@@ -66,6 +68,7 @@ class Intake:
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected SamplingParams, got {type(params).__name__}")
+        params = self._adapters.for_runner(params)
         tokens = self._prompt_tokens(prompt, params)
         if not params.model_fields_set.isdisjoint(CHAT_OPTIONS):
             params = params.replace(**dict.fromkeys(CHAT_OPTIONS))

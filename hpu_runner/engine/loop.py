@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -88,6 +89,13 @@ class StepLoop:
             self._abandoned += call.indices
             if os.getpid() == pid:  # a forked child that exits should run no step
                 self._settle()
+
+    @contextmanager
+    def between_steps(self) -> Iterator[Iterable[Task]]:
+        """Surrounds other calls to the ranks. Gives the tasks that have yet to end."""
+        self._check_usable()
+        with interrupt.held():
+            yield list(self._calls)
 
     def close(self) -> None:
         if not self._closed:

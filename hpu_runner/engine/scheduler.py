@@ -10,7 +10,8 @@ import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from hpu_runner.engine.block_pool import BlockPool
+from hpu_runner.engine.adapters import AdapterQuota
+from hpu_runner.engine.block_pool import BlockPool, empty_prefix
 from hpu_runner.engine.block_tables import BlockTables
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput, Request
@@ -48,6 +49,7 @@ class Scheduler:
         token_budget: int,
         prefix_caching: bool,
         whole_prompts: bool = False,
+        max_loras: int | None = None,
     ) -> None:
         self.pool = pool
         self.preemptions = 0
@@ -56,6 +58,7 @@ class Scheduler:
         self._token_budget = token_budget
         self._prefix_caching = prefix_caching
         self._whole_prompts = whole_prompts
+        self._quota = AdapterQuota(max_loras, patience=max_num_seqs)
         self._slides = pool.retention.slides
         self._waiting: OrderedDict[Task, None] = OrderedDict()
         self._running: dict[Task, None] = {}  # oldest first
@@ -143,10 +146,13 @@ class Scheduler:
 
     def _serve_waiting(self, batch: _NextBatch) -> None:
         while self._waiting:
-            task = next(iter(self._waiting))
+            oldest, task = next(iter(self._waiting)), self._quota.pick(self._waiting, self._running)
+            if task is None:
+                return
             least = len(task.request.prompt_token_ids) if self._whole_prompts else 1
             if batch.budget < least or task.width > self._free_slots or not self._admit(task):
                 return
+            self._quota.note_admitted(was_oldest=task is oldest)
             if not all(self._serve(run, batch) for run in task.runs):
                 return
 
@@ -243,7 +249,8 @@ class Scheduler:
         """Start the task, if the blocks are free that it takes to run all the tokens it has."""
         pool, (first, *others) = self.pool, task.runs
         limit = task.reusable_tokens(first) if self._prefix_caching else 0
-        tables, prefix = pool.find_prefix(first.tokens, limit)
+        start = empty_prefix(task.lora)
+        tables, prefix = pool.find_prefix(first.tokens, limit, start)
         found = len(tables[0]) * pool.block_size
         cached = BlockTables(tables, found, found, len(tables[0]), prefix)
         hits = cached.held(pool)
@@ -256,7 +263,7 @@ class Scheduler:
         self._give_blocks(first, cached)
         for run, count in zip(others, shares, strict=True):
             common = [table[:count] for table in first.blocks.tables]
-            self._give_blocks(run, BlockTables(common, room=count * pool.block_size))
+            self._give_blocks(run, BlockTables(common, room=count * pool.block_size, prefix=start))
         del self._waiting[task]
         self._running[task] = None
         self._free_slots -= task.width

@@ -33,6 +33,7 @@ class Task:
 
     def __init__(self, request: Request, max_len: int, width: int = 1) -> None:
         self.request = request  # what the runner is told, but for the id and the progress
+        self.lora = request.sampling_params.lora
         self.width = width  # most runs at once
         self.runs = [TokenRun(self, list(request.prompt_token_ids), max_len)]  # none once done
         self.error: str | None = None

@@ -95,6 +95,7 @@ class ForwardMeta:
     # [T] the row of the last output that `feeds` whose token, still on the device, belongs here;
     # -1 where `token_ids` has it. None is all -1.
     feed_rows: Ints | None = None
+    adapter_seats: Ints | None = None  # [T] the seat of each token's adapter, or -1; None is all -1
 
     # `Backend.upload` fills these two.
     ids_remove_padding: Tensor = field(init=False, repr=False)  # [T] int32
@@ -104,6 +105,13 @@ class ForwardMeta:
     def shape(self) -> StepShape:
         prefill, decode = self.prefill, self.decode
         return StepShape(prefill.num_tokens, prefill.strip, decode.num_tokens, decode.strip)
+
+    def set_adapter_seats(self, by_slot: Ints) -> None:
+        """Give each real token the seat of its request."""
+        self.adapter_seats = np.full_like(self.token_ids, -1)
+        for part, at in ((self.prefill, 0), (self.decode, self.prefill.num_tokens)):
+            real = np.repeat(by_slot[part.slots], part.token_counts)
+            self.adapter_seats[at : at + len(real)] = real
 
     # FastDeploy's names, in which prefill is "encoder" and decode is "decoder".
 

@@ -43,3 +43,8 @@ class Step:
     @property
     def meta(self) -> ForwardMeta:
         return self.passes[FORWARD]
+
+    @property
+    def adapter_seats(self) -> Ints | None:
+        """Those of the forward pass, which alone has projections that adapters update."""
+        return self.meta.adapter_seats if FORWARD in self.passes else None

@@ -127,6 +127,8 @@ class BatchChecker:
         decoding = (counts == 1) & (starts >= lengths.prompt)
         batch = CheckedBatch(changes, copies, names, slots, starts, counts, decoding)
         check_sharing(self.table, batch)
+        for feature in self.requests.features:
+            feature.check_batch(batch)
         return batch
 
     def block_tables(self, blocks: BlockIds, request_id: str) -> list[list[int]]:

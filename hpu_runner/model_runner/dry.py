@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hpu_runner.config import RunnerConfig
+from hpu_runner.model_runner.adapters import with_lora_limits
 from hpu_runner.model_runner.folding import fold
 from hpu_runner.model_runner.remedies import empty_card
 from hpu_runner.model_runner.runner import ModelRunner
@@ -50,7 +51,7 @@ class DryRunner(ModelRunner):
         import paddle  # noqa: F401  (loading the plugin makes a first card, which ours follows)
 
         self.card = Card(dry=True, figures=figures)
-        config = config.replace(backend="sim")
+        config = with_lora_limits(config).replace(backend="sim", lora_modules={})  # empty seats
         nobody = _DryRendezvous(self.card)
         super().__init__(
             config,

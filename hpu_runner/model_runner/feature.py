@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hpu_runner.model_runner.adapters import Adapters
 from hpu_runner.model_runner.batch import Request
-from hpu_runner.model_runner.checked import Changes, CheckedRequest
+from hpu_runner.model_runner.checked import Changes, CheckedBatch, CheckedRequest
 from hpu_runner.model_runner.drafts import Drafts
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.requests import RequestTable
@@ -23,6 +24,7 @@ class Setting:
     table: RequestTable
     apply_stop_rules: bool
     shared_seed: int | None  # set if other ranks sample the same requests
+    adapters: Adapters
 
 
 class Feature:
@@ -39,6 +41,9 @@ class Feature:
 
     def check(self, request: Request, checked: CheckedRequest) -> None:
         """Raise `RequestError` for what cannot be served, and amend `checked`. Keeps no state."""
+
+    def check_batch(self, batch: CheckedBatch) -> None:
+        """Raise `RequestError` for requests that cannot run together. Changes nothing."""
 
     def join(self, slot: int, request: CheckedRequest) -> bool:
         """Overwrite the slot's state. Returns whether the request uses this feature."""
@@ -61,6 +66,10 @@ class Feature:
 
     def warmup(self) -> Iterator[tuple[int, SamplingParams]]:
         """Requests that together run all of this feature's kernels: a prompt's length, options."""
+        return iter(())
+
+    def model_variants(self) -> Iterator[SamplingParams]:
+        """Options under which the model itself runs other kernels. Each warms up every bucket."""
         return iter(())
 
 

@@ -61,6 +61,7 @@ class RequestTable:
         # [S] changes with the slot's holder, so that a late token never reaches a newcomer
         self.generation = np.zeros(slots, np.int64)
         self.holders = BlockHolders()
+        self.loras: list[str | None] = [None] * slots  # keys and values depend on the adapter
         self._windows = {window for window in retention.windows if window}
         self._names = [""] * slots
         self._retired: dict[str, int] = {}  # by request id, the step whose output tells of its end
@@ -114,7 +115,7 @@ class RequestTable:
             slot = self.slot_of[request_id] = heapq.heappop(self._free)
             self.tables.token_ids[slot, : len(request.tokens)] = request.tokens
             self._lengths[:, slot] = _on_joining(request)
-            self._names[slot] = request_id
+            self._names[slot], self.loras[slot] = request_id, request.params.lora
         for request_id, blocks in changes.new_blocks.items():
             slot = self.slot_of[request_id]
             held = self.lengths.blocks.item(slot)

@@ -15,6 +15,7 @@ from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.shapes import Buckets, ExactSizes
 from hpu_runner.forward_meta.share_inputs import share_inputs
 from hpu_runner.model_runner import remedies, sizing
+from hpu_runner.model_runner.adapters import Adapters
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.cache_shape import CacheShape
@@ -108,6 +109,7 @@ class ModelRunner:
         if self._profiler.times_ops:
             self._ops = time_ops(self.backend, self._profiler)
         self._model: Model | None = None
+        self._adapters: Adapters | None = None
         self._executor: Executor | None = None
         self._has_cache = False
 
@@ -150,6 +152,7 @@ class ModelRunner:
             sizing.check_weights_fit(self._checkpoint, self._ranks, self.backend)
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
+        self._adapters = self._load_adapters()  # first, so that a bad one is refused at once
         self._model = load_model(
             self._checkpoint, self._ops, self._ranks, table_per_group=self._table_per_group
         )
@@ -165,7 +168,7 @@ class ModelRunner:
 
     def allocate_cache(self, num_blocks: int | None = None) -> None:
         """Make blocks 0 to `num_blocks` - 1 (default: the config's). Drops running requests."""
-        if self._model is None:
+        if self._model is None or self._adapters is None:
             raise RunnerError("call load_model before allocate_cache")
         config = self.config if num_blocks is None else self.config.replace(num_blocks=num_blocks)
         self._drop_cache()  # or it would count as taken
@@ -183,7 +186,9 @@ class ModelRunner:
         self.config = self.config.replace(num_blocks=count)
         table = RequestTable(limits, count, retention, self._cache_layout.windows)
         info = self.model_info
-        setting = Setting(info, table, self._apply_stop_rules, self._lockstep.shared_seed())
+        setting = Setting(
+            info, table, self._apply_stop_rules, self._lockstep.shared_seed(), self._adapters
+        )
         features = [make(setting) for make in FEATURES]
         if self.config.num_speculative_tokens:
             costs = Costs(self.backend.row_cost)
@@ -262,10 +267,27 @@ class ModelRunner:
                 self._executor.close()
         finally:
             self._profiler.close()
-            self._model = None
+            self._model = self._adapters = None
             self._drop_cache()
             self.backend.close()
             self._ranks.world.close()
+
+    # Adapters. With several ranks, make the same calls on each.
+
+    def load_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Let requests run with this PEFT adapter, or raise `ModelError` and change nothing.
+
+        If the name is loaded, its weights are replaced, for running requests too.
+        """
+        self._loaded_adapters().load(name, folder)
+
+    def unload_lora(self, name: str) -> bool:
+        """Returns whether it was loaded. Running requests keep it, but none can join with it."""
+        return self._loaded_adapters().by_name.pop(name, None) is not None
+
+    def list_loras(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return list(self._loaded_adapters().by_name)
 
     # What the steps did.
 
@@ -293,6 +315,18 @@ class ModelRunner:
             raise RunnerError("the runner is closed, or has yet to load_model and allocate_cache")
         return self._executor
 
+    def _loaded_adapters(self) -> Adapters:
+        if self._adapters is None:
+            raise RunnerError("the runner is closed, or has yet to load_model")
+        return self._adapters
+
+    def _load_adapters(self) -> Adapters:
+        targets = self._checkpoint.lora_targets(self._ranks) if self.config.max_loras else ()
+        adapters = Adapters(self._ops, targets)
+        for name, folder in self.config.lora_modules.items():
+            adapters.load(name, folder)
+        return adapters
+
     def _drop_cache(self) -> None:
         self._executor = None
         if self._has_cache:
@@ -306,7 +340,7 @@ class ModelRunner:
             return remedies.advise(config, [{"num_blocks": most}, {"num_blocks": None}])
         cache = CacheShape(self._checkpoint, self._table_per_group)
         if config.backend in ON_A_CARD:
-            self._model = None
+            self._model = self._adapters = None
             self._ops = self.backend = self._create_backend(self.backend.options)
             remedies.empty_card()
             rank = self._ranks.world.rank

@@ -120,6 +120,10 @@ class SamplingParams(Settings):
         default=None, description="The output obeys this grammar, in Lark or GBNF."
     )
 
+    lora: str | None = Field(
+        default=None, min_length=1, description="The name of the LoRA adapter to run with."
+    )
+
     @model_validator(mode="after")
     def _check_together(self) -> SamplingParams:
         if self.min_tokens > self.max_tokens:

@@ -1,7 +1,8 @@
 """The part of the batch check that keeps one request's keys and values from another's writes.
 
-Requests may share a block, and even write to it, as long as they put the same text there. A block
-that has left a request's window is no longer that request's, though its id stays in the table.
+Requests may share a block, and even write to it, as long as they put the same text there, under
+the same adapter. A block that has left a request's window is no longer that request's, though its
+id stays in the table.
 """
 
 from __future__ import annotations
@@ -96,7 +97,8 @@ class _Sharing:
             if first < stop:
                 ours = self._context(name, column * size + stop)
                 theirs = self._context(other, its_column * size + stop)
-                if index != its_index or not np.array_equal(ours, theirs):
+                alike = index == its_index and self._lora(name) == self._lora(other)
+                if not (alike and np.array_equal(ours, theirs)):
                     raise RequestError(
                         f"it would overwrite what request {other!r} has in block {block}", name
                     )
@@ -109,6 +111,10 @@ class _Sharing:
             return int(batch.starts[row] + batch.counts[row])
         _, lengths = table.preview(batch.changes, [name])
         return 0 if lengths.ended[0] else int(lengths.computed[0])
+
+    def _lora(self, name: str) -> str | None:
+        joining = self.batch.changes.joining.get(name)
+        return joining.params.lora if joining else self.table.loras[self.table.slot_of[name]]
 
     def _context(self, name: str, stop: int) -> Ints:
         """The tokens that decide the keys and values before `stop`.

@@ -8,12 +8,14 @@ import math
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.model_runner.adapters import with_lora_limits
 from hpu_runner.model_runner.retention import Retention
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.lora import LoraLimits
 from hpu_runner.ops.registry import default_block_size, default_dtype, resolve_backend
 
 _log = logging.getLogger("hpu_runner")
@@ -31,7 +33,7 @@ class NoRoomError(ConfigError):
 
 def resolve_config(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
     """`config` with everything but `num_blocks` decided."""
-    backend = resolve_backend(config.backend)
+    backend, config = resolve_backend(config.backend), with_lora_limits(config)
     max_model_len = config.max_model_len or min(info.max_positions, _DEFAULT_MAX_MODEL_LEN)
     if max_model_len > info.position_limit:
         raise ConfigError(
@@ -72,6 +74,7 @@ def limits_of(resolved: RunnerConfig) -> Limits:
 
 def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
     assert resolved.dtype != "auto"
+    seats, lora_rank = resolved.max_loras, resolved.max_lora_rank
     return BackendOptions(
         limits=limits_of(resolved),
         dtype=resolved.dtype,
@@ -80,6 +83,7 @@ def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
         local_ranks=resolved.tensor_parallel_size * resolved.data_parallel_size,
         device_id=resolved.device_id + rank,
         kv_cache_dtype=resolved.kv_cache_dtype,
+        lora=LoraLimits(seats, lora_rank) if seats and lora_rank else None,
     )
 
 
@@ -88,13 +92,21 @@ def _size(count: int) -> str:
 
 
 def weight_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
-    """What this rank's weights take, as the back end keeps them."""
+    """What this rank's weights take, as the back end keeps them, with full seats for adapters."""
     floats, narrow = checkpoint.weight_count(ranks), 0
     for spec, count in checkpoint.quantized(ranks):
         if (kept := backend.narrow_bytes(spec)) is not None:
             floats -= count * math.prod(spec.shape)
             narrow += count * kept
-    return count_bytes(floats, backend.options.weight_dtype) + narrow
+    seats = seat_bytes(checkpoint, ranks, backend.options)
+    return count_bytes(floats, backend.options.weight_dtype) + narrow + seats
+
+
+def seat_bytes(checkpoint: Checkpoint, ranks: Ranks, options: BackendOptions) -> int:
+    """What `max_loras` adapters of `max_lora_rank` take, on every projection."""
+    if options.lora is None:
+        return 0
+    return count_bytes(options.lora.count_values(checkpoint.lora_targets(ranks)), options.dtype)
 
 
 def warn_of_widening(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:

@@ -63,7 +63,10 @@ class _Rehearsal:
     prompt_end: list[int]  # what this model's prompts must end with
 
     def steps(self) -> list[WarmupStep]:
-        shapes, decodes = self.buckets.warmup_shapes(), self._accepted(self._decode())
+        shapes, decodes = (
+            self.buckets.warmup_shapes(),
+            self._accepted(self._decode(SamplingParams())),
+        )
         if not decodes:
             shapes = [*dict.fromkeys(StepShape(*s[:2]) for s in shapes if s.prefill_tokens)]
         if not shapes:
@@ -73,12 +76,14 @@ class _Rehearsal:
         shapes = [*{s._replace(prefill_blocks=0): s for s in shapes}.values()]
         # Largest first: if memory runs out, it does so at once.
         shapes = sorted(shapes, key=lambda shape: (shape.tokens, shape), reverse=True)
-        steps = [
-            self._step(self._pinned(shape, min(outputs), all_tiles=True), self._plain(shape))
-            for shape in shapes
-        ]
-
-        steps += self._sharing(shapes, min(outputs))
+        variants = [each for feature in self.requests.features for each in feature.model_variants()]
+        steps: list[WarmupStep | None] = []
+        for params in (SamplingParams(), *variants):
+            steps += [
+                self._step(self._pinned(s, min(outputs), all_tiles=True), self._plain(s, params))
+                for s in shapes
+            ]
+            steps += self._sharing(shapes, min(outputs), self._decode(params))
 
         smallest = [shape for shape in shapes if shape.prefill_tokens][-1]
         steps += [
@@ -108,12 +113,14 @@ class _Rehearsal:
         own.sort(key=lambda tile: tile.tokens * tile.strip, reverse=True)
         return Pinned(shape, outputs, [least, *(own or [least])])
 
-    def _sharing(self, shapes: Sequence[StepShape], outputs: int) -> list[WarmupStep | None]:
+    def _sharing(
+        self, shapes: Sequence[StepShape], outputs: int, request: Request
+    ) -> list[WarmupStep | None]:
         """Each number of decode rows runs a shared strip, and the first of them every one."""
         strips = self.buckets.shared[::-1]
         by_rows = {s.decode_rows: s for s in shapes if strips and not s.prefill_tokens}
         return [
-            self._step(Pinned(shape, outputs, (), strips[-1:] if at else strips), self._decode())
+            self._step(Pinned(shape, outputs, (), strips[-1:] if at else strips), request)
             for at, shape in enumerate(by_rows.values())
         ]
 
@@ -135,13 +142,13 @@ class _Rehearsal:
         table = [self.requests.num_blocks] * (len(prompt) + 1)
         return Request(_REQUEST_ID, prompt, params, [table] * len(self.requests.retention.windows))
 
-    def _decode(self) -> Request:
-        request = self._prefill(SamplingParams())
+    def _decode(self, params: SamplingParams) -> Request:
+        request = self._prefill(params)
         known = len(request.prompt_token_ids)
         return replace(request, output_token_ids=[0], num_computed_tokens=known)
 
-    def _plain(self, shape: StepShape) -> Request:
-        return self._prefill(SamplingParams()) if shape.prefill_tokens else self._decode()
+    def _plain(self, shape: StepShape, params: SamplingParams) -> Request:
+        return self._prefill(params) if shape.prefill_tokens else self._decode(params)
 
     def _accepted(self, request: Request) -> CheckedRequest | None:
         try:

@@ -17,6 +17,7 @@ from hpu_runner.models.files.json_file import read_with_nulls
 from hpu_runner.models.files.tensor_files import read_headers
 from hpu_runner.models.files.tokenizer_file import find_end_token
 from hpu_runner.models.info import ModelInfo
+from hpu_runner.models.lora_targets import find_targets
 from hpu_runner.models.model_config import ModelConfig, SpecialTokens
 from hpu_runner.models.other_kinds import naming_other_kinds
 from hpu_runner.models.pooling_jobs import as_stored, with_decoder_jobs
@@ -26,6 +27,7 @@ from hpu_runner.models.quantization.unpacking import weightless
 from hpu_runner.models.weight_reader import WeightReader
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.lora import Target
 from hpu_runner.ops.specs import Projection
 
 # Names in config.json for a network that is implemented: older spellings, and other heads.
@@ -78,6 +80,10 @@ class Checkpoint:
     def quantized(self, ranks: Ranks) -> list[tuple[Projection, int]]:
         """This rank's kinds of quantized matrix, without their values, and how many it has."""
         return [(weightless(kind), n) for kind, n in self._shard(ranks).read.quantized.items()]
+
+    def lora_targets(self, ranks: Ranks) -> list[Target]:
+        """This rank's parts of the projections that adapters can update."""
+        return find_targets(self._specs(ranks))
 
     def specs(self, ranks: Ranks, max_model_len: int) -> Architecture[Any]:
         """This rank's specs, whose weights are read as they are touched."""

@@ -15,4 +15,6 @@ def load_model(
     max_len = backend.options.limits.max_model_len
     specs = checkpoint.specs(ranks, max_len)
     specs.layout = checkpoint.cache_layout(ranks, max_len, table_per_group=table_per_group)
+    if backend.options.lora:
+        specs.read.is_target = set(checkpoint.lora_targets(ranks)).__contains__
     return specs.build(backend)

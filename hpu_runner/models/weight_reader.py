@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from hpu_runner.models.sharding import split_vocabulary
 from hpu_runner.models.tensor_layout import TensorLayout
 from hpu_runner.models.tensor_source import TensorSource
 from hpu_runner.ops.groups import Group
+from hpu_runner.ops.lora import Target
 from hpu_runner.ops.specs import NormSpec, Projection, Weights
 
 ALL = slice(None)
@@ -45,6 +46,7 @@ class WeightReader:
         self.counts: Counter[str] = Counter()  # floats handed out, by dtype
         self.quantized: Counter[unpacking.Outline] = Counter()  # matrices handed out
         self.widened_count = 0  # codes handed out as floats
+        self.is_target: Callable[[Target], bool] | None = None  # which matrices adapters update
 
     def __contains__(self, name: str) -> bool:
         return self._layout.place(name, 0).name in self._source.tensors
@@ -76,15 +78,16 @@ class WeightReader:
         Those are `transposed` if they are [in, out]. `expert` is an index in a stack of matrices,
         and the length of that.
         """
+        lora = self._target(name, outputs, inputs, rows, columns)
         if packed := self._packed(name, outputs, inputs, rows, columns, transposed, expert):
             self.quantized[unpacking.Outline.of(*packed)] += 1
-            return self._unpack(*packed)
+            return replace(self._unpack(*packed), lora=lora)
         index, count = (expert[:1], expert[1:]) if expert else ((), ())
         if transposed:
             weight = self.tensor(name, *count, inputs, outputs, part=(*index, columns, rows)).T
         else:
             weight = self.tensor(name, *count, outputs, inputs, part=(*index, rows, columns))
-        return Projection(weight)
+        return Projection(weight, lora=lora)
 
     def floats(self, name: str, outputs: int, inputs: int, *, rows: slice = ALL) -> Weights:
         """The `rows` of a matrix that ops take as floats alone. A quantized one is widened."""
@@ -179,6 +182,16 @@ class WeightReader:
 
     def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
         unpacking.check_headers(self._source, matrix, packing)
+
+    def _target(
+        self, name: str, outputs: int, inputs: int, rows: slice, columns: slice
+    ) -> Target | None:
+        if self.is_target is None:
+            return None
+        stored, before, after, _ = self._layout.place(name, outputs)
+        part = range(before, before + outputs)[rows], range(inputs)[columns]
+        target = Target(stored.removesuffix(".weight"), (before + outputs + after, inputs), *part)
+        return target if self.is_target(target) else None
 
     def _padded(self, table: Weights, rows: slice) -> Weights:
         padding = rows.stop - rows.start - len(table)

@@ -23,6 +23,7 @@ from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.groups import Group
+from hpu_runner.ops.lora import Adapter, LoraLimits
 from hpu_runner.ops.specs import (
     Activation,
     AttendSpec,
@@ -79,6 +80,7 @@ class BackendOptions:
     local_ranks: int = 1  # ranks on this machine, which share its cores and memory
     device_id: int = 0
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
+    lora: LoraLimits | None = None
 
     @property
     def weight_dtype(self) -> str:
@@ -274,6 +276,10 @@ class Backend(OpMaker):
         """Overwrite these blocks in every layer. Compiles nothing new once it has run."""
 
     # One step, in order.
+
+    @abstractmethod
+    def seat_adapter(self, seat: int, adapter: Adapter) -> None:
+        """Replace a seat's adapter for later steps. Compiles nothing new once it has run."""
 
     @abstractmethod
     def upload(self, step: Step, *, overlapped: bool = False) -> None:

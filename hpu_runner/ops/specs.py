@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from hpu_runner.ops.formats import Format, Scales, format_of
 from hpu_runner.ops.formats import Weights as Weights
+from hpu_runner.ops.lora import Target
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
@@ -33,6 +34,7 @@ class Projection:
     weight: Weights  # [out, in]: floats, or with `scales`, a quantized checkpoint's codes
     bias: Weights | None = None  # [out]
     scales: Scales | None = None
+    lora: Target | None = None  # its x is then all of a pass, whose tokens' adapters update it
 
     @property
     def shape(self) -> tuple[int, int]:

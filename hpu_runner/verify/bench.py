@@ -17,6 +17,7 @@ from hpu_runner.forward_meta.shapes import Limits, StepShape
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
+from hpu_runner.ops.lora import LoraLimits
 from hpu_runner.ops.specs import NormSpec, Projection
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Case:
     roundings: int  # along the longest path from an input to a result
     in_float32: bool = False  # its results owe nothing to the dtype or the quantization
     has_matrices: bool = True  # that quantization changes; without any it gets no wider tolerance
+    lora: LoraLimits | None = None  # the seats that it needs
 
 
 def limits_for(block_size: int) -> Limits:

@@ -43,6 +43,7 @@ def check_op(
     case: Case, create: Callable[[BackendOptions], Backend], options: BackendOptions
 ) -> Check:
     """`case` on a new back end, at exact sizes and then padded."""
+    options = replace(options, lora=case.lora)
     if case.in_float32:
         options = replace(options, quantization=None)
     allowed = _tolerances(

@@ -75,7 +75,8 @@ def test_the_cases_reach_every_op_of_the_contract():
         return method(*arguments, **named)
 
     for case in CASES:
-        backend = registry.create_backend("cpu", BackendOptions(limits_for(4), "float32"))
+        options = BackendOptions(limits_for(4), "float32", lora=case.lora)
+        backend = registry.create_backend("cpu", options)
         for name in names:
             setattr(backend, name, functools.partial(spy, name, getattr(backend, name)))
         assert list(case.run(Bench(backend, padded=False)))

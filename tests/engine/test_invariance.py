@@ -5,6 +5,7 @@ import random
 import pytest
 
 from hpu_runner import SamplingParams
+from tests.support.adapters import ADAPTERS, write_adapters
 from tests.support.byte_tokenizer import VOCAB_SIZE
 
 SCHEDULES = 25
@@ -15,6 +16,8 @@ def random_request(rng, stems, causal):
     prompt = rng.choice(stems)[: rng.randint(1, 36)]
     prompt += rng.choices(range(VOCAB_SIZE), k=rng.choice([0, 0, 1, 5]))
     options = {"max_tokens": rng.randint(1, 24), "logprobs": rng.choice([0, 3])}
+    if causal and rng.random() < 0.5:
+        options["lora"] = rng.choice(list(ADAPTERS))
     if rng.random() < 0.15:
         return prompt, SamplingParams(**options | {"num_beams": 2, "max_tokens": rng.randint(1, 8)})
     if rng.random() < 0.5:
@@ -43,24 +46,29 @@ def random_settings(rng, causal):
         "enable_overlap": rng.random() < 0.5,
         "threads": rng.choice([1, 1, 2, 3]),
         "speculative_method": rng.choice([None, "ngram"]) if causal else None,
+        "max_loras": rng.choice([1, 2, 3]) if causal else None,
     }
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"), [("llama", "float32"), ("qwen3", "bfloat16"), ("t5", "float32")]
 )
-def test_any_schedule_gives_the_same_bits_as_running_alone(engine_for, name, dtype):
+def test_any_schedule_gives_the_same_bits_as_running_alone(
+    engine_for, checkpoint, tmp_path, name, dtype
+):
     rng, causal = random.Random(name), name != "t5"
     stems = [rng.choices(range(VOCAB_SIZE), k=36) for _ in range(3)]
     requests = [random_request(rng, stems, causal) for _ in range(40)]
-    alone = engine_for(name, dtype=dtype, max_model_len=MAX_LEN, enable_prefix_caching=False)
+    adapters = write_adapters(checkpoint(name), tmp_path) if causal else {}
+    model = {"dtype": dtype, "max_model_len": MAX_LEN, "lora_modules": adapters}
+    alone = engine_for(name, **model, enable_prefix_caching=False)
     expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
     assert {result.finish_reason for result in expected} == {"stop", "length"}
 
     seen = set()
     for _ in range(SCHEDULES):
         settings = random_settings(rng, causal)
-        engine = engine_for(name, dtype=dtype, max_model_len=MAX_LEN, **settings)
+        engine = engine_for(name, **model, **settings)
         chosen = rng.choices(range(len(requests)), k=10)
         results = engine.generate(*zip(*(requests[i] for i in chosen), strict=True))
         assert results == [expected[i] for i in chosen], settings

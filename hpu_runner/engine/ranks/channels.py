@@ -10,13 +10,20 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpu_runner.errors import DeviceError
 from hpu_runner.ops.groups import Group
 
 # Rank 0 sends a batch to submit, or one of these.
 READ, STATS, CLOSE = "read", "stats", "close"
+
+
+class SetAdapter(NamedTuple):
+    """Rank 0's word to load an adapter, or without a folder, to unload it. Each rank answers."""
+
+    name: str
+    folder: str | None
 
 
 class Channel:

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import closing
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.engine.ranks.channels import CLOSE, READ, STATS, channel_to_leader
+from hpu_runner.engine.ranks.channels import CLOSE, READ, STATS, SetAdapter, channel_to_leader
 from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
@@ -28,6 +28,12 @@ def follow(runner: ModelRunner) -> None:
                 answer = unread.popleft().result() if message == READ else runner.stats()
                 if runner.ranks.tensor.rank == 0:
                     channel.send(answer)
+            elif isinstance(message, SetAdapter):
+                if message.folder is None:
+                    runner.unload_lora(message.name)
+                else:
+                    runner.load_lora(message.name, message.folder)
+                channel.send(None)
             elif step := runner.submit(message):
                 unread.append(step)
         runner.close()

@@ -11,7 +11,14 @@ from functools import cache, partial
 from typing import Any
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.engine.ranks.channels import CLOSE, READ, STATS, Channel, channels_to_followers
+from hpu_runner.engine.ranks.channels import (
+    CLOSE,
+    READ,
+    STATS,
+    Channel,
+    SetAdapter,
+    channels_to_followers,
+)
 from hpu_runner.engine.ranks.follower import follow
 from hpu_runner.engine.ranks.launch import ChildRanks
 from hpu_runner.errors import DeviceError, RunnerError
@@ -20,6 +27,7 @@ from hpu_runner.model_runner.lockstep import launched_rank
 from hpu_runner.model_runner.pending import PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.files.hub import find_adapter_folder
 
 
 class Leader:
@@ -61,6 +69,15 @@ class Leader:
             self._tell(batches)
             own = self.runner.submit(batches[0])
         return own and PendingStep(cache(partial(self._read, own)))
+
+    def load_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """What rank 0 accepts, all do. So a refusal leaves the ranks in step."""
+        self.runner.load_lora(name, folder)
+        self._tell_all(SetAdapter(name, str(find_adapter_folder(os.fspath(folder)))))
+
+    def unload_lora(self, name: str) -> None:
+        self.runner.unload_lora(name)
+        self._tell_all(SetAdapter(name, None))
 
     def stats(self) -> dict[str, Any]:
         """Tokens are summed over the replicas. Steps and the device's counters are rank 0's."""
@@ -107,6 +124,13 @@ class Leader:
     def _tell(self, by_replica: Sequence[object]) -> None:
         for channel in self._channels:
             channel.send(by_replica[channel.rank // self.runner.ranks.tensor.size])
+
+    def _tell_all(self, message: SetAdapter) -> None:
+        """Waits until all have acted on it, since the caller may then delete the files."""
+        with self._all_or_none():
+            self._tell([message] * self.runner.ranks.data.size)
+            for channel in self._channels:
+                channel.receive()
 
     def _ask(self, question: str) -> list[Any]:
         """The answer of each replica but this one."""

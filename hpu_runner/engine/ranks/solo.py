@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ class Solo:
     def submit(self, batches: Sequence[ModelForwardBatch]) -> PendingStep | None:
         [batch] = batches
         return self.runner.submit(batch)
+
+    def load_lora(self, name: str, folder: str | os.PathLike[str]) -> None:
+        self.runner.load_lora(name, folder)
+
+    def unload_lora(self, name: str) -> None:
+        self.runner.unload_lora(name)
 
     def stats(self) -> dict[str, Any]:
         return self.runner.stats()

@@ -1,6 +1,7 @@
 """What requests can ask of a step. To add a feature, write its module and list it here."""
 
 from hpu_runner.model_runner.feature import Feature
+from hpu_runner.model_runner.features.lora import Lora
 from hpu_runner.model_runner.features.pooling import Pooling
 from hpu_runner.model_runner.features.prompt_logprobs import PromptLogprobs
 from hpu_runner.model_runner.features.sampling import Sampling
@@ -16,4 +17,5 @@ FEATURES: tuple[type[Feature], ...] = (
     Pooling,
     TokenTypes,
     SourceText,
+    Lora,
 )

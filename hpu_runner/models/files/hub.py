@@ -28,6 +28,7 @@ from hpu_runner.models.files.tokenizer_config import (
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _ENCODERS = ("bert", "roberta", "xlm-roberta", "mpnet", "distilbert")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _GENERATION_CONFIG = "generation_config.json"
 _OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES, INPUT_CONFIG, MODEL_CONFIG, MODULES)
 
@@ -64,14 +65,28 @@ def find_config_folder(model: str) -> Path:
         return Path(hf_hub_download(model, "config.json")).parent
 
 
-def _local(model: str) -> Path | None:
+def find_adapter_folder(adapter: str) -> Path:
+    """A PEFT adapter's folder: a local one, the hub's cache, or a download."""
+    if folder := _local(adapter, ADAPTER_CONFIG):
+        return folder
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _explained(adapter):
+        cached = try_to_load_from_cache(adapter, ADAPTER_WEIGHTS)
+        commit = Path(cached).parent.name if isinstance(cached, str) else None
+        folder = Path(hf_hub_download(adapter, ADAPTER_CONFIG, revision=commit)).parent.absolute()
+        hf_hub_download(adapter, ADAPTER_WEIGHTS, revision=folder.name)
+    return folder
+
+
+def _local(model: str, config: str = "config.json") -> Path | None:
     """The folder that `model` names, or None if it can be a name on the hub."""
     try:
         folder = Path(model).expanduser()
         if folder.is_dir():
             return folder.absolute()
         if folder.exists():
-            raise ModelError(f"{model} is a file: give the folder that holds config.json")
+            raise ModelError(f"{model} is a file: give the folder that holds {config}")
     except (OSError, RuntimeError) as error:
         raise ModelError(f"cannot open {model!r}: {error}") from None
     if not _HUB_NAME.fullmatch(model):

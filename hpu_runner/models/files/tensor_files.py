@@ -53,14 +53,16 @@ def weight_files(folder: Path) -> list[str]:
     return sorted({inside(file, folder / INDEX) for file in weight_map.values()})
 
 
-def no_weights(where: object, files: Collection[str]) -> ModelError:
+def no_weights(
+    where: object, files: Collection[str], wanted: str = f"{SINGLE} or {INDEX}"
+) -> ModelError:
     for file in sorted(files):
         if file.endswith(_PICKLES) and file != "training_args.bin":
             return ModelError(
                 f"{where} has only pickled weights ({file}), which can run code and are never "
                 "loaded: convert them to safetensors"
             )
-    return ModelError(f"{where} has no weights: neither {SINGLE} nor {INDEX}")
+    return ModelError(f"{where} has no weights: there is no {wanted}")
 
 
 def read_headers(folder: Path) -> dict[str, Stored]:
@@ -70,13 +72,13 @@ def read_headers(folder: Path) -> dict[str, Stored]:
             if file == SINGLE:
                 raise no_weights(folder, [path.name for path in folder.iterdir()])
             raise ModelError(f"{folder} lacks the shard {file}, which {INDEX} lists")
-        for name, stored in _read_header(folder / file).items():
+        for name, stored in read_header(folder / file).items():
             if tensors.setdefault(name, stored) is not stored:
                 raise ModelError(f"tensor {name} is in both {tensors[name].path} and {file}")
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, Stored]:
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.peek())

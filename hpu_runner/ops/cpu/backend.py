@@ -32,6 +32,7 @@ from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.host_limits import memory_for_rank, usable_cores
+from hpu_runner.ops.lora import Adapter
 
 # A step's buffers together hold less than this many matrices of its widest layer's size.
 _LIVE_MATRICES = 8
@@ -42,7 +43,7 @@ class CpuBackend(ComposingBackend):
 
     threads: int
     fused_options = frozenset(
-        {"bias", "scales", "centered", "gate", "activation", "clamp"}
+        {"bias", "scales", "lora", "centered", "gate", "activation", "clamp"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
@@ -189,7 +190,11 @@ class CpuBackend(ComposingBackend):
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(list(blocks), value)
 
+    def seat_adapter(self, seat: int, adapter: Adapter) -> None:
+        self._pack.seats.put(seat, adapter)
+
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
+        self._pack.seats.assign(step.adapter_seats)
         self._launcher.step += 1
         for meta in step.passes.values():
             groups = range(len(meta.cache_slots))

@@ -11,6 +11,7 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu import _native
+from hpu_runner.ops.cpu.lora import Seats
 from hpu_runner.ops.specs import Projection, Weights
 
 
@@ -24,6 +25,7 @@ class Packer:
         self._format = _native.Format[options.weight_dtype]
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
+        self.seats = Seats(machine, options)
 
     def linear(
         self,
@@ -39,7 +41,7 @@ class Packer:
             bias = np.concatenate(
                 [np.zeros(p.shape[0]) if p.bias is None else _floats(p.bias) for p in parts]
             )
-        return _native.Linear(
+        linear = _native.Linear(
             self._machine,
             self._format if format is None else format,
             [_stored(part.widened()) for part in parts],
@@ -48,6 +50,8 @@ class Packer:
             gated,
             clamp or (0.0, 0.0),
         )
+        self.seats.attach(linear, parts)
+        return linear
 
     def embedding(self, spec: specs.EmbeddingSpec, tokens: _native.Linear) -> _native.Embedding:
         positions, types = (

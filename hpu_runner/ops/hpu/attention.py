@@ -5,13 +5,15 @@ n: tokens in a part. H: hidden size. Nq, Nk: query and KV heads. D: head size.
 
 from __future__ import annotations
 
+import copy
+
 import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
-from hpu_runner.ops.hpu.layers import Linear
+from hpu_runner.ops.hpu.layers import Identity, Linear
 from hpu_runner.ops.hpu.masked import MaskedAttention
 from hpu_runner.ops.hpu.nan_guard import without_nan
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
@@ -42,10 +44,18 @@ class FusedAttention:
         self._fused_decode = spec.span is Span.CAUSAL and not needs_composing(spec)
         self._window, self._shares = spec.window, spec.window is None  # a window hides a prefix
         self._scale = spec.head_dim**-0.5 if self._fused_decode else spec.scale
-        self._qkv = PackedQkv(self._device, spec, spec.key_value, spec.scale / self._scale)
-        self._output = Linear(self._device, spec.output)
-        self._attend = MaskedAttention(spec, cache, self._scale, self._output)
+        self.qkv = PackedQkv(self._device, spec, spec.key_value, spec.scale / self._scale)
+        self.output = Linear(self._device, spec.output)
+        self._attend = MaskedAttention(spec, cache, self._scale, self.output)
         self.kind = ("fused", self._attend.kind)  # layers of one kind need the same inputs
+
+    def without_projections(self, spec: AttentionSpec) -> FusedAttention:
+        """All that lies between `qkv.project` and `output`. The ops get identities as weights."""
+        inner = copy.copy(self)
+        inner.qkv = self.qkv.after_projection(self._device, spec)
+        inner.output = Identity(self._device, self._heads * self._head_dim)
+        inner._attend = MaskedAttention(spec, self._cache, self._scale, inner.output)
+        return inner
 
     def request(self, inputs: PassInputs) -> list[object]:
         """Ask for the inputs that this layer will read, so that they join the step's upload."""
@@ -71,7 +81,7 @@ class FusedAttention:
             queries, own = self._write(x[prefill.tokens], prefill)
             decoded = self._decode(x[decode.tokens], decode)
             result = paddle.concat([self._attend(queries, prefill, own), decoded])
-        return self._output.add_bias(result)
+        return self.output.add_bias(result)
 
     def _strips(self, part: PartInputs) -> list[BlockStrip]:
         return part.block_strips(self._window, sharing=self._shares)
@@ -84,7 +94,7 @@ class FusedAttention:
 
     def _project(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
         """x [n, H] -> queries [n, Nq, D], and keys and values [2, 1, n, Nk, D]."""
-        qkv = self._qkv
+        qkv = self.qkv
         results: list[Tensor] = self._device.vendor.fused_qkv_rope_bf16(
             x, qkv.weight, qkv.bias, self._rotation(part, (2, 1, part.size, 1, self._head_dim)),
             qkv.query_norm, qkv.key_norm,
@@ -100,7 +110,7 @@ class FusedAttention:
         return queries, keys_values
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
-        qkv = self._qkv
+        qkv = self.qkv
         if not self._fused_decode:
             return self._attend(self._write(x, part)[0], part)
         layer = self._cache.layers[self._layer]
@@ -112,15 +122,15 @@ class FusedAttention:
             share: Tensor = self._device.vendor.fused_block_attention(
                 x, rotation, layer.keys, layer.values, *strip.arguments,
                 blocks.tensor, offsets.tensor,
-                qkv.weight, qkv.bias, self._output.weight, qkv.query_norm, qkv.key_norm,
+                qkv.weight, qkv.bias, self.output.weight, qkv.query_norm, qkv.key_norm,
                 *_NO_FP8_SCALES,
                 self._head_dim, self._heads, self._scale, TRANSPOSE, NEOX_STYLE, EPSILON,
             )  # fmt: skip
             # A row with no blocks in a strip gets zeros from it.
             result = share if result is None else paddle.add(result, share)
         assert result is not None
-        if self._device.first_time(("sum of strips", part.size)):  # warmup never fills a second
-            paddle.add(result, x)
+        if self._device.first_time(("sum of strips", *result.shape)):  # warmup never fills a second
+            paddle.add(result, self._device.zeros(result.shape))
         if self._shares and part.shared:
             return self._attend.over_shared(self._project(x, part)[0], part, result)
         return result

@@ -38,6 +38,7 @@ from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.experts import FusedExperts, RoutedExperts
 from hpu_runner.ops.hpu.heads import head_linear, join_heads
 from hpu_runner.ops.hpu.inputs import PassInputs
+from hpu_runner.ops.hpu.lora import Seats
 from hpu_runner.ops.hpu.memory import RECIPES_SHARE, StepMemory, card_memory
 from hpu_runner.ops.hpu.nan_guard import agree_on_guard, without_nan
 from hpu_runner.ops.hpu.options import check_options
@@ -47,6 +48,7 @@ from hpu_runner.ops.hpu.rows import Gather, Pool
 from hpu_runner.ops.hpu.sampler import Report, Sampling, TokenFeed
 from hpu_runner.ops.hpu.stacked_experts import StackedExperts
 from hpu_runner.ops.hpu.workspace import CheckedVendor
+from hpu_runner.ops.lora import Adapter
 
 _SERVED = (CacheNeed.WINDOW, CacheNeed.LATENT)
 
@@ -78,7 +80,7 @@ class HpuBackend(ComposingBackend):
     compiles_shapes = True
     row_cost = 0.015  # by the simulator, for an 8B model at 1,000 positions
     fused_options = frozenset(
-        {"bias", "scales", "gate", "activation", "routing_bias", "first_expert"}
+        {"bias", "scales", "lora", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
@@ -89,6 +91,7 @@ class HpuBackend(ComposingBackend):
         self._device = Device(place, vendor)
         self._cache = Cache(self._device, options.limits)
         self._feed = TokenFeed(self._device, options.limits)
+        self._seats = Seats(self._device, options.lora)
         self._total_memory, self._step_memory = card_memory(place), StepMemory(options.limits)
         self._summing: dict[Group, None] = {}  # the groups whose ranks add up their results
         self._readers: dict[Hashable, _ReadsInputs] = {}  # one op of each kind
@@ -108,7 +111,7 @@ class HpuBackend(ComposingBackend):
 
     def linear(self, spec: specs.Projection) -> RowOp:
         self._step_memory.note_width(spec.shape[0])
-        return layers.Linear(self._device, spec)
+        return self._seats.linear(layers.Linear(self._device, spec), [spec])
 
     def head_linear(self, weights: specs.Weights) -> RowOp:
         self._step_memory.note_width(len(weights) * max(weights.shape[1:]))
@@ -157,11 +160,12 @@ class HpuBackend(ComposingBackend):
         return product
 
     def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        if not self._fuses(spec):
+        if not self._fuses(spec) or (spec.output.lora and not FusedAttention.takes(spec)):
             return super().attention(spec)
         self._note_attention(spec, fused=True)
         if FusedAttention.takes(spec):
-            return self._reading(FusedAttention(spec, self._cache, self._rotary(spec)))
+            fused = self._reading(FusedAttention(spec, self._cache, self._rotary(spec)))
+            return self._seats.attention(fused, spec)
         device, project = self._device, self._qkv(spec)
         attend = self._reading(Attend(spec, self._cache, layers.Linear(device, spec.output)))
         return lambda x, meta: attend(*project(without_nan(device, x), meta), meta)
@@ -170,7 +174,7 @@ class HpuBackend(ComposingBackend):
         if not (self._fuses(spec) and layers.is_swiglu(spec)):
             return super().mlp(spec)
         self._step_memory.note_width(spec.up.shape[0])
-        return layers.fused_mlp(self._device, spec)
+        return self._seats.mlp(layers.FusedMlp(self._device, spec), spec)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
         if not spec.experts:
@@ -218,6 +222,9 @@ class HpuBackend(ComposingBackend):
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(blocks, value)
 
+    def seat_adapter(self, seat: int, adapter: Adapter) -> None:
+        self._seats.put(seat, adapter)
+
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         packet, most_rows = Packet(self._device), self.options.limits.max_output_rows
         passes = list(step.passes.values())
@@ -233,6 +240,7 @@ class HpuBackend(ComposingBackend):
                 else Pool(packet, output.rows, output.lengths, most_rows),
                 self._sampling(packet, output),
             )
+        self._seats.request(packet, step.adapter_seats)
         copies = self._cache.request_copies(packet, step.block_copies)
 
         packet.send(blocking=not overlapped)

@@ -154,6 +154,10 @@ class Device:
             self._constants[key] = self._zeros[:count].reshape(shape)
         return self._constants[key]
 
+    def identity(self, size: int) -> Tensor:
+        """The bfloat16 matrix that changes nothing."""
+        return self.constant(("identity", size), lambda: np.diag(bfloat16(np.ones(size))))
+
     def padding(self, *shape: int) -> Tensor:
         """float32 zeros, to be read only."""
         return self.constant(("padding", *shape), lambda: np.zeros(shape, np.float32))

@@ -77,6 +77,7 @@ class PartInputs:
         self._has_source = has_source or bool(np.count_nonzero(part.source_lens))
         self._view, self._positions = part.blocks[group], meta.positions[self.tokens]
         self._slots = meta.cache_slots[group, self.tokens]
+        self._adapted = meta.adapter_seats is not None  # attention's results have another width
         self._memo: dict[Hashable, Any] = {}
         self.positions = packet.ints(self._positions)
 
@@ -101,7 +102,8 @@ class PartInputs:
     @functools.cached_property
     def tiles(self) -> Tiles:
         # Warmup gives a prefill part tiles to compile. It never fills a decode part's second strip.
-        rehearse = not self.is_prefill and self._packet.device.first_time(("join", self.size))
+        join = ("join", self.size, self._adapted)
+        rehearse = not self.is_prefill and self._packet.device.first_time(join)
         return Tiles(
             self._part, self._view, self._positions, self._packet, self._cache,
             has_source=self._has_source, rehearse=rehearse,

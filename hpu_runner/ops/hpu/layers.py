@@ -34,6 +34,13 @@ class Linear:
         return y if self._bias is None else paddle.add(y, self._bias)
 
 
+class Identity(Linear):
+    """The projection that changes nothing, for a fused op that must have one."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.weight, self._bias = device.identity(size), None
+
+
 class Embedding:
     """The token table, and any tables of positions and token types."""
 
@@ -116,9 +123,19 @@ def is_swiglu(spec: MlpSpec) -> bool:
     )
 
 
-def fused_mlp(device: Device, spec: MlpSpec) -> RowOp:
-    down, gate_up = Linear(device, spec.down), device.put(pack_gate_up(spec, spec.up.shape[0]))
-    return lambda x: down.add_bias(device.vendor.fused_mlp_bf16(x, gate_up, None, down.weight))
+class FusedMlp:
+    """The vendor's MLP. `gate_up` and `down` are its two projections on their own."""
+
+    def __init__(self, device: Device, spec: MlpSpec) -> None:
+        self._device, self.down = device, Linear(device, spec.down)
+        self._gate_up = device.put(pack_gate_up(spec, spec.up.shape[0]))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        fused = self._device.vendor.fused_mlp_bf16
+        return self.down.add_bias(fused(x, self._gate_up, None, self.down.weight))
+
+    def gate_up(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self._gate_up)
 
 
 def weigh(device: Device, column: int) -> PairOp:

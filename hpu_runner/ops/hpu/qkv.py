@@ -7,11 +7,13 @@ whatever differs is folded into its weights.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
@@ -30,7 +32,6 @@ class PackedQkv:
     def __init__(
         self, device: Device, spec: AttentionSpec, key_value: KeyValueSpec, query_gain: float
     ) -> None:
-        size = spec.head_dim
         # Reordering a head's values in both queries and keys leaves their product as it was.
         rotary = spec.rotary
         order = pair_order(rotary) if rotary and (rotary.interleaved or rotary.unrotated) else None
@@ -45,18 +46,35 @@ class PackedQkv:
             gains[:2] = [math.sqrt(EPSILON / max(spec.query_norm.eps, 1e-30))] * 2
 
         projections = (spec.query, key_value.key, key_value.value)
-        parts = list(zip(projections, (order, order, None), gains, strict=True))
-        weights = [_folded(p.widened(), rows, gain) for p, rows, gain in parts]
+        self._folds = list(zip((order, order, None), gains, strict=True))
+        weights = [self.fold(at, p.widened()) for at, p in enumerate(projections)]
         self.weight = device.put(np.concatenate(weights).T)
         self.bias: Tensor | None = None
         if any(p.bias is not None for p in projections):
             biases = [
-                _folded(np.zeros(p.shape[0]) if p.bias is None else p.bias, rows, gain)
-                for p, rows, gain in parts
+                self.fold(at, np.zeros(p.shape[0]) if p.bias is None else p.bias)
+                for at, p in enumerate(projections)
             ]
             self.bias = device.put(np.concatenate(biases))
+        self._claim_recipes(device, spec)
 
-        hidden, width = self.weight.shape
+    def fold(self, part: int, values: Array) -> Array:
+        """Rows of the query (0), key (1) or value (2) projection, as they are packed."""
+        return _folded(values, *self._folds[part])
+
+    def project(self, x: Tensor) -> Tensor:
+        """The product with the weight alone."""
+        return paddle.matmul(x, self.weight)
+
+    def after_projection(self, device: Device, spec: AttentionSpec) -> PackedQkv:
+        """The same bias and norms, for an op whose input is the result of `project`."""
+        rest = copy.copy(self)
+        rest.weight = device.identity(self.weight.shape[1])
+        rest._claim_recipes(device, spec)
+        return rest
+
+    def _claim_recipes(self, device: Device, spec: AttentionSpec) -> None:
+        (hidden, width), size = self.weight.shape, spec.head_dim
         variant = (hidden, self.bias is None, self.key_norm is None)
         grouped = spec.num_heads != spec.num_kv_heads
         layout = f"{spec.num_heads} heads of size {size} over {spec.num_kv_heads} KV heads"

@@ -29,10 +29,12 @@ from hpu_runner.ops.formats import count_bytes
 from hpu_runner.ops.groups import Group
 from hpu_runner.ops.host_feed import HostFeed
 from hpu_runner.ops.host_limits import memory_for_rank
+from hpu_runner.ops.lora import Adapter
 from hpu_runner.ops.reference import layers, sampler
 from hpu_runner.ops.reference.attention import Attend, Cache, rotate
 from hpu_runner.ops.reference.heads import head_linear, join_heads
 from hpu_runner.ops.reference.layers import floats, ints, take
+from hpu_runner.ops.reference.lora import Seats
 
 
 class ReferenceBackend(ComposingBackend):
@@ -43,6 +45,7 @@ class ReferenceBackend(ComposingBackend):
         super().__init__(options)
         self._cache = Cache(options.limits.block_size)
         self._feed = HostFeed()
+        self._seats = Seats(options.dtype)
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         return layers.Embedding(spec, self.options.dtype)
@@ -54,7 +57,8 @@ class ReferenceBackend(ComposingBackend):
         return layers.head_norm(spec)
 
     def linear(self, spec: specs.Projection) -> RowOp:
-        return layers.Linear(spec, self.options.dtype)
+        linear = layers.Linear(spec, self.options.dtype)
+        return self._seats.adapted(linear, spec.lora) if spec.lora else linear
 
     def head_linear(self, weights: specs.Weights) -> RowOp:
         return head_linear(weights, self.options.dtype)
@@ -135,7 +139,11 @@ class ReferenceBackend(ComposingBackend):
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(blocks, value)
 
+    def seat_adapter(self, seat: int, adapter: Adapter) -> None:
+        self._seats.put(seat, adapter)
+
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
+        self._seats.of_tokens = step.adapter_seats
         self._cache.copy(step.block_copies)
         for meta in step.passes.values():
             meta.ids_remove_padding = ints(self._feed.token_ids(meta).copy())

@@ -107,7 +107,14 @@ not_simulated("softsign pow", FLOATS)
 not_simulated("tan asin acos atan sinh cosh asinh acosh atanh", (F32,))
 not_simulated("elementwise_pow", (*FLOATS, I32), inputs=2)
 not_simulated("remainder", (F32, BF16), inputs=2)
-not_simulated("swiglu", FLOATS, inputs=2)
+
+
+@kernel("swiglu", FLOATS, Arg.DATA, Arg.OPTIONAL)
+def swiglu(x: Array, y: Array | None) -> Array:
+    """Without y, the second half of x's last axis is y."""
+    gate, up = np.split(x, 2, axis=-1) if y is None else (x, y)
+    product: Array = silu(gate.astype(F32)).astype(x.dtype) * up
+    return product
 
 
 @kernel("scale", (*FLOATS, I32, I64), Arg.DATA, Arg.SCALAR, Arg.SCALAR, Arg.BOOL)
