@@ -62,6 +62,7 @@ def test_the_cases_reach_every_op_of_the_contract():
     names = {name for name, _ in inspect.getmembers(Backend, inspect.isfunction) if name[0] != "_"}
     compute_nothing = {
         "block_bytes",
+        "narrow_bytes",
         "free_memory",
         "synchronize",
         "counters",

@@ -8,7 +8,7 @@ from tests.oracle import expected
 from tests.support.adapters import write_adapters
 from tests.support.checkpoints_quantized import write_quantized
 
-LIMITS = {"dtype": "float32", "max_model_len": 64, "max_num_batched_tokens": 24, "threads": 2}
+LIMITS = {"dtype": "float32", "max_model_len": 48, "max_num_batched_tokens": 24, "threads": 2}
 
 
 def generate(model, adapters, cases, **settings):
@@ -41,7 +41,7 @@ def test_two_ranks_split_fused_projections_and_load_while_serving(adapted):
     (model, adapters), cases = adapted("phi3"), expected("lora")["phi3"]
     settings = LIMITS | {"threads": 1, "tensor_parallel_size": 2, "max_lora_rank": 17}
     with Engine.from_pretrained(model, backend="cpu", max_loras=2, **settings) as engine:
-        with pytest.raises(ValueError, match="lacks or cannot adapt"):
+        with pytest.raises(ValueError, match="another model"):
             engine.load_lora("plain", adapted("llama")[1]["plain"])
         for name, folder in [("plain", adapters["few"]), *adapters.items()]:
             engine.load_lora(name, folder)

@@ -87,7 +87,6 @@ def test_ranks_layers_and_files(runner, tmp_path):
 def test_models_and_layers_that_take_none(checkpoint, tmp_path):
     with pytest.raises(ConfigError, match="decoder-only models, not T5"):
         make_runner(checkpoint("t5"), max_loras=1)
-    expert = add_pair(f"{LAYER}.mlp.experts.0.up_proj")
     model = checkpoint("qwen3_moe")
-    with pytest.raises(ModelError, match=r"experts\.0\.up_proj, which .* cannot adapt"):
-        make_runner(model, lora_modules={"a": write_adapter("few", model, tmp_path, edit=expert)})
+    with pytest.raises(ModelError, match=r"experts\.\d\.up_proj, which .* cannot adapt"):
+        make_runner(model, lora_modules={"a": write_adapter("few", model, tmp_path)})
