@@ -10,6 +10,7 @@ import psutil
 
 from hpu_runner import Engine, SamplingParams
 from tests.support.checkpoints import write_checkpoint
+from tests.support.constraints import CONSTRAINTS
 
 STEPS, REPORTS, BLOCKS, BLOCK_SIZE = 100_000, 10, 24, 8
 
@@ -24,6 +25,7 @@ def wave(dice):
                 {"temperature": 1, "top_p": 0.9},
                 {"frequency_penalty": 1, "logprobs": 2},
                 {"num_beams": 2},
+                {"temperature": 1, **dice.choice(CONSTRAINTS)},
             ]
         )
         yield prompt, SamplingParams(max_tokens=dice.randint(1, 40), **options)

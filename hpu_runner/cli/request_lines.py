@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hpu_runner.cli.jsonl import Line
 from hpu_runner.errors import RequestError
-from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.model_runner.sampling_params import CONSTRAINTS, SamplingParams
 
 if TYPE_CHECKING:
     from hpu_runner.engine.intake import Prompt
@@ -33,6 +33,8 @@ def to_request(line: Line, flags: SamplingParams, chat: bool) -> tuple[Prompt, S
         raise RequestError(f"{given[0]} should be {_PROMPT_KEYS[given[0]]}")
     if chat and isinstance(prompt, str) and prompt:
         prompt = [{"role": "user", "content": prompt}]
+    if any(options.get(kind) is not None for kind in CONSTRAINTS):
+        options = dict.fromkeys(CONSTRAINTS) | options
     return prompt, flags.replace(**options) if options else flags
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpu_runner.engine.limited_process import LimitedProcess
 from hpu_runner.engine.messages import Message, for_template
-from hpu_runner.engine.template_process import TemplateProcess
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
@@ -29,7 +29,7 @@ class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer, max_characters: int) -> None:
         self._tokens, self._max_characters = tokenizer.named_tokens, max_characters
         self.tokenizer = tokenizer
-        self._process = TemplateProcess()
+        self._process = LimitedProcess(f"{__package__}.template_worker")
         self._sources: dict[str, str] = {}
         self._fault = "this model has no chat template; give it a plain prompt"
         if tokenizer.config.sanitize_control_tokens:
@@ -69,7 +69,8 @@ class ChatTemplate:
             "messages": converted,
             "tools": params.tools,
         }
-        text = self._process.render(source, variables, self._max_characters)
+        request = {"source": source, "variables": variables, "max_characters": self._max_characters}
+        text = self._process.ask("the chat template", request)
         return _up_to_mark(text) if continues else text
 
     def close(self) -> None:

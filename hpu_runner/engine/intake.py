@@ -12,10 +12,13 @@ from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.model_defaults import SamplingDefaults
+from hpu_runner.engine.structured.compiler import Compiler
+from hpu_runner.engine.structured.definition import Definition
+from hpu_runner.engine.structured.tasks import ConstrainedGeneration
 from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.batch import Request
-from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.model_runner.sampling_params import SamplingParams, constraint_kind
 
 if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner
@@ -48,6 +51,7 @@ class Intake:
         self.chat_template = (
             ChatTemplate(folder, tokenizer, self._max_characters) if tokenizer else None
         )
+        self._compiler = Compiler(tokenizer, self._info.vocab_size) if tokenizer else None
         apply = runner.config.generation_config == "auto"
         self._defaults = SamplingDefaults(folder, apply=apply) if job == "generate" else None
 
@@ -59,6 +63,8 @@ class Intake:
     def close(self) -> None:
         if self.chat_template:
             self.chat_template.close()
+        if self._compiler:
+            self._compiler.close()
 
     def tokenizer_for(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -88,10 +94,21 @@ class Intake:
             request = Request("", tokens, step_params)
             return BeamSearch(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
-        request = self._checked(Request("", tokens, self._without_text(params)))
+        kind = constraint_kind(params)
+        unconstrained = params.replace(**{kind: None}) if kind else params
+        request = self._checked(Request("", tokens, self._without_text(unconstrained)))
         # As in the runner, a request ends for length when it has filled the cache.
         max_len = min(max_len, self._longest + 1)
-        return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
+        if kind is None:
+            return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
+
+        tokenizer = self.tokenizer_for(kind)
+        assert self._compiler is not None
+        task = ConstrainedGeneration(request, params, max_len, ends, tokenizer, is_source=is_source)
+        after_space = tokenizer.drops_space_after(() if is_source else tokens)
+        compiled = self._compiler.compile(Definition.of(params, kind, after_space=after_space))
+        task.obey(kind, compiled, self._info.vocab_size)
+        return task
 
     def _prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from hpu_runner.engine import interrupt
 from hpu_runner.engine.ranks.replicas import Replicas
+from hpu_runner.engine.structured.tasks import ConstrainedGeneration, ConstrainedTasks
 from hpu_runner.engine.task import Task
 from hpu_runner.errors import RequestError, RunnerError
 
 if TYPE_CHECKING:
     from hpu_runner.engine.ranks.leader import Leader
     from hpu_runner.engine.ranks.solo import Solo
+    from hpu_runner.model_runner.batch import ModelForwardBatch
     from hpu_runner.model_runner.pending import PendingStep
 
 T = TypeVar("T", bound=Task)
@@ -43,6 +45,7 @@ class StepLoop:
         self._max_waiting = runner.config.max_num_seqs
         self._unread: PendingStep | None = None
         self._calls: dict[Task, _Call] = {}
+        self._constrained = ConstrainedTasks()
         self._abandoned: list[Task] = []
         self._in_step = False  # stays set if a step raises: the cache is then in an unknown state
         self._closed = False
@@ -58,7 +61,8 @@ class StepLoop:
         pid = os.getpid()
 
         def has_room() -> bool:
-            return more and self.scheduler.num_waiting < self._max_waiting
+            queue_is_short = more and self.scheduler.num_waiting < self._max_waiting
+            return queue_is_short and self._constrained.has_room
 
         try:
             while more or call.indices:
@@ -77,9 +81,10 @@ class StepLoop:
                         yield count, task
                     else:
                         call.indices[task], self._calls[task] = count, call
-                        self.scheduler.add(task)
+                        self._add(task)
                     count += 1
-                if not self._step_until(lambda: bool(call.news) or has_room()) and more:
+                busy = self._step_until(lambda: bool(call.news) or has_room())
+                if not busy and (more or self._constrained.compiling):
                     time.sleep(_IDLE_SECONDS)
                 while call.news:
                     ready, _ = call.news.popitem()
@@ -102,6 +107,21 @@ class StepLoop:
             self._closed = True
             self.ranks.close()
 
+    def _add(self, task: Task) -> None:
+        if isinstance(task, ConstrainedGeneration):
+            self._constrained.compiling.append(task)
+            if task.compiled.done():
+                self._start_compiled()
+        else:
+            self.scheduler.add(task)
+
+    def _start_compiled(self) -> None:
+        for task in self._constrained.take_compiled():
+            if task.runs:
+                self.scheduler.add(task)
+            else:
+                self._calls.pop(task).news[task] = None
+
     def _step_until(self, enough: Callable[[], bool]) -> bool:
         """At least one step. Returns whether the last had anything to do."""
         # A step that was cut short would leave the cache half written.
@@ -116,24 +136,39 @@ class StepLoop:
         self._check_usable()
         self._in_step = True
         self._drop_abandoned()
+        if self._constrained.compiling:
+            self._start_compiled()
         # Drafts follow a request's newest token, so nothing overlaps with a step that has some.
         drafting = self.scheduler.has_drafts
         batches = [] if drafting and self._unread else self.scheduler.schedule()
-        to_read = self.ranks.submit(batches) if batches else None
+        to_read = self._submit(batches) if batches else None
         if self._unread or (self._overlap and not drafting):
             to_read, self._unread = self._unread, to_read
-        if to_read is not None:
-            # Reversed, because `run` pops the news from the end.
-            for task in reversed(self.scheduler.update(to_read.result())):
-                call = self._calls[task] if task.runs else self._calls.pop(task)
-                call.news[task] = None
+        self._read(to_read)
         self._in_step = False
         return bool(batches) or to_read is not None
+
+    def _submit(self, batches: list[ModelForwardBatch]) -> PendingStep | None:
+        constrained = self._constrained
+        if not (constrained.started and constrained.sampling_in(batches)):
+            return self.ranks.submit(batches)
+        drafts = self.ranks.forward(batches)
+        unread, self._unread = self._unread, None
+        self._read(unread)  # the masks depend on its tokens
+        return self.ranks.sample([constrained.bitmasks(batch, drafts) for batch in batches])
+
+    def _read(self, step: PendingStep | None) -> None:
+        if step is not None:
+            # Reversed, because `run` pops the news from the end.
+            for task in reversed(self.scheduler.update(step.result())):
+                call = self._calls[task] if task.runs else self._calls.pop(task)
+                call.news[task] = None
 
     def _drop_abandoned(self) -> None:
         while self._abandoned:
             task = self._abandoned.pop()
             self._calls.pop(task, None)
+            self._constrained.abandon(task)
             self.scheduler.remove(task)
 
     def _settle(self) -> None:

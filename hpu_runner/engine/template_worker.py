@@ -1,19 +1,14 @@
-"""The process that renders chat templates, as transformers does.
+"""Renders chat templates, as transformers does, in a `LimitedProcess`.
 
 A template is a stranger's program. Jinja's sandbox keeps it from files and from Python's objects,
-but not from time and memory; the system's limits on this process do that. Each line of standard
-input is a JSON request, and gets a line of output with its `text` or its `error`.
+but not from time and memory; the system's limits on the process do that.
 """
 
 from __future__ import annotations
 
 import functools
 import json
-import resource
-import signal
-import sys
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -21,28 +16,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_MAX_ERROR_CHARACTERS = 1000
+from hpu_runner.engine.limited_worker import Answer
 
 
-def serve(max_seconds: float, max_bytes: int) -> None:
-    """Answer until the input ends. Out of time, the process dies of `SIGPROF`."""
-    in_use = int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
-    inherited, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if inherited == resource.RLIM_INFINITY or inherited > in_use + max_bytes:
-        resource.setrlimit(resource.RLIMIT_AS, (in_use + max_bytes, hard))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, max_seconds)  # CPU time, so a pause does not count
-        try:
-            answer = _answer(**json.loads(line))
-        except MemoryError:
-            answer = {"error": f"needs more than {max_bytes >> 20} MiB of memory, the limit"}
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
-
-
-def _answer(source: str, variables: dict[str, Any], max_characters: int) -> dict[str, str]:
+def answer(source: str, variables: dict[str, Any], max_characters: int) -> Answer:
     failure = "cannot be read"
     try:
         compiled = _compiled(source)
@@ -53,7 +30,7 @@ def _answer(source: str, variables: dict[str, Any], max_characters: int) -> dict
     except MemoryError:
         raise
     except Exception as error:  # a template can fail in any way that Python can
-        return {"error": f"{failure}: {str(error)[:_MAX_ERROR_CHARACTERS]}"}
+        return {"error": f"{failure}: {error}"}
     if len(text) > max_characters:
         return {"error": f"made {len(text):,} characters, which is too long for max_model_len"}
     return {"text": text}

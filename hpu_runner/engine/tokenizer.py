@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from hpu_runner.models.files.tokenizer_config import has_tokenizer, read_tokeniz
 from hpu_runner.models.files.tokenizer_file import load_tokenizer, named_tokens
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
 
 # The library takes about 170 bytes for each character that it encodes at once.
 _PIECE_CHARACTERS = 2**15
@@ -147,6 +149,31 @@ class Tokenizer:
         """The token that is spelled exactly so in the vocabulary."""
         token: int | None = self._inner.token_to_id(text)
         return token
+
+    def piece(self, token: int) -> str | None:
+        """How a token is spelled in the vocabulary."""
+        piece: str | None = self._inner.id_to_token(token)
+        return piece
+
+    @property
+    def marker_tokens(self) -> dict[int, str]:
+        """The special tokens, and added ones such as `<think>` that mark a part of the text."""
+        added = self._inner.get_added_tokens_decoder()
+        tags = {t: x.content for t, x in added.items() if re.fullmatch("<.+>", x.content)}
+        return tags | self._special
+
+    @property
+    def decoder_steps(self) -> list[str]:
+        """The kinds of the decoder's steps, as tokenizer.json names them."""
+        if self._inner.decoder is None:
+            return []
+        decoder = json.loads(self._inner.decoder.__getstate__())
+        return [step["type"] for step in decoder.get("decoders", [decoder])]
+
+    def drops_space_after(self, before: Sequence[int]) -> bool:
+        """Whether a space after these tokens is left out, as SentencePiece's first one is."""
+        space = self.token_id(SPACE_MARK)
+        return space is not None and not self.decoder_after(before)(space)
 
     def has_text(self, token: int) -> bool:
         """Whether a token shows in text. A model's vocabulary is often padded past these."""

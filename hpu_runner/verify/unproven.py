@@ -14,6 +14,7 @@ _ALWAYS = (
     "a row of NaN in argmax, topk or expert routing harms no other row",
     "cumsum runs along the middle axis, whose number is the same in Synapse's order",
     "experts outside experts_min to experts_max add nothing",
+    "cast reads uint8 as unsigned, also through a view of an int32 tensor",
     "a tensor may start off a 128-byte boundary",
 )
 

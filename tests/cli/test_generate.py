@@ -182,3 +182,10 @@ def test_a_hint_names_the_key_that_was_meant_or_none(run):
         row["error"].partition("(")[2] for row in run("generate", "--input", "-", stdin=stdin).rows
     ]
     assert hints == ["did you mean 'max_tokens'?)", "did you mean 'stop'?)", ""]
+
+
+def test_a_lines_constraint_replaces_the_flags(run):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    lines = jsonl({"prompt": "a"}, {"prompt": "a", "json_schema": schema | {"type": "object"}})
+    done = run("generate", "--input", "-", "--choice", "yes", "--choice", "no", stdin=lines)
+    assert [row["text"] for row in done.rows] in (["yes", '{"a": 1}'], ["no", '{"a": 1}'])

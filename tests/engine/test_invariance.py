@@ -7,6 +7,7 @@ import pytest
 from hpu_runner import SamplingParams
 from tests.support.adapters import ADAPTERS, write_adapters
 from tests.support.byte_tokenizer import VOCAB_SIZE
+from tests.support.constraints import CONSTRAINTS
 
 SCHEDULES = 25
 MAX_LEN = 72
@@ -24,6 +25,8 @@ def random_request(rng, stems, causal):
         options |= {"temperature": 0.9, "seed": rng.randrange(100), "top_p": rng.choice([0.9, 1])}
     if rng.random() < 0.4:  # a text that repeats itself, which n-grams can draft
         options["allowed_token_ids"] = rng.sample(range(VOCAB_SIZE), rng.choice([1, 2, 3]))
+    elif rng.random() < 0.4:
+        options |= rng.choice(CONSTRAINTS)
     extras = [
         {},
         {"repetition_penalty": 1.3, "frequency_penalty": 0.4},
@@ -63,12 +66,13 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
     model = {"dtype": dtype, "max_model_len": MAX_LEN, "lora_modules": adapters}
     alone = engine_for(name, **model, enable_prefix_caching=False)
     expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
-    assert {result.finish_reason for result in expected} == {"stop", "length"}
+    assert {result.error or result.finish_reason for result in expected} == {"stop", "length"}
 
     seen = set()
     for _ in range(SCHEDULES):
         settings = random_settings(rng, causal)
         engine = engine_for(name, **model, **settings)
+        engine._intake._compiler = alone._intake._compiler  # or each would start processes
         chosen = rng.choices(range(len(requests)), k=10)
         results = engine.generate(*zip(*(requests[i] for i in chosen), strict=True))
         assert results == [expected[i] for i in chosen], settings

@@ -18,6 +18,7 @@ from hpu_runner import ConfigError, DeviceError, Engine, ModelRunner, RunnerErro
 from hpu_runner.ops.groups import free_port
 from tests.oracle import expected
 from tests.support.checkpoints_dense import write_dense
+from tests.support.constraints import CONSTRAINTS, assert_obeys
 from tests.support.driving import make_runner
 
 TENSOR = {"tensor_parallel_size": 2}
@@ -73,6 +74,10 @@ def test_the_engine_starts_its_ranks_and_ends_them(checkpoint, name, layout):
             [prompts[0] + drawn.token_ids], GREEDY.replace(prompt_logprobs=0)
         )
         assert scored.prompt_logprobs[-NEW:] == pytest.approx(drawn.logprobs, abs=1e-4)
+        masked = SamplingParams(**CONSTRAINTS[1], temperature=1)
+        obeying, free = engine.generate([prompts[0]] * 2, [masked, GREEDY])
+        assert_obeys(masked, obeying.text)
+        assert free.token_ids == tokens[0]
     assert not any(rank.is_running() for rank in ranks)
 
 

@@ -7,15 +7,17 @@ import socket
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple
 
 from hpu_runner.errors import DeviceError
+from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.model_runner.batch import ModelForwardBatch
 from hpu_runner.ops.groups import Group
 
-# Rank 0 sends a batch to submit, or one of these.
+# Rank 0 sends a batch to submit, or one of these, or of the classes below.
 READ, STATS, CLOSE = "read", "stats", "close"
 
 
@@ -24,6 +26,18 @@ class SetAdapter(NamedTuple):
 
     name: str
     folder: str | None
+
+
+class Forward(NamedTuple):
+    """A batch to launch. Each replica answers with its drafts, and a `Sample` follows."""
+
+    batch: ModelForwardBatch
+
+
+class Sample(NamedTuple):
+    """The bitmasks of the batch that was launched."""
+
+    bitmasks: Mapping[str, Ints]
 
 
 class Channel:

@@ -10,15 +10,24 @@ from collections import deque
 from contextlib import closing
 
 from hpu_runner.config import RunnerConfig
-from hpu_runner.engine.ranks.channels import CLOSE, READ, STATS, SetAdapter, channel_to_leader
+from hpu_runner.engine.ranks.channels import (
+    CLOSE,
+    READ,
+    STATS,
+    Forward,
+    Sample,
+    SetAdapter,
+    channel_to_leader,
+)
 from hpu_runner.errors import DeviceError, RunnerError
-from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 
 
 def follow(runner: ModelRunner) -> None:
     """Start `runner` and serve until rank 0 closes. A replica's first rank answers for it."""
     unread: deque[PendingStep] = deque()
+    launched: LaunchedStep | None = None
     with closing(channel_to_leader(runner.ranks.world)) as channel:
         runner.load_model()
         runner.allocate_cache()
@@ -34,6 +43,13 @@ def follow(runner: ModelRunner) -> None:
                 else:
                     runner.load_lora(message.name, message.folder)
                 channel.send(None)
+            elif isinstance(message, Forward):
+                launched = runner.forward(message.batch)
+                if runner.ranks.tensor.rank == 0:
+                    channel.send(launched.draft_token_ids if launched else {})
+            elif isinstance(message, Sample):
+                if launched:
+                    unread.append(launched.sample(message.bitmasks))
             elif step := runner.submit(message):
                 unread.append(step)
         runner.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import cache, partial
@@ -16,15 +16,18 @@ from hpu_runner.engine.ranks.channels import (
     READ,
     STATS,
     Channel,
+    Forward,
+    Sample,
     SetAdapter,
     channels_to_followers,
 )
 from hpu_runner.engine.ranks.follower import follow
 from hpu_runner.engine.ranks.launch import ChildRanks
 from hpu_runner.errors import DeviceError, RunnerError
+from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
 from hpu_runner.model_runner.lockstep import launched_rank
-from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.files.hub import find_adapter_folder
@@ -44,6 +47,7 @@ class Leader:
         self._pid = os.getpid()
         self._channels: list[Channel] = []
         self._ended = False
+        self._launched: LaunchedStep | None = None
         # The folder, so that the others find the same files without asking the hub again.
         self._children = ChildRanks(config.replace(model=Checkpoint.open(config.model).folder))
         try:
@@ -78,6 +82,24 @@ class Leader:
     def unload_lora(self, name: str) -> None:
         self.runner.unload_lora(name)
         self._tell_all(SetAdapter(name, None))
+
+    def forward(self, batches: Sequence[ModelForwardBatch]) -> Mapping[str, Sequence[int]]:
+        """The first half of `submit`. Returns the drafts that the step verifies, by runner id."""
+        with self._all_or_none():
+            self._tell([Forward(batch) for batch in batches])
+            self._launched = self.runner.forward(batches[0])
+            drafts = dict(self._launched.draft_token_ids) if self._launched else {}
+            for other in self._answers():
+                drafts.update(other)
+        return drafts
+
+    def sample(self, bitmasks: Sequence[Mapping[str, Ints]]) -> PendingStep | None:
+        """The second half, with each replica's bitmasks. The last step may be read before it."""
+        launched, self._launched = self._launched, None
+        with self._all_or_none():
+            self._tell([Sample(own) for own in bitmasks])
+            own = launched.sample(bitmasks[0]) if launched else None
+        return own and PendingStep(cache(partial(self._read, own)))
 
     def stats(self) -> dict[str, Any]:
         """Tokens are summed over the replicas. Steps and the device's counters are rank 0's."""
@@ -134,9 +156,12 @@ class Leader:
 
     def _ask(self, question: str) -> list[Any]:
         """The answer of each replica but this one."""
-        ranks = self.runner.ranks
-        self._tell([question] * ranks.data.size)
-        return [each.receive() for each in self._channels if each.rank % ranks.tensor.size == 0]
+        self._tell([question] * self.runner.ranks.data.size)
+        return self._answers()
+
+    def _answers(self) -> list[Any]:
+        width = self.runner.ranks.tensor.size
+        return [each.receive() for each in self._channels if each.rank % width == 0]
 
     @contextmanager
     def _all_or_none(self) -> Iterator[None]:

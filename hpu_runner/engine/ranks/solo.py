@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelForwardBatch
-from hpu_runner.model_runner.pending import PendingStep
+from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 
 
@@ -16,6 +17,7 @@ class Solo:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
+        self._launched: LaunchedStep | None = None
 
     def submit(self, batches: Sequence[ModelForwardBatch]) -> PendingStep | None:
         [batch] = batches
@@ -26,6 +28,15 @@ class Solo:
 
     def unload_lora(self, name: str) -> None:
         self.runner.unload_lora(name)
+
+    def forward(self, batches: Sequence[ModelForwardBatch]) -> Mapping[str, Sequence[int]]:
+        [batch] = batches
+        self._launched = self.runner.forward(batch)
+        return self._launched.draft_token_ids if self._launched else {}
+
+    def sample(self, bitmasks: Sequence[Mapping[str, Ints]]) -> PendingStep | None:
+        launched, self._launched = self._launched, None
+        return launched.sample(bitmasks[0]) if launched else None
 
     def stats(self) -> dict[str, Any]:
         return self.runner.stats()

@@ -1,4 +1,4 @@
-"""The engine's end of the process in `template_worker.py`: starts it, asks it and ends it."""
+"""A process with limits on time and memory, for the work that strangers' programs ask for."""
 
 from __future__ import annotations
 
@@ -13,36 +13,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hpu_runner.engine.limited_worker import MAX_ERROR_CHARACTERS, MAX_SECONDS, Answer
 from hpu_runner.errors import RequestError
 
-MAX_SECONDS = 2.0  # of CPU time for one chat
-MAX_BYTES = 512 * 2**20
+_DEATHS = {
+    -signal.SIGPROF: f"ran for more than {MAX_SECONDS:g} seconds, the limit",
+    -signal.SIGSEGV: "is nested too deeply",
+    -signal.SIGABRT: "needs more memory than it may have",
+}
 
 
-class TemplateProcess:
-    """Renders templates within the limits above. The process starts with the first chat."""
+class LimitedProcess:
+    """Calls a module's `answer` within the limits. The process starts with the first call."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self._module = module
         self._import_path = [str(Path(entry).absolute()) for entry in sys.path]
         self._worker: _Worker | None = None
 
-    def render(self, source: str, variables: dict[str, Any], max_characters: int) -> str:
-        request = {"source": source, "variables": variables, "max_characters": max_characters}
+    def ask(self, subject: str, request: Mapping[str, Any]) -> str:
+        """The answer's text. An error is a `RequestError` that starts with `subject`."""
         try:
             line = json.dumps(request, default=_plain).encode() + b"\n"
         except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"a chat should hold only what JSON can: {error}") from None
+            raise RequestError(f"{subject} takes only what JSON can hold: {error}") from None
         try:
             if self._worker is None or not self._worker.is_ready():
-                self._worker = _Worker(self._import_path)
+                self._worker = _Worker(self._module, self._import_path)
             answer = self._worker.ask(line)
         except BaseException as error:
-            self.close()  # or the next chat would get this one's answer
+            self.close()  # or the next request would get this one's answer
             if isinstance(error, OSError):
-                raise RequestError(f"the chat template's process failed: {error}") from None
+                raise RequestError(f"{subject}'s process failed: {error}") from None
             raise
         if "error" in answer:
-            raise RequestError(f"the chat template {answer['error']}")
+            raise RequestError(f"{subject} {answer['error'][:MAX_ERROR_CHARACTERS]}")
         return answer["text"]
 
     def close(self) -> None:
@@ -54,10 +59,11 @@ class TemplateProcess:
 class _Worker:
     """One running process. It ends with this object, or when its parent dies."""
 
-    def __init__(self, import_path: list[str]) -> None:
+    def __init__(self, module: str, import_path: list[str]) -> None:
         program = (
             "import sys; sys.path[:] = sys.argv[1:]; "
-            f"from {__package__}.template_worker import serve; serve({MAX_SECONDS}, {MAX_BYTES})"
+            f"from {module} import answer; from {__package__}.limited_worker import serve; "
+            "serve(answer)"
         )
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(None)
@@ -75,17 +81,15 @@ class _Worker:
         """False in a forked child, which must not share its parent's worker."""
         return os.getpid() == self._parent and self._process.poll() is None
 
-    def ask(self, line: bytes) -> dict[str, str]:
+    def ask(self, line: bytes) -> Answer:
         self._socket.sendall(line, socket.MSG_NOSIGNAL)
         with self._socket.makefile("rb") as answers:
             reply = answers.readline()
         if reply.endswith(b"\n"):
-            answer: dict[str, str] = json.loads(reply)
+            answer: Answer = json.loads(reply)
             return answer
         status = self._process.wait()
-        if status == -signal.SIGPROF:
-            return {"error": f"ran for more than {MAX_SECONDS:g} seconds, the limit"}
-        return {"error": f"ended its process, with status {status}"}
+        return {"error": _DEATHS.get(status, f"ended its process, with status {status}")}
 
 
 def _end(process: subprocess.Popen[bytes], connection: socket.socket, parent: int) -> None:

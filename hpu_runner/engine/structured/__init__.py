@@ -1,0 +1,1 @@
+"""Structured output: compiles a request's constraint, and follows it with a bitmask a token."""
