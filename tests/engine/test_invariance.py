@@ -68,8 +68,15 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
     expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
     assert {result.error or result.finish_reason for result in expected} == {"stop", "length"}
 
-    seen = set()
-    for _ in range(SCHEDULES):
+    events = [
+        "preemptions",
+        "mixed_steps",
+        *["prefix_cache_hit_tokens", "accepted_tokens"] * causal,
+    ]
+    seen, wanted = set(), {(event, overlap) for event in events for overlap in (False, True)}
+    for count in range(4 * SCHEDULES):
+        if count >= SCHEDULES and seen >= wanted:
+            break
         settings = random_settings(rng, causal)
         engine = engine_for(name, **model, **settings)
         engine._intake._compiler = alone._intake._compiler  # or each would start processes
@@ -77,12 +84,7 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
         results = engine.generate(*zip(*(requests[i] for i in chosen), strict=True))
         assert results == [expected[i] for i in chosen], settings
         seen |= {
-            (key, settings["enable_overlap"]) for key, count in engine.stats().items() if count
+            (key, settings["enable_overlap"]) for key, total in engine.stats().items() if total
         }
 
-    events = [
-        "preemptions",
-        "mixed_steps",
-        *["prefix_cache_hit_tokens", "accepted_tokens"] * causal,
-    ]
-    assert seen >= {(event, overlap) for event in events for overlap in (False, True)}
+    assert seen >= wanted
