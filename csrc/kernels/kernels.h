@@ -158,10 +158,34 @@ struct CacheKernels {
   void (*conclude)(const QueryTile&, Byte* summaries, Index count);
 };
 
+// An adapter's two factors for one projection.
+constexpr Index kRankGroup = 4;
+struct LowRank {
+  Byte* data;
+  Index rank, depth, width;
+};
+
+// The rows that go through one of them together.
+struct LowRankRows {
+  static constexpr Index kMost = 16;
+  Index count;
+  const float* in[kMost];
+  float* out[kMost];
+};
+
+struct LowRankKernels {
+  Index (*bytes)(const LowRank&);
+  void (*pack)(const LowRank&, const float* a, const float* b);  // [rank, depth], [rank, width]
+  // Outputs `first` up to `end`: whole groups of ranks, or columns from a multiple of 64.
+  void (*shrink)(const LowRank&, const LowRankRows&, Index first, Index end);
+  void (*expand)(const LowRank&, const LowRankRows&, Index first, Index end);
+};
+
 struct Kernels {
   int lanes;
   WeightKernels weights[kFormats];  // by `Format`
   CacheKernels caches[kFormats];
+  LowRankKernels low_rank[2];  // for factors in float32, and in bfloat16
 
   // One row at a time. `out` may be an input.
   void (*add_scaled)(const float* x, const float* y, float y_scale, Index n, float* out);

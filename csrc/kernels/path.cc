@@ -3,6 +3,7 @@
 #include "kernels/formats/bfloat16.h"
 #include "kernels/formats/float32.h"
 #include "kernels/formats/int8.h"
+#include "kernels/low_rank.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
@@ -36,6 +37,7 @@ extern constinit const Kernels PATH = {
     .lanes = kLanes,
     .weights = {kWeights<Float32>, kWeights<Bfloat16>, kWeights<Int8>},
     .caches = {kCache<Float32>, kCache<Bfloat16>, {}},
+    .low_rank = {kLowRank<false>, kLowRank<true>},
     .add_scaled = add_scaled,
     .scale = scale,
     .multiply_each = multiply_each,

@@ -15,7 +15,6 @@ class Seating {
     Index seat;
     IntSpan rows;
   };
-  static constexpr Index kBandRows = 24;
 
   // With no seats at all, no projection is updated.
   void assign(IntSpan seats) {
@@ -24,8 +23,8 @@ class Seating {
     std::ranges::stable_sort(rows_, {}, [&](int32_t row) { return seats[row]; });
     bands.clear();
     for (Index first = 0, end = 0; first < tokens(); first = end) {
-      const Index seat = seats[rows_[first]];
-      while (end < std::min(tokens(), first + kBandRows) && seats[rows_[end]] == seat) ++end;
+      const Index seat = seats[rows_[first]], limit = first + LowRankRows::kMost;
+      while (end < std::min(tokens(), limit) && seats[rows_[end]] == seat) ++end;
       bands.push_back({seat, IntSpan(rows_).subspan(first, end - first)});
     }
   }
@@ -33,7 +32,7 @@ class Seating {
   Index tokens() const { return rows_.size(); }
 
   std::vector<Band> bands;
-  Scratch addend;
+  Scratch inner, addend;  // the results of the two products
 
  private:
   std::vector<int32_t> rows_;  // by seat
@@ -42,17 +41,11 @@ class Seating {
 // The updates of one `Linear`, whose parts have these widths. It adds them while this lives.
 class LowRankUpdate {
  public:
-  // Both are null where the seat's adapter leaves the part alone.
-  struct Factors {
-    std::shared_ptr<Linear> a, b;
-  };
-
   LowRankUpdate(std::shared_ptr<Linear> base, std::shared_ptr<Seating> seating,
-                std::vector<Index> widths, Index seats)
-      : machine_(base->machine),
+                std::vector<Index> widths, Index seats, bool in_bfloat16)
+      : kernels_(base->machine->kernels.low_rank[in_bfloat16]),
         base_(base),
         seating_(std::move(seating)),
-        depth_(base->depth()),
         widths_(std::move(widths)),
         factors_(seats * widths_.size()) {
     for (Index width : widths_) starts_.push_back(starts_.back() + width);
@@ -62,74 +55,96 @@ class LowRankUpdate {
   LowRankUpdate(const LowRankUpdate&) = delete;
   ~LowRankUpdate() { base_->addend = nullptr; }
 
-  void put(Index seat, Index part, Factors factors) {
-    const auto& [a, b] = factors;
+  // a is [rank, depth] and b [rank, width]. Both are empty if the adapter leaves the part alone.
+  void put(Index seat, Index part, std::span<const float> a, std::span<const float> b) {
     require(seat >= 0 && seat < seats() && part >= 0 && part < parts(), "there is no such seat");
-    require(a ? b && a->machine == machine_ && b->machine == machine_ && a->depth() == depth_ &&
-                    a->width() == b->depth() && b->width() == widths_[part]
-              : !b,
+    LowRank sizes = {nullptr, std::ssize(a) / base_->depth(), base_->depth(), widths_[part]};
+    require(std::ssize(a) == sizes.rank * sizes.depth && std::ssize(b) == sizes.rank * sizes.width,
             "an adapter does not fit its projection");
-    if (a) {
-      const Index rows = Seating::kBandRows;
-      packing_bytes_ = std::max({packing_bytes_, a->scratch_bytes(rows), b->scratch_bytes(rows)});
-      most_values_ = std::max(most_values_, depth_ + a->width() + b->width());
-    }
-    factors_[seat * parts() + part] = std::move(factors);
+    Factors& factors = factors_[seat * parts() + part];
+    factors.lines.resize(ceil_div(kernels_.bytes(sizes), sizeof(Line)));
+    sizes.data = reinterpret_cast<Byte*>(factors.lines.data());
+    kernels_.pack(factors.packed = sizes, a.data(), b.data());
+    rank_ = std::max(rank_, ceil_div(sizes.rank, kRankGroup) * kRankGroup);
   }
 
   // [rows of x, all parts], or null if no row has an update here.
   const float* compute(Matrix x) const {
-    const std::vector<Seating::Band>& bands = seating_->bands;
     bool any = false;
-    for (const Seating::Band& band : bands) {
+    for (const Seating::Band& band : seating_->bands) {
       for (Index part = 0; part < parts(); ++part) any |= find(band.seat, part) != nullptr;
     }
     if (!any) return nullptr;
     require(x.rows == seating_->tokens(), "the seats are those of another pass");
 
+    // A line apart, since different threads write them.
+    const Index each = ceil_div(rank_, 16) * 16;
+    const Matrix inner = seating_->inner.matrix(x.rows, parts() * each);
     const Matrix addend = seating_->addend.matrix(x.rows, starts_.back());
-    const Index packing = ceil_div(packing_bytes_, 64) * 64;
-    const Index each = packing + ceil_div(Seating::kBandRows * most_values_, 16) * 64;
-    Byte* scratch = machine_->per_thread.get<Byte>(machine_->pool.size() * each);
-    machine_->pool.run(bands.size() * parts(), [&](Index task, int thread) {
-      const auto& [seat, rows] = bands[task / parts()];
-      const Index part = task % parts(), count = rows.size(), width = widths_[part];
-      const Factors* factors = find(seat, part);
-      if (!factors) {
-        for (int32_t row : rows) std::fill_n(addend[row] + starts_[part], width, 0.0f);
-        return;
+    const Index ranks = kRankGroup * ceil_div(kTaskWeights, kRankGroup * x.width);
+    for_pieces(rank_, ranks, [&](const Seating::Band& band, Index part, Index first) {
+      if (const LowRank* factors = find(band.seat, part)) {
+        kernels_.shrink(*factors, rows_of(band, x, 0, inner, part * each), first, first + ranks);
       }
-      Byte* own = scratch + thread * each;
-      const Matrix inputs = {reinterpret_cast<float*>(own + packing), count, depth_};
-      const Matrix outputs = {inputs[count], count, width};
-      const Matrix inner = {outputs[count], count, factors->a->width()};
-      for (Index r = 0; r < count; ++r) std::copy_n(x[rows[r]], depth_, inputs[r]);
-      factors->a->apply_here(inputs.data, depth_, inner, own);
-      factors->b->apply_here(inner.data, inner.width, outputs, own);
-      for (Index r = 0; r < count; ++r) {
-        std::copy_n(outputs[r], width, addend[rows[r]] + starts_[part]);
+    });
+    const Index widest = std::ranges::max(widths_);
+    for_pieces(widest, kTaskColumns, [&](const Seating::Band& band, Index part, Index first) {
+      const LowRankRows rows = rows_of(band, inner, part * each, addend, starts_[part]);
+      const Index end = std::min(first + kTaskColumns, widths_[part]);
+      if (const LowRank* factors = find(band.seat, part)) {
+        kernels_.expand(*factors, rows, first, end);
+      } else if (first < end) {
+        for (Index r = 0; r < rows.count; ++r) std::fill(rows.out[r] + first, rows.out[r] + end, 0);
       }
     });
     return addend.data;
   }
 
  private:
+  static constexpr Index kTaskWeights = 16384, kTaskColumns = 1024;
+
+  struct alignas(64) Line {
+    Byte bytes[64];
+  };
+  struct Factors {
+    LowRank packed = {};
+    std::vector<Line> lines;
+  };
+
   Index parts() const { return widths_.size(); }
   Index seats() const { return std::ssize(factors_) / parts(); }
 
-  const Factors* find(Index seat, Index part) const {
+  const LowRank* find(Index seat, Index part) const {
     if (seat < 0 || seat >= seats()) return nullptr;
-    const Factors& factors = factors_[seat * parts() + part];
-    return factors.a ? &factors : nullptr;
+    const LowRank& factors = factors_[seat * parts() + part].packed;
+    return factors.rank ? &factors : nullptr;
   }
 
-  const std::shared_ptr<Machine> machine_;
+  // Calls work(band, part, first) on the threads, for each `piece` of `total` outputs.
+  template <class Work>
+  void for_pieces(Index total, Index piece, const Work& work) const {
+    const Index pieces = ceil_div(total, piece), each = parts() * pieces;
+    base_->machine->pool.run(seating_->bands.size() * each, [&](Index task, int) {
+      work(seating_->bands[task / each], task % each / pieces, task % pieces * piece);
+    });
+  }
+
+  static LowRankRows rows_of(const Seating::Band& band, Matrix in, Index from, Matrix out,
+                             Index to) {
+    LowRankRows rows;
+    rows.count = band.rows.size();
+    for (Index r = 0; r < rows.count; ++r) {
+      rows.in[r] = in[band.rows[r]] + from, rows.out[r] = out[band.rows[r]] + to;
+    }
+    return rows;
+  }
+
+  const LowRankKernels& kernels_;
   std::shared_ptr<Linear> base_;
   std::shared_ptr<Seating> seating_;
-  Index depth_;
   std::vector<Index> widths_, starts_ = {0};
   std::vector<Factors> factors_;  // [seats, parts]
-  Index packing_bytes_ = 0, most_values_ = 0;
+  Index rank_ = 0;                // the highest so far, in whole groups
 };
 
 }  // namespace hpu_runner

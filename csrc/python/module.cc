@@ -190,13 +190,9 @@ void bind_lora(nb::module_& m) {
       .def("assign", [](Seating& self, const In<int32_t>& seats) { self.assign(span_of(seats)); });
 
   nb::class_<LowRankUpdate>(m, "LowRankUpdate")
-      .def(nb::init<Shared<Linear>, Shared<Seating>, std::vector<Index>, Index>())
-      .def(
-          "put",
-          [](LowRankUpdate& self, Index seat, Index part, Shared<Linear> a, Shared<Linear> b) {
-            self.put(seat, part, {a, b});
-          },
-          "seat"_a, "part"_a, "a"_a.none(), "b"_a.none());
+      .def(nb::init<Shared<Linear>, Shared<Seating>, std::vector<Index>, Index, bool>())
+      .def("put", [](LowRankUpdate& self, Index seat, Index part, const In<float>& a,
+                     const In<float>& b) { self.put(seat, part, span_of(a), span_of(b)); });
 }
 
 void bind_step(nb::module_& m) {

@@ -74,9 +74,16 @@ class LowRankUpdate:
     """While this lives, each part of `base` adds b(a(x)), with the a and b of the row's seat."""
 
     def __init__(
-        self, base: Linear, seating: Seating, part_widths: Sequence[int], seats: int, /
+        self,
+        base: Linear,
+        seating: Seating,
+        part_widths: Sequence[int],
+        seats: int,
+        in_bfloat16: bool,
+        /,
     ) -> None: ...
-    def put(self, seat: int, part: int, a: Linear | None, b: Linear | None) -> None: ...
+    def put(self, seat: int, part: int, a: Floats, b: Floats, /) -> None:
+        """a is [rank, in] and b [rank, out]. With a rank of 0 the part is left alone."""
 
 class Embedding(Op):
     def __init__(

@@ -10,16 +10,16 @@ from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.lora import Adapter, Target
-from hpu_runner.ops.specs import Projection, Weights
+from hpu_runner.ops.specs import Projection
 
-_NO_TOKENS: Ints = np.empty(0, np.int32)
+_NO_TOKENS, _NO_FACTOR = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
 class Seats:
     """The updates of all projections that are targets."""
 
-    def __init__(self, machine: _native.Machine, options: BackendOptions) -> None:
-        self._machine, self._format = machine, _native.Format[options.dtype]
+    def __init__(self, options: BackendOptions) -> None:
+        self._in_bfloat16 = options.dtype == "bfloat16"
         self._count = options.lora.seats if options.lora else 0
         self._seating = _native.Seating()
         self._places: dict[Target, tuple[_native.LowRankUpdate, int]] = {}  # and which part of it
@@ -29,21 +29,21 @@ class Seats:
         targets = {part.lora: at for at, part in enumerate(parts) if part.lora}
         if targets:
             widths = [part.shape[0] for part in parts]
-            update = _native.LowRankUpdate(linear, self._seating, widths, self._count)
+            update = _native.LowRankUpdate(
+                linear, self._seating, widths, self._count, self._in_bfloat16
+            )
             self._places |= {target: (update, at) for target, at in targets.items()}
 
     def put(self, seat: int, adapter: Adapter) -> None:
         for target, (update, part) in self._places.items():
             if factors := adapter.get(target):
-                update.put(seat, part, self._pack(factors.a), self._pack(factors.scaled_b()))
+                a, b = (
+                    np.ascontiguousarray(x, np.float32) for x in (factors.a, factors.scaled_b().T)
+                )
+                update.put(seat, part, a, b)
             else:
-                update.put(seat, part, None, None)
+                update.put(seat, part, _NO_FACTOR, _NO_FACTOR)
 
     def assign(self, seats: Ints | None) -> None:
         """The seat of each token of the step."""
         self._seating.assign(_NO_TOKENS if seats is None else seats)
-
-    def _pack(self, factor: Weights) -> _native.Linear:
-        weights, no_bias = factor.astype(np.float32, copy=False), np.empty(0, np.float32)
-        plain = (_native.Activation.none, False, (0.0, 0.0))
-        return _native.Linear(self._machine, self._format, [weights], no_bias, *plain)

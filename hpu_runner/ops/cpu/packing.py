@@ -25,7 +25,7 @@ class Packer:
         self._format = _native.Format[options.weight_dtype]
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
-        self.seats = Seats(machine, options)
+        self.seats = Seats(options)
 
     def linear(
         self,
