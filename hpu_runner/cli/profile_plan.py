@@ -90,7 +90,12 @@ def _one_run(steps: Steps) -> tuple[Details, Limits]:
             f"these steps come from runs with different limits ({key} {first[key]} and "
             f"{other[key]}), and a plan is for one set: record each to a file of its own"
         )
-    limits, (tokens, _, rows, _) = Limits(**first), details.real.max(axis=0)
+    limits, real = Limits(**first), details.real
+    # On a card, drafts that the decode part has no rows for run in the prefill part.
+    crowded = (details.drafted > 0) & (real[:, 2] > most_decode_rows(limits))
+    real[crowded, :2] += real[crowded, 2:]
+    real[crowded, 2:] = 0
+    tokens, _, rows, _ = real.max(axis=0)
     if tokens > limits.max_num_batched_tokens or rows > most_decode_rows(limits):
         raise ConfigError("the traffic has steps larger than these limits allow")
     return details, limits

@@ -28,6 +28,8 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
     """`sizes` are those of a `Workload`. What is wrong whatever the memory is an error."""
     if config.backend not in ("auto", *ON_A_CARD):
         raise ConfigError(f"estimate is for a Gaudi; `hpu-runner bench` measures {config.backend}")
+    if config.speculative_method or config.speculative_model:
+        raise ConfigError("estimate cannot tell how many drafts are accepted: turn them off")
     checkpoint = ConfigOnlyCheckpoint.open(config.model)
     workload = make_workload(config, checkpoint.info, **sizes)
     model, config = config.model, config.replace(backend="sim", device_id=0)

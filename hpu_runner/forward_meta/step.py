@@ -26,6 +26,8 @@ class Output:
     of_pass: str = FORWARD
     head: str = "compute_logits"  # a method of the model
     feeds: bool = False  # its tokens stay on the device, for the next step's `feed_rows`
+    # [real rows] the `feed_rows` that will name them, if not their own. Other places keep theirs.
+    feed_places: Ints | None = None
     device: Any = field(default=None, repr=False)  # `Backend.upload` may fill it
     result: Any = field(default=None, repr=False)  # once read: `Samples`, or [R, width] float32
 
@@ -39,6 +41,7 @@ class Step:
     # [C, 2] (from, to), C <= max_num_seqs for each cache group. No block is both a source and a
     # target, and no target appears twice.
     block_copies: Ints = field(default_factory=lambda: NO_COPIES)
+    chained: bool = False  # a pass is fed by the outputs before it: `Backend.feed` precedes each
 
     @property
     def meta(self) -> ForwardMeta:

@@ -30,6 +30,7 @@ class Drafts:
     starts: Ints  # [n] the position of the first
     counts: Ints  # [n]
     to_fill: Bools  # [n] they are the draft model's to pick
+    decoding: int  # the requests that run a generated token, with drafts or without
     wanted_on_host: bool  # before the step is sampled
 
     # Set if the draft model's tokens are still on the device.
@@ -37,6 +38,10 @@ class Drafts:
     read: Callable[[], None] | None = None  # puts them in the table
 
     accepted: int = 0  # in all, once the step is read
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
 
     def by_request(self, table: RequestTable, req_ids: Sequence[str]) -> dict[str, list[int]]:
         rows = zip(req_ids, self.slots, self.starts, self.counts.tolist(), strict=True)
@@ -92,7 +97,10 @@ def place_drafts(table: RequestTable, batch: CheckedBatch, wanted_on_host: bool)
             table.put_drafts(slots.item(row), start, np.maximum(tokens, 0))
             counts[row], to_fill[row] = len(tokens), FROM_DRAFT_MODEL in tokens
             room -= len(tokens)
-    return Drafts(slots, starts, counts, to_fill, wanted_on_host) if counts.any() else None
+    decoding = np.count_nonzero(batch.decoding)
+    return (
+        Drafts(slots, starts, counts, to_fill, decoding, wanted_on_host) if counts.any() else None
+    )
 
 
 def verify(table: RequestTable, slots: Indices, positions: Indices, sampled: Ints) -> Bools:

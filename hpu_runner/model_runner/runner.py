@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,12 +20,12 @@ from hpu_runner.model_runner.adapters import Adapters
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.cache_shape import CacheShape
+from hpu_runner.model_runner.draft_model import DraftModel, check_draft_model
 from hpu_runner.model_runner.executor import Executor
 from hpu_runner.model_runner.feature import Setting
 from hpu_runner.model_runner.features import FEATURES
 from hpu_runner.model_runner.features.bitmasks import Bitmasks
-from hpu_runner.model_runner.features.speculation.lengths import Costs
-from hpu_runner.model_runner.features.speculation.ngram import NgramDrafts
+from hpu_runner.model_runner.features.speculation import proposer
 from hpu_runner.model_runner.lockstep import Lockstep, lay_out_ranks
 from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.request_check import RequestChecker
@@ -81,10 +82,14 @@ class ModelRunner:
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
         self._ranks = lay_out_ranks(config, rank, rendezvous)
+        layout_of = partial(self._checkpoint.cache_layout, self._ranks, config.max_model_len)
+        self._draft_checkpoint: Checkpoint | None = None
+        if config.speculative_model:
+            self._draft_checkpoint = self._checkpoint_type.open(config.speculative_model)
+            check_draft_model(self._draft_checkpoint, self._checkpoint, config)
+            table_per_group &= layout_of().windows[0] is None  # it needs a table that keeps all
         self._table_per_group = table_per_group
-        self._cache_layout = self._checkpoint.cache_layout(
-            self._ranks, config.max_model_len, table_per_group=table_per_group
-        )
+        self._cache_layout = layout_of(table_per_group=table_per_group)
         # For each block table of a request, how many positions a query sees in it. None is all.
         self.cache_windows = self._cache_layout.windows if table_per_group else (None,)
 
@@ -110,6 +115,7 @@ class ModelRunner:
             self._ops = time_ops(self.backend, self._profiler)
         self._model: Model | None = None
         self._adapters: Adapters | None = None
+        self._draft: DraftModel | None = None
         self._executor: Executor | None = None
         self._has_cache = False
 
@@ -156,11 +162,18 @@ class ModelRunner:
         self._model = load_model(
             self._checkpoint, self._ops, self._ranks, table_per_group=self._table_per_group
         )
+        if self._draft_checkpoint:
+            step_bytes = sizing.step_bytes(self._checkpoint, self._ranks, self.backend)
+            self._draft = DraftModel(self._draft_checkpoint, self.backend, self.config, step_bytes)
 
     @property
     def block_bytes(self) -> int:
-        """The size of one KV block on this rank: keys and values, of the layers that share it."""
-        return self.backend.block_bytes(self._cache_layout)
+        """The size of one KV block on this rank: keys and values, of the layers that share it.
+
+        A draft model's count too, once it is loaded.
+        """
+        draft = self._draft.block_bytes if self._draft else 0
+        return self.backend.block_bytes(self._cache_layout) + draft
 
     def cache_budget(self) -> int:
         """Bytes that the KV cache can take, once the model is loaded."""
@@ -182,6 +195,8 @@ class ModelRunner:
             raise sizing.NoRoomError(f"{error}. {self._advice(config)}") from None
         count = self._lockstep.fewest(count)
         self._ops.allocate_cache(self._cache_layout, count)
+        if self._draft:
+            self._draft.allocate_cache(count)
         self._has_cache = True
         self.config = self.config.replace(num_blocks=count)
         table = RequestTable(limits, count, retention, self._cache_layout.windows)
@@ -190,9 +205,8 @@ class ModelRunner:
             info, table, self._apply_stop_rules, self._lockstep.shared_seed(), self._adapters
         )
         features = [make(setting) for make in FEATURES]
-        if self.config.num_speculative_tokens:
-            costs = Costs(self.backend.row_cost)
-            features.append(NgramDrafts(setting, self.config.num_speculative_tokens, costs))
+        if most := self.config.num_speculative_tokens:
+            features.append(proposer(setting, features, most, self.backend.row_cost, self._draft))
         self._setting = setting
         self._executor = Executor(
             model=self._model,
@@ -214,6 +228,8 @@ class ModelRunner:
         if self.not_need_stop():
             raise RunnerError("warm up before any request joins")
         if (environment.WARMUP.read() or "").strip() != "0":
+            if self._draft:
+                self._draft.warm_up(self._ready().requests)
             warm_up(self._ready(), self.model_info, show_progress=self._ranks.world.rank == 0)
 
     # Serving.
@@ -269,6 +285,7 @@ class ModelRunner:
             self._profiler.close()
             self._model = self._adapters = None
             self._drop_cache()
+            self._draft = None
             self.backend.close()
             self._ranks.world.close()
 
@@ -332,6 +349,8 @@ class ModelRunner:
         if self._has_cache:
             self._has_cache = False
             self.backend.allocate_cache(self._cache_layout, 0)
+            if self._draft:
+                self._draft.allocate_cache(0)
 
     def _advice(self, config: RunnerConfig) -> str:
         """What would make room. A model that leaves a card no room at all is unloaded for this."""
@@ -340,7 +359,7 @@ class ModelRunner:
             return remedies.advise(config, [{"num_blocks": most}, {"num_blocks": None}])
         cache = CacheShape(self._checkpoint, self._table_per_group)
         if config.backend in ON_A_CARD:
-            self._model = self._adapters = None
+            self._model = self._adapters = self._draft = None
             self._ops = self.backend = self._create_backend(self.backend.options)
             remedies.empty_card()
             rank = self._ranks.world.rank

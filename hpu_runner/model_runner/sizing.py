@@ -23,6 +23,7 @@ _log = logging.getLogger("hpu_runner")
 _DEFAULT_MAX_MODEL_LEN = 8192
 _DEFAULT_SOURCE_BUDGET = 2048
 _DEFAULT_DRAFTS: dict[str | None, int] = {"ngram": 15, "draft_model": 7}
+_SPARSITY = 8  # a token reads about one part in this many of a mixture of experts
 _CACHE_SHARE = 0.9  # of the memory left after the weights
 _MAX_CACHE_SLOTS = 2**31 - 1  # slots are numbered in int32
 
@@ -107,6 +108,14 @@ def seat_bytes(checkpoint: Checkpoint, ranks: Ranks, options: BackendOptions) ->
     if options.lora is None:
         return 0
     return count_bytes(options.lora.count_values(checkpoint.lora_targets(ranks)), options.dtype)
+
+
+def step_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
+    """A decode step's time, as the bytes that the back end could read in it."""
+    layout, experts = checkpoint.cache_layout(ranks), checkpoint.info.num_experts
+    layers = len(layout.places) or layout.num_pages
+    read = weight_bytes(checkpoint, ranks, backend) // (_SPARSITY if experts else 1)
+    return max(read, layers * backend.least_layer_bytes)
 
 
 def warn_of_widening(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:

@@ -57,7 +57,7 @@ class Stats:
 
     def count(self, prepared: PreparedStep, scheduled: int) -> None:
         if prepared.drafts:
-            scheduled += int(prepared.drafts.counts.sum())
+            scheduled += prepared.drafts.total
         self._steps += 1
         self._mixed += _kind(prepared.need) == "mixed"
         self._scheduled += scheduled
@@ -66,7 +66,7 @@ class Stats:
             self._padded += len(meta.positions)
 
     def count_drafts(self, drafts: Drafts) -> None:
-        self._drafted += int(drafts.counts.sum())
+        self._drafted += drafts.total
         self._accepted += drafts.accepted
 
     def report(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def count_joined(requests: Iterable[CheckedRequest]) -> Joined:
 
 
 def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
-    meta = prepared.step.meta
+    meta, drafts = prepared.step.meta, prepared.drafts
     prefill, decode = meta.prefill.blocks[0], meta.decode.blocks[0]
     outputs = list(chain(*prepared.outputs.values()))
     return StepFacts(
@@ -120,5 +120,5 @@ def step_facts(prepared: PreparedStep, table: RequestTable) -> StepFacts:
         kv_blocks_total=table.tables.pad_block,
         new_shape=prepared.new_shape,
         joined=prepared.joined,
-        drafts=(int(drafts.counts.sum()), drafts.accepted) if (drafts := prepared.drafts) else None,
+        drafts=(drafts.decoding, drafts.total, drafts.accepted) if drafts else None,
     )

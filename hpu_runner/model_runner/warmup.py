@@ -167,6 +167,18 @@ class _Rehearsal:
         return WarmupStep(buckets, batch)
 
 
+def unmixed_sizes(buckets: Buckets, requests: RequestChecker) -> list[Pinned]:
+    """The sizes that compile every step of prefill alone, or of decode alone."""
+    size = requests.limits.block_size
+    steps = _Rehearsal(buckets, requests, buckets.warmup_tiles(), size, []).steps()
+    sizes: list[Pinned] = []
+    for pinned in (step.buckets for step in steps):
+        if not (pinned.shape.prefill_tokens and pinned.shape.decode_rows):
+            plain = replace(pinned, outputs=min(buckets.output_sizes()))
+            sizes += [plain] * (plain not in sizes)
+    return sizes
+
+
 def warm_up(executor: Executor, info: ModelInfo, *, show_progress: bool) -> None:
     shapes, start = executor.shapes, info.decoder_start_token_id
     steps = _Rehearsal(

@@ -230,10 +230,19 @@ class Backend(OpMaker):
     compiles_shapes: ClassVar[bool] = False
     # About what each further row adds to a decode step of one row. It decides how much is drafted.
     row_cost: float = 0.06
+    least_layer_bytes: int = 0  # a layer takes at least as long as reading this many weights
     threads: int | None = None  # how many it computes on, if it has a pool of its own
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options
+
+    @abstractmethod
+    def beside(self, options: BackendOptions) -> Backend:
+        """A back end for a second model, with ops and a cache of its own.
+
+        It shares this one's device, threads and token feed, and needs no `close`. Upload to it only
+        when every step of this one has been read.
+        """
 
     # Ops that have nothing to be made of, and so run at once.
 
@@ -287,6 +296,10 @@ class Backend(OpMaker):
 
         `overlapped`: the previous step has not been read, so do not wait for the device.
         """
+
+    @abstractmethod
+    def feed(self, meta: ForwardMeta) -> None:
+        """Fill in the `ids_remove_padding` of a pass of a `chained` step, as the feed is now."""
 
     @abstractmethod
     def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:

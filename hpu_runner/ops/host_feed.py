@@ -6,18 +6,22 @@ import numpy as np
 
 from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.forward_meta.sampling import Samples
+from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.forward_meta.step import Output
 
 
 class HostFeed:
     """The last step's tokens, kept for a step that is submitted before they are read."""
 
-    def __init__(self) -> None:
-        self._tokens: Ints = np.empty(0, np.int32)
+    def __init__(self, limits: Limits) -> None:
+        self._tokens: Ints = np.zeros(limits.max_output_rows, np.int32)
 
     def keep(self, output: Output, samples: Samples) -> None:
-        if output.feeds:
-            self._tokens = samples.tokens.copy()
+        if (places := output.feed_places) is not None:
+            self._tokens[places] = samples.tokens[: len(places)].clip(0)  # one may have failed
+        elif output.feeds:
+            kept = samples.tokens[: len(self._tokens)]
+            self._tokens[: len(kept)] = kept
 
     def token_ids(self, meta: ForwardMeta) -> Ints:
         """[T] the pass's tokens, the fed ones filled in."""

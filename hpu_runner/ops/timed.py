@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # These are no part of a step.
 _UNTIMED = frozenset(
     {"block_bytes", "narrow_bytes", "free_memory", "allocate_cache", "fill_blocks"}
-    | {"from_host", "synchronize", "counters", "warming_up", "seat_adapter"}
+    | {"from_host", "synchronize", "counters", "warming_up", "beside", "feed", "seat_adapter"}
 )
 # The ops that a layer has one of, and the place in the layer that each fills.
 _PLACES = {

@@ -42,4 +42,5 @@ class StepFacts:
     kv_blocks_total: int
     new_shape: bool  # first time on a back end that compiles shapes
     joined: Joined = NONE_JOINED
-    drafts: tuple[int, int] | None = None  # drafted tokens among `real`, and those accepted
+    # If it has drafts: the requests that decode, the drafts among `real`, and those accepted.
+    drafts: tuple[int, int, int] | None = None

@@ -98,7 +98,7 @@ class Bench:
         if meta is None:
             return values
         prefill = np.arange(meta.prefill.token_counts.sum())
-        decode = meta.prefill.num_tokens + np.arange(len(meta.decode.slots))
+        decode = meta.prefill.num_tokens + np.arange(meta.decode.token_counts.sum())
         real: Floats = values[np.concatenate([prefill, decode])]
         return real
 

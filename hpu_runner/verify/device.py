@@ -20,11 +20,13 @@ def not_checked(reason: str) -> list[Check]:
     return [Check(name, "not checked", reason) for name in NAMES]
 
 
-def from_counters(stats: dict[str, Any], *, sync_mode: bool) -> list[Check]:
+def from_counters(stats: dict[str, Any], *, sync_mode: bool, more_waits: int = 0) -> list[Check]:
     """`stats` are an engine's, on a device that counts."""
     steps, device = stats["steps"], stats["device"]
     fallbacks, syncs = device["cpu_fallbacks"], device["host_syncs"]
-    waits = judged(_SYNCS, syncs <= steps, f"{syncs} in {steps} steps", syncs=syncs, steps=steps)
+    waits = judged(
+        _SYNCS, syncs <= steps + more_waits, f"{syncs} in {steps} steps", syncs=syncs, steps=steps
+    )
     return [
         _recipes(device["recipes_in_warmup"], device["recipes_after_warmup"], steps),
         judged(_FALLBACKS, not fallbacks, f"{fallbacks} in {steps} steps", fallbacks=fallbacks),

@@ -118,14 +118,21 @@ def _check_model(
         return sum(1 for _ in recipes.iterdir())
 
     sync_mode, on_gaudi = Flags.read(os.environ).sync, config.backend == "hpu"
+    drafts: list[Check] = []
+    more_waits = 0
     try:
         with device.fallbacks_as_errors() if on_gaudi else nullcontext():
             if info.job == "generate":
                 with Engine(config) as engine:
                     in_warmup, workload = compiled(), Workload(engine, info, text)
                     compare = partial(compare_predictions, config, workload.serve())
+                    served = engine.stats()
                     workload.exercise()
                     stats = engine.stats()
+                    if config.speculative_method:
+                        drafts.append(_check_drafts(served))
+                    if config.speculative_model:  # its drafts are read early for penalties
+                        more_waits = stats["steps"] - served["steps"]
             else:
                 with closing(ModelRunner.from_config(config)) as runner:
                     in_warmup, prompts = compiled(), pooling_prompts(runner.config, text)
@@ -137,10 +144,19 @@ def _check_model(
     except Exception as error:  # whatever a device throws belongs in the report
         return [crashed("serving", error)], device.not_checked("the model did not run")
     if "device" in stats:
-        costs = device.from_counters(stats, sync_mode=sync_mode)
+        costs = device.from_counters(stats, sync_mode=sync_mode, more_waits=more_waits)
     else:
         costs = device.from_recipe_files(in_warmup, compiled(), stats["steps"])
-    return compare(), costs
+    return compare() + drafts, costs
+
+
+def _check_drafts(stats: dict[str, Any]) -> Check:
+    """Whether the tokens that are held against the reference went through speculation."""
+    drafted, accepted = stats["draft_tokens"], stats["accepted_tokens"]
+    if not drafted:
+        return Check("drafts", "not checked", "the limits leave no room for a draft")
+    detail = f"{drafted} drafted and {accepted} accepted, in the greedy tokens above"
+    return Check("drafts", "passed", detail, {"drafted": drafted, "accepted": accepted})
 
 
 def _time_ops(backend: Backend, path: Path) -> Check:

@@ -71,6 +71,8 @@ class Workload:
         lengths = zip(text.tokens, (longest, 1, 7, block, 29), strict=False)
         self._prompts = [tokens[: min(length, longest)] for tokens, length in lengths]
         self._shares_a_block = (self._prompts[0][: block + 1] + text.tokens[-1][1:5])[:longest]
+        if config.speculative_method:  # n-grams have something to draft only where a text repeats
+            self._prompts.append((text.tokens[1][:5] * 6)[:longest])
 
     def serve(self) -> list[Transcript]:
         """Score each prompt, and continue it greedily."""

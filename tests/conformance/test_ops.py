@@ -68,6 +68,7 @@ def test_the_cases_reach_every_op_of_the_contract():
         "counters",
         "close",
         "warming_up",
+        "beside",
     }
     unused = names - compute_nothing
 

@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from hpu_runner.cli.main import main
+from hpu_runner.model_runner import drafts, results
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.reference.backend import ReferenceBackend
 from hpu_runner.ops.sim.backend import SimBackend
@@ -219,3 +220,19 @@ def test_a_small_fault_shows_even_at_the_tolerance_of_bfloat16(name, method, fau
 )
 def test_recipes_on_a_gaudi_are_judged_by_the_plugins_files(in_warmup, in_all, status):
     assert device.from_recipe_files(in_warmup, in_all, steps=5)[0].status == status
+
+
+def test_a_draft_that_is_accepted_wrongly_fails(checkpoint, monkeypatch):
+    def verified():
+        flags = [*SMALL.split(), "--speculative-model", checkpoint("llama3")]
+        report = json.loads(verify("--json", "--model", checkpoint("llama"), *flags).stdout)
+        return {check["name"]: check["status"] for check in report["model"]}
+
+    statuses = verified()
+    assert statuses["drafts"] == statuses["greedy tokens"] == "passed"
+
+    def accept_all(table, slots, positions, sampled):
+        return drafts.verify(table, slots, positions, table.tables.token_ids[slots, positions])
+
+    monkeypatch.setattr(results, "verify", accept_all)
+    assert verified()["greedy tokens"] == "failed"

@@ -37,10 +37,13 @@ def random_request(rng, stems, causal):
     return prompt, SamplingParams(**options, **rng.choice(extras))
 
 
-def random_settings(rng, causal):
+def random_settings(rng, causal, drafters):
     block_size = rng.choice([1, 3, 8, 16])
     room = rng.choice([MAX_LEN, MAX_LEN, 4 * MAX_LEN]) * (1 if causal else 2)
-    return {
+    speculation = rng.choice([{}, {"speculative_method": "ngram"}, *drafters]) if causal else {}
+    if speculation:
+        speculation = speculation | {"num_speculative_tokens": rng.choice([None, 1, 3])}
+    return speculation | {
         "block_size": block_size,
         "num_blocks": -(-room // block_size),
         "max_num_batched_tokens": rng.choice([1, 2, 7, 16, 200] if causal else [42, 50, 200]),
@@ -48,7 +51,6 @@ def random_settings(rng, causal):
         "enable_prefix_caching": rng.random() < 0.7,
         "enable_overlap": rng.random() < 0.5,
         "threads": rng.choice([1, 1, 2, 3]),
-        "speculative_method": rng.choice([None, "ngram"]) if causal else None,
         "max_loras": rng.choice([1, 2, 3]) if causal else None,
     }
 
@@ -68,6 +70,8 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
     expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
     assert {result.error or result.finish_reason for result in expected} == {"stop", "length"}
 
+    # The model itself guesses well, and another one badly.
+    drafters = [{"speculative_model": checkpoint(draft)} for draft in (name, "llama3")]
     events = [
         "preemptions",
         "mixed_steps",
@@ -77,7 +81,7 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
     for count in range(4 * SCHEDULES):
         if count >= SCHEDULES and seen >= wanted:
             break
-        settings = random_settings(rng, causal)
+        settings = random_settings(rng, causal, drafters)
         engine = engine_for(name, **model, **settings)
         engine._intake._compiler = alone._intake._compiler  # or each would start processes
         chosen = rng.choices(range(len(requests)), k=10)

@@ -53,21 +53,25 @@ def launch(tmp_path, *arguments):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("llama", TENSOR | {"enable_overlap": True}),
+        ("llama", TENSOR | {"enable_overlap": True, "speculative_method": "draft_model"}),
         ("qwen3_moe", TENSOR_EXPERTS),
-        ("ernie4_5_moe", DATA_EXPERTS),
+        ("ernie4_5_moe", DATA_EXPERTS | {"speculative_method": "draft_model"}),
         ("ernie4_5_moe", TENSOR | DATA_EXPERTS | {"enable_overlap": True}),
     ],
     ids=["tensor", "tensor-experts", "data-experts", "four-ranks"],
 )
 def test_the_engine_starts_its_ranks_and_ends_them(checkpoint, name, layout):
     prompts, tokens = cases_of(name)
-    with Engine.from_pretrained(checkpoint(name), **ON_CPU, **layout) as engine:
+    drafter = checkpoint(name) if "speculative_method" in layout else None
+    with Engine.from_pretrained(
+        checkpoint(name), **ON_CPU, **layout, speculative_model=drafter
+    ) as engine:
         ranks = followers()
         assert len(ranks) + 1 == layout.get("tensor_parallel_size", 1) * layout.get(
             "data_parallel_size", 1
         )
         assert [result.token_ids for result in engine.generate(prompts, GREEDY)] == tokens
+        assert bool(engine.stats()["accepted_tokens"]) == bool(drafter)
         # Ranks that drew different unseeded tokens would spoil each other's sums.
         (drawn,) = engine.generate(prompts[:1], GREEDY.replace(temperature=1, logprobs=0))
         (scored,) = engine.generate(

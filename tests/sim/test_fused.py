@@ -271,7 +271,7 @@ def test_index_copy_writes_in_place(vendor):
 
 
 def test_only_the_pad_block_may_be_written_twice(vendor, card):
-    card.cache_layout = CacheLayout(BLOCKS, BLOCK * DIM)
+    card.cache_layouts[0] = CacheLayout(BLOCKS, BLOCK * DIM)
     slots, source = put(np.zeros((2 * BLOCKS * BLOCK, DIM)), BF16), put(np.ones((2, DIM)), BF16)
     for slot in (PAD * BLOCK, 2 * BLOCKS * BLOCK - 1):
         vendor.index_copy_(slots, put([slot, slot]), source, 0)

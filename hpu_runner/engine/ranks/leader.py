@@ -48,8 +48,10 @@ class Leader:
         self._channels: list[Channel] = []
         self._ended = False
         self._launched: LaunchedStep | None = None
-        # The folder, so that the others find the same files without asking the hub again.
-        self._children = ChildRanks(config.replace(model=Checkpoint.open(config.model).folder))
+        # The folders, so that the others find the same files without asking the hub again.
+        named = {"model": config.model, "speculative_model": config.speculative_model}
+        folders = {key: Checkpoint.open(name).folder for key, name in named.items() if name}
+        self._children = ChildRanks(config.replace(**folders))
         try:
             if launched_rank() is None:
                 self.runner = ModelRunner(

@@ -63,6 +63,17 @@ def find_end_token(folder: Path) -> int | None:
     return found
 
 
+def find_vocabulary(folder: Path) -> dict[str, int]:
+    """Each token's id. It is empty if the folder has no tokenizer that can be read."""
+    try:
+        vocabulary: dict[str, int] = load_tokenizer(
+            folder, read_tokenizer_config(folder)
+        ).get_vocab()
+    except ModelError:
+        return {}
+    return vocabulary
+
+
 def _read(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     try:

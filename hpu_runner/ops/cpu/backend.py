@@ -8,7 +8,7 @@ import numpy as np
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
@@ -48,12 +48,14 @@ class CpuBackend(ComposingBackend):
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
     )
 
-    def __init__(self, options: BackendOptions) -> None:
+    def __init__(self, options: BackendOptions, beside: CpuBackend | None = None) -> None:
         options.require_served("cpu", weights=["int8"], caches=[])
         super().__init__(options)
         self.path = host.choose_path()
         self.threads = options.threads or max(1, usable_cores() // options.local_ranks)
-        self._machine = _native.Machine(self.path, self.threads)
+        self._machine: _native.Machine = (
+            beside._machine if beside else _native.Machine(self.path, self.threads)
+        )
         self._block_size = options.limits.block_size
         self._cache = _native.KvCache(
             self._machine, _native.Format[options.dtype], self._block_size
@@ -63,8 +65,11 @@ class CpuBackend(ComposingBackend):
         self._add = layers.Pair(self._launcher, _native.Add(self._machine))
         self._multiply = layers.Pair(self._launcher, _native.Multiply(self._machine))
         self._ids, self._rows = Results(np.int32), Results()
-        self._feed = HostFeed()
+        self._feed: HostFeed = beside._feed if beside else HostFeed(options.limits)
         self._widest_layer = self._widest_head = 0
+
+    def beside(self, options: BackendOptions) -> CpuBackend:
+        return CpuBackend(options, self)
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         self._widest_head = max(self._widest_head, len(spec.tokens))
@@ -200,9 +205,12 @@ class CpuBackend(ComposingBackend):
             groups = range(len(meta.cache_slots))
             meta.device = [_native.Pass(meta, group, self._block_size) for group in groups]
             meta.ids_remove_padding = self._ids.take(meta.token_ids.shape, self._launcher.step)
-            view(meta.ids_remove_padding)[:] = self._feed.token_ids(meta)
+            self.feed(meta)
         if len(step.block_copies):
             self._cache.copy(step.block_copies)
+
+    def feed(self, meta: ForwardMeta) -> None:
+        view(meta.ids_remove_padding)[:] = self._feed.token_ids(meta)
 
     def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         states = view(hidden)

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
-from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
@@ -79,6 +79,7 @@ class HpuBackend(ComposingBackend):
 
     compiles_shapes = True
     row_cost = 0.015  # by the simulator, for an 8B model at 1,000 positions
+    least_layer_bytes = 150 * 2**20  # likewise: the time of its four launches
     fused_options = frozenset(
         {"bias", "scales", "lora", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
@@ -98,6 +99,14 @@ class HpuBackend(ComposingBackend):
         self._has_source = False
         self._rotaries = weakref.WeakKeyDictionary[specs.Rotary, Tensor]()
         self._rotate_ops = weakref.WeakKeyDictionary[specs.Rotary, Rotate]()
+
+    def beside(self, options: BackendOptions) -> HpuBackend:
+        other = self._another(options)
+        other._feed = self._feed
+        return other
+
+    def _another(self, options: BackendOptions) -> HpuBackend:
+        return HpuBackend(options, self._device.place, self._device.vendor)
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         self._step_memory.note_vocabulary(len(spec.tokens))
@@ -228,9 +237,9 @@ class HpuBackend(ComposingBackend):
     def upload(self, step: Step, *, overlapped: bool = False) -> None:
         packet, most_rows = Packet(self._device), self.options.limits.max_output_rows
         passes = list(step.passes.values())
-        ids = [self._feed.request(packet, meta) for meta in passes]
         for meta in passes:
-            meta.device = PassInputs(meta, packet, self._cache, self._has_source)
+            token_ids = self._feed.request(packet, meta)
+            meta.device = PassInputs(meta, packet, self._cache, self._has_source, token_ids)
             for op in self._readers.values():
                 op.request(meta.device)
         for output in step.outputs:
@@ -246,8 +255,11 @@ class HpuBackend(ComposingBackend):
         packet.send(blocking=not overlapped)
 
         self._cache.copy(copies)
-        for meta, token_ids in zip(passes, ids, strict=True):
-            meta.ids_remove_padding = token_ids()
+        for meta in () if step.chained else passes:
+            self.feed(meta)
+
+    def feed(self, meta: ForwardMeta) -> None:
+        meta.ids_remove_padding = meta.device.token_ids()
 
     def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         inputs: _OutputInputs = output.device
@@ -284,8 +296,10 @@ class HpuBackend(ComposingBackend):
         self._device.wait()
 
     def _sampling(self, packet: Packet, output: Output) -> Sampling | None:
-        feed = self._feed if output.feeds else None
-        return Sampling(packet, output.sampling, feed) if output.sampling else None
+        if not output.sampling:
+            return None
+        keep = self._feed.keeper(packet, output) if output.feeds else None
+        return Sampling(packet, output.sampling, keep)
 
     def _note_attention(self, spec: specs.AttendSpec, *, fused: bool) -> None:
         self._step_memory.note_attention(spec, fused=fused)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta, Part
 from hpu_runner.ops.hpu.cache import Cache
@@ -21,8 +22,15 @@ _T = TypeVar("_T")
 class PassInputs:
     """A pass's inputs on the card. Ops ask once for what they need, before the packet is sent."""
 
-    def __init__(self, meta: ForwardMeta, packet: Packet, cache: Cache, has_source: bool) -> None:
-        self.packet = packet
+    def __init__(
+        self,
+        meta: ForwardMeta,
+        packet: Packet,
+        cache: Cache,
+        has_source: bool,
+        token_ids: Callable[[], Tensor],
+    ) -> None:
+        self.packet, self.token_ids = packet, token_ids
         self._meta = (meta.positions, meta.token_types)
         self.groups = [
             GroupInputs(meta, group, packet, cache, has_source)

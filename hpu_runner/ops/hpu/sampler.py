@@ -12,10 +12,13 @@ from paddle import Tensor
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, Samples, SamplingMeta
 from hpu_runner.forward_meta.shapes import Limits
+from hpu_runner.forward_meta.step import Output
 from hpu_runner.ops.hpu.bitmask import Bitmask
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.draw import Draw, count, take
 from hpu_runner.ops.hpu.edits import Edits
+
+Keep = Callable[[Tensor], None]  # puts tokens [R, 1] in the feed
 
 
 class Report(NamedTuple):
@@ -49,8 +52,8 @@ class Report(NamedTuple):
 class Sampling:
     """One `SamplingMeta`, as it joins the step's packet. Unused options launch nothing."""
 
-    def __init__(self, packet: Packet, meta: SamplingMeta, feed: TokenFeed | None) -> None:
-        self._device, self._num_logprobs, self._feed = packet.device, meta.num_logprobs, feed
+    def __init__(self, packet: Packet, meta: SamplingMeta, keep: Keep | None) -> None:
+        self._device, self._num_logprobs, self._keep = packet.device, meta.num_logprobs, keep
         self._forced = None if meta.forced is None else packet.floats(meta.forced[:, None])
         self._bitmask = None if meta.bitmask is None else Bitmask(packet, meta.bitmask)
         self._allowed = None if meta.allowed is None else Bitmask(packet, meta.allowed)
@@ -68,8 +71,8 @@ class Sampling:
             tokens = self._draw.tokens(edited, largest)
         else:
             tokens = paddle.argmax(edited, axis=1, keepdim=True, dtype="int32").cast("float32")
-        if self._feed:
-            self._feed.keep(tokens)
+        if self._keep:
+            self._keep(tokens)
         # A NaN always survives a sum, which the card's max does not promise.
         columns = [tokens, paddle.sum(logits, axis=1, keepdim=True), largest]
         if self._num_logprobs is not None:
@@ -100,20 +103,32 @@ class TokenFeed:
     def __init__(self, device: Device, limits: Limits) -> None:
         self._device, self._rows = device, limits.max_output_rows
         self._most_tokens = limits.max_num_batched_tokens + limits.max_num_seqs
-        self._tokens = device.upload(np.zeros(1 + self._rows, np.float32))  # the first stays 0
+        # The first stays 0, and the second half is for padding that has no place.
+        self._tokens = device.upload(np.zeros(1 + 2 * self._rows, np.float32))
 
-    def keep(self, tokens: Tensor) -> None:
+    def keeper(self, packet: Packet, output: Output) -> Keep:
+        """What keeps the output's tokens, once the packet is sent."""
+        if (places := output.feed_places) is None:
+            return self._keep_in_order
+        spare = self._rows + np.arange(len(output.rows) - len(places))
+        index = packet.ints(1 + np.concatenate([places, spare]))
+        return lambda tokens: self._put(index.tensor, tokens)
+
+    def _put(self, index: Tensor, tokens: Tensor) -> None:
+        self._device.vendor.index_copy_(self._tokens, index, tokens.reshape([-1]), 0)
+
+    def _keep_in_order(self, tokens: Tensor) -> None:
         rows = tokens.shape[0]
         if rows <= self._rows:
             index = self._device.constant(
                 ("feed", rows), lambda: np.arange(1, rows + 1, dtype=np.int32)
             )
-            self._device.vendor.index_copy_(self._tokens, index, tokens.reshape([rows]), 0)
+            self._put(index, tokens)
 
     def request(self, packet: Packet, meta: ForwardMeta) -> Callable[[], Tensor]:
         """What gives the pass's token ids, [T] int32, once the packet is sent."""
         count = len(meta.token_ids)
-        if meta.feed_rows is None or not meta.decode.num_tokens:
+        if meta.feed_rows is None or not (meta.decode.num_tokens or meta.feed_rows.max() >= 0):
             known = packet.ints(meta.token_ids)
             return lambda: known.tensor
         room = max(count, self._most_tokens)

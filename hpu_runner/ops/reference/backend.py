@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from hpu_runner.forward_meta.meta import Floats
+from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
 from hpu_runner.ops import specs
@@ -44,8 +44,13 @@ class ReferenceBackend(ComposingBackend):
         options.require_served("reference")
         super().__init__(options)
         self._cache = Cache(options.limits.block_size)
-        self._feed = HostFeed()
+        self._feed = HostFeed(options.limits)
         self._seats = Seats(options.dtype)
+
+    def beside(self, options: BackendOptions) -> ReferenceBackend:
+        other = ReferenceBackend(options)
+        other._feed = self._feed
+        return other
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         return layers.Embedding(spec, self.options.dtype)
@@ -146,7 +151,10 @@ class ReferenceBackend(ComposingBackend):
         self._seats.of_tokens = step.adapter_seats
         self._cache.copy(step.block_copies)
         for meta in step.passes.values():
-            meta.ids_remove_padding = ints(self._feed.token_ids(meta).copy())
+            self.feed(meta)
+
+    def feed(self, meta: ForwardMeta) -> None:
+        meta.ids_remove_padding = ints(self._feed.token_ids(meta).copy())
 
     def gather_rows(self, hidden: Tensor, output: Output) -> Tensor:
         if output.lengths is None:

@@ -27,6 +27,12 @@ class SimBackend(HpuBackend):
         self.card.module = _take_module(options.device_id)
         vendor = Vendor(self.card)
         super().__init__(options, vendor.place, vendor)
+        self._model_index = 0  # among the models on its card
+
+    def _another(self, options: BackendOptions) -> HpuBackend:
+        other = SimBackend(options, self.card)
+        other._model_index = 1
+        return other
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
         self._device.vendor.num_experts = len(spec.router)
@@ -35,7 +41,7 @@ class SimBackend(HpuBackend):
     def allocate_cache(self, layout: cache_layout.CacheLayout, num_blocks: int) -> None:
         group = layout.groups[0]
         block = self.options.limits.block_size * group.num_kv_heads * group.key_dim
-        self.card.cache_layout = CacheLayout(num_blocks + 1, block)
+        self.card.cache_layouts[self._model_index] = CacheLayout(num_blocks + 1, block)
         super().allocate_cache(layout, num_blocks)
 
     @contextmanager

@@ -90,7 +90,7 @@ class Card:
     def __init__(self, *, dry: bool = False, figures: Figures | None = None) -> None:
         self.dry, self.figures = dry, figures or load_figures()
         self.module = 0  # its id, by which Paddle names its place
-        self.cache_layout: CacheLayout | None = None
+        self.cache_layouts: dict[int, CacheLayout] = {}  # by model
         self.compiled: Counter[str] = Counter()  # recipes, by op
         self.fell_back: Counter[str] = Counter()  # by kernel
         self.skipped: Counter[str] = Counter()  # launches that found no workspace, by op
@@ -206,11 +206,10 @@ class Card:
         repeated = ordered[1:][ordered[1:] == ordered[:-1]].astype(I64)
         if not len(repeated):
             return
-        layout = self.cache_layout
-        if layout and target.size % (layout.blocks * layout.block_elements) == 0:
-            ends = np.stack([repeated * row_elements, (repeated + 1) * row_elements - 1])
-            outside = ends // layout.block_elements % layout.blocks != layout.blocks - 1
-            repeated = repeated[outside.any(axis=0)]
+        for blocks, block_elements in self.cache_layouts.values():
+            if target.size in (blocks * block_elements, 2 * blocks * block_elements):
+                ends = np.stack([repeated * row_elements, (repeated + 1) * row_elements - 1])
+                repeated = repeated[(ends // block_elements % blocks != blocks - 1).any(axis=0)]
         if len(repeated):
             refuse(f"index {repeated[0]} is written twice, and which write wins is unknown")
 

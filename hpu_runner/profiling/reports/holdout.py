@@ -29,9 +29,9 @@ def hold_out(steps: Steps, details: Details) -> Holdout:
 
     Neighbouring steps share their requests, so a random split would judge a plan on its own.
     """
-    decoding = details.real[:, 2]
+    decoding, sampled = details.decoding, details.output_rows - details.drafted
     # A prompt that ends in a step has a row of logits there.
-    began = np.clip(details.output_rows - decoding, 0, details.running - decoding)
+    began = np.clip(sampled - decoding, 0, details.running - decoding)
     usable = (details.rank == details.rank.min()) & (steps.kind != IDLE)
     fitted, judged = [np.zeros(0, np.intp)], [np.zeros(0, np.intp)]
     for pid in np.unique(steps.pid[usable]):

@@ -61,6 +61,7 @@ class _Record(TypedDict):
     limits: _Limits
     running: NotRequired[_Count]
     joined: NotRequired[tuple[_Count, _Count, _Count]]
+    drafts: NotRequired[tuple[_Count, _Count, _Count]]
     model: NotRequired[str]
     backend: NotRequired[str]
     device: NotRequired[dict[str, dict[str, Annotated[int, Field(ge=0, lt=2**53)]]]]
@@ -125,6 +126,7 @@ class RecordReader:
             np.int32,
         )
         stage_ms = np.array([*map(itemgetter(*STAGES), (r["stages_ms"] for r in records))])
+        drafts = np.array([r.get("drafts", (r["real"][2], 0, 0)) for r in records], np.int32)
         columns: dict[str, Array] = {
             key: np.fromiter(map(itemgetter(key), records), dtype, len(records))
             for key, dtype in _SCALARS.items()
@@ -141,6 +143,7 @@ class RecordReader:
                 "kv_total": sizes[:, 13],
                 "output_rows": sizes[:, 10],
                 "running": np.array([r.get("running", 0) for r in records], np.int32),
+                **dict(zip(("decoding", "drafted", "accepted"), drafts.T, strict=True)),
                 "limit_ids": np.array([self._limit_id(r) for r in records], np.int32),
                 "count_ids": np.array([self._count_id(r) for r in records], np.int32),
             }
@@ -187,6 +190,9 @@ class RecordReader:
             padded=pop("padded"),
             output_rows=pop("output_rows"),
             running=pop("running"),
+            decoding=pop("decoding"),
+            drafted=pop("drafted"),
+            accepted=pop("accepted"),
             kv_share=pop("kv_share"),
             kv_total=pop("kv_total"),
             sync=pop("sync"),

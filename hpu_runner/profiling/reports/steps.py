@@ -46,6 +46,9 @@ class Details:
     padded: Array  # [N, 4]
     output_rows: Array  # [N] real rows of logits
     running: Array  # [N] requests that hold a slot
+    decoding: Array  # [N] requests that ran a generated token
+    drafted: Array  # [N] drafts, which `real` counts too
+    accepted: Array  # [N] of those
     kv_share: Array  # [N] blocks held, of those that exist
     kv_total: Array  # [N] blocks that exist
     sync: Array  # [N]

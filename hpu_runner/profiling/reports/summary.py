@@ -78,9 +78,11 @@ def _round(value: Any) -> float:
 
 def work_done(steps: Steps, details: Details) -> Data:
     """The tokens that ran, and how fast. `busy_ms` is the steps and the engine's time between."""
-    prefill, _, decode, _ = details.real.sum(axis=0).tolist()
+    drafted, accepted = int(details.drafted.sum()), int(details.accepted.sum())
+    decode = int(details.decoding.sum()) + accepted
+    prefill = int(details.real[:, [0, 2]].sum() - details.decoding.sum()) - drafted
     busy_ms = float(steps.step_ms.sum()) + _between_steps(steps, details)
-    rows, joined = details.real[details.real[:, 2] > 0, 2], details.joined
+    rows, joined = details.decoding[details.decoding > 0], details.joined
     timed = not steps.simulated
     return {
         "prefill_tokens": prefill,
@@ -92,6 +94,8 @@ def work_done(steps: Steps, details: Details) -> Data:
         "max_decode_batch": int(rows.max()) if len(rows) else None,
         "prefix_hit_rate": ratio(joined.cached_tokens, joined.prompt_tokens) if joined else None,
         "recomputed_tokens": joined.recomputed_tokens if joined else None,
+        "draft_tokens": drafted,
+        "accepted_tokens": accepted,
     }
 
 

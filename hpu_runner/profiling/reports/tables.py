@@ -83,7 +83,13 @@ def _work_lines(work: Data) -> list[str]:
         prefill += f", prefix hit rate {work['prefix_hit_rate']:.0%}"
     if mean := work["mean_decode_batch"]:
         decode += f", batch size {mean:.1f} on average and {work['max_decode_batch']:,} at most"
-    return [prefill, decode]
+    lines = [prefill, decode]
+    if drafted := work["draft_tokens"]:
+        accepted = work["accepted_tokens"]
+        lines.append(
+            f"{counted(drafted, 'draft token')}, {accepted:,} accepted ({accepted / drafted:.0%})"
+        )
+    return lines
 
 
 def report_text(report: Data) -> str:

@@ -21,7 +21,7 @@ from hpu_runner.ops.specs import (
     Rotary,
     Span,
 )
-from hpu_runner.verify.bench import SLOTS, VOCAB, Bench, Case, Results, ints
+from hpu_runner.verify.bench import SLOTS, VOCAB, Bench, Case, Results, Run, ints
 
 if TYPE_CHECKING:
     from paddle import Tensor
@@ -153,6 +153,23 @@ def _causal(bench: Bench, layer: _Layer) -> Results:
             yield name, bench.read(attention(x, step.meta), step.meta)
 
 
+def _drafts(bench: Bench, layer: _Layer) -> Results:
+    """Drafts cross into a new block, and the next step overwrites those that were rejected."""
+    attention, z = layer.op(bench, 0), bench.limits.block_size
+    bench.allocate_cache(layer.cache(1))
+
+    def step(prefill: list[Run], decode: list[Run]) -> Results:
+        if bench.padded or bench.backend.compiles_shapes:  # then a row is one query
+            decode = [(slot, at + i, 1) for slot, at, count in decode for i in range(count)]
+        meta = bench.upload(prefill, decode)
+        x = bench.activations(meta.shape.tokens, layer.hidden)
+        yield "drafts" if decode else "prefill", bench.read(attention(x, meta), meta)
+
+    yield from step([(0, 0, 2 * z - 1), (1, 0, 3)], [])
+    yield from step([], [(0, 2 * z - 1, 5), (1, 3, 1)])
+    yield from step([(2, 0, 4)], [(1, 4, 3), (0, 2 * z + 1, 2)])
+
+
 def _captured(bench: Bench, layer: _Layer) -> Results:
     backend = bench.backend
     embed = backend.embedding(EmbeddingSpec(bench.values(VOCAB, layer.hidden)))
@@ -268,6 +285,8 @@ CASES = tuple(
         ("after a source", _after_a_source, _PLAIN),
         ("after a source, position bias", _after_a_source, _BIASED),
         ("sliding window", _causal, replace(_GROUPED, window=21)),
+        ("drafts", _drafts, _GROUPED),
+        ("drafts in a window", _drafts, replace(_GROUPED, window=3)),
         ("soft cap, heads of 256", _causal, _Layer(168, 2, 1, 256, "halves", soft_cap=1.5)),
         ("sinks, a short window", _causal, _Layer(176, 4, 2, 16, "halves", window=3, sinks=True)),
         ("latents", _causal, _LATENT),

@@ -17,7 +17,7 @@ from hpu_runner.model_runner.features.speculation.proposer import Proposer
 # The lengths of match that are looked for, and how often the next token matches too. The rates
 # are those of SmolLM2-1.7B on the benchmark's tuning prompts, and each request amends its own.
 _MATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
-_USUAL_RATES = (0.25, 0.4, 0.55, 0.65, 0.75, 0.85, 0.9, 0.95)
+_USUAL_RATES = (0.19, 0.4, 0.65, 0.73, 0.85, 0.87, 0.95, 0.97)
 _MEMORY = 12  # guesses, after which the usual rate is mostly forgotten
 _KINDS = [max(bisect_left(_MATCHES, n + 1) - 1, 0) for n in range(128)]  # by length of match
 _TOKEN_BYTES = 4
