@@ -139,6 +139,10 @@ class RunnerConfig(Settings):
         description="Highest rank of an adapter. Default: that of lora_modules, and at least 16.",
     )
 
+    def __hash__(self) -> int:
+        """pydantic's own would fail on the one mapping."""
+        return hash(tuple(value for key, value in self if key != "lora_modules"))
+
     @model_validator(mode="after")
     def _check_together(self) -> RunnerConfig:
         if self.data_parallel_size > 1 and not self.enable_expert_parallel:
