@@ -273,7 +273,8 @@ def write_quantized(base, scheme, folder, *, modules=PROJECTIONS, edit=None, **s
     if edit:
         edit(stored, settings)
     pair = Pair(Path(folder, "quantized"), Path(folder, "widened"))
-    _write(pair.quantized, config | {"quantization_config": settings}, stored)
+    marks = {"quantization_config": settings} | ({"is_quantized": True} if paddle else {})
+    _write(pair.quantized, config | marks, stored)
     _write(pair.widened, config, floats)
     return pair
 

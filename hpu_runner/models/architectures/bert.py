@@ -78,6 +78,8 @@ BertLikeConfig = TypeVar("BertLikeConfig", bound=BertConfig)
 
 
 class Bert(Architecture[BertLikeConfig]):
+    """BERT, and the base of the other encoders, which mostly rename its tensors."""
+
     names: ClassVar[tuple[str, ...]] = (
         *with_any_head("Bert"),
         "BertForPreTraining",

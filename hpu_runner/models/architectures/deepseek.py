@@ -58,6 +58,8 @@ class DeepseekV3Config(DeepseekConfig):
 
 
 class DeepseekV2(DeepseekMoe[DeepseekConfig]):
+    """DeepSeek-V2. It caches one latent a token, from which all heads' keys and values come."""
+
     names: ClassVar[tuple[str, ...]] = ("DeepseekV2ForCausalLM",)
     config_type: ClassVar[type[ModelConfig]] = DeepseekV2Config
 
@@ -121,5 +123,7 @@ class DeepseekV2(DeepseekMoe[DeepseekConfig]):
 
 
 class DeepseekV3(DeepseekV2):
+    """DeepSeek-V3. Only its routing differs from V2, and its config says how."""
+
     names = ("DeepseekV3ForCausalLM",)
     config_type = DeepseekV3Config

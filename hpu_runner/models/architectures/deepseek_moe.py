@@ -68,6 +68,8 @@ Config = TypeVar("Config", bound=DeepseekMoeConfig)
 
 
 class DeepseekMoe(Llama[Config]):
+    """The base of DeepSeek and GLM-4.5: Llama with their experts after the first layers."""
+
     @property
     def harmless_tensors(self) -> str:  # type: ignore[override]
         """The layers after the last are draft models for speculative decoding."""

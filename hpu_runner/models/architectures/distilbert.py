@@ -25,6 +25,8 @@ class DistilbertConfig(BertConfig):
 
 
 class Distilbert(Bert[DistilbertConfig]):
+    """DistilBERT, whose classifier has a hidden layer of its own in place of the pooler."""
+
     names = with_any_head("DistilBert")
     config_type = DistilbertConfig
     prefix = "distilbert"

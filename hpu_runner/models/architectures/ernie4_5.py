@@ -25,7 +25,6 @@ class ErnieConfig(LlamaConfig):
     tie_word_embeddings: bool = True
     max_position_embeddings: Size = 131072
     rope_theta: Positive = 500_000.0
-    is_quantized: NotImplementedFlag = False
     remove_tail_layer: NotImplementedFlag = False
 
     @model_validator(mode="before")
@@ -42,6 +41,8 @@ ErnieLikeConfig = TypeVar("ErnieLikeConfig", bound=ErnieConfig)
 
 
 class Ernie(Llama[ErnieLikeConfig]):
+    """ERNIE 4.5, in transformers' layout or in Paddle's."""
+
     names: ClassVar[tuple[str, ...]] = ("Ernie4_5ForCausalLM", "Ernie4_5_ForCausalLM")
     config_type: ClassVar[type[ModelConfig]] = ErnieConfig
     # The multi-token prediction layer is a draft model for speculative decoding.

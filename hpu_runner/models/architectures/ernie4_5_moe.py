@@ -44,6 +44,8 @@ class ErnieMoeConfig(ErnieConfig):
 
 
 class ErnieMoe(Ernie[ErnieMoeConfig]):
+    """ERNIE 4.5 with experts. Its config says which layers have them."""
+
     names = ("Ernie4_5_MoeForCausalLM",)
     config_type = ErnieMoeConfig
 

@@ -76,6 +76,8 @@ GemmaConfig = TypeVar("GemmaConfig", bound=Gemma2Config)
 
 
 class Gemma2(Llama[GemmaConfig]):
+    """Gemma 2. It scales the embedding, and its norms' weights are stored less one."""
+
     names: ClassVar[tuple[str, ...]] = ("Gemma2ForCausalLM",)
     config_type: ClassVar[type[ModelConfig]] = Gemma2Config
 

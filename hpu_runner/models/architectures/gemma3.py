@@ -90,6 +90,8 @@ class NestedLayout(TensorLayout):
 
 
 class Gemma3(Gemma2[Gemma3Config]):
+    """Gemma 3's language model, by itself or beside a vision tower."""
+
     names = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     config_type = Gemma3Config
     harmless_tensors = r"(model\.)?(vision_tower|multi_modal_projector)\..*"

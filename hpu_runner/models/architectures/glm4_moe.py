@@ -26,6 +26,8 @@ class Glm4MoeConfig(DeepseekMoeConfig):
 
 
 class Glm4Moe(DeepseekMoe[Glm4MoeConfig]):
+    """GLM-4.5, whose config says whether queries and keys are normed."""
+
     names = ("Glm4MoeForCausalLM",)
     config_type = Glm4MoeConfig
 

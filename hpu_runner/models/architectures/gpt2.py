@@ -48,6 +48,8 @@ class Gpt2Config(ModelConfig):
 
 
 class Gpt2(DecoderOnly[Gpt2Config]):
+    """GPT-2. One stored matrix holds its query, key and value projections."""
+
     names = ("GPT2LMHeadModel",)
     config_type = Gpt2Config
     harmless_tensors = r".*\.attn\.(bias|masked_bias)"  # the causal mask

@@ -51,6 +51,8 @@ class GptOssConfig(LlamaConfig):
 
 
 class GptOss(Llama[GptOssConfig]):
+    """gpt-oss. Every layer has experts, and they and their router have biases."""
+
     names = ("GptOssForCausalLM",)
     config_type = GptOssConfig
 

@@ -23,6 +23,8 @@ class GraniteConfig(LlamaConfig):
 
 
 class Granite(Llama[GraniteConfig]):
+    """Granite 3, the dense one. It has the tensors of Llama."""
+
     names = ("GraniteForCausalLM",)
     config_type = GraniteConfig
 

@@ -30,6 +30,8 @@ from hpu_runner.ops.specs import (
 
 
 class Biases(NamedTuple):
+    """Which projections have a bias."""
+
     qkv: bool = False
     output: bool = False
     mlp: bool = False
@@ -132,6 +134,8 @@ LlamaLikeConfig = TypeVar("LlamaLikeConfig", bound=LlamaConfig)
 
 
 class Llama(DecoderOnly[LlamaLikeConfig]):
+    """Llama, and the base of the other rotary decoders, which override what differs."""
+
     names: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
     config_type: ClassVar[type[ModelConfig]] = LlamaConfig
     harmless_tensors = r".*\.rotary_emb\.inv_freq"

@@ -19,5 +19,7 @@ class MistralConfig(LlamaConfig):
 
 
 class Mistral(Llama[MistralConfig]):
+    """Mistral and Ministral. Their config holds all that differs from Llama."""
+
     names = ("MistralForCausalLM", "MinistralForCausalLM")
     config_type = MistralConfig

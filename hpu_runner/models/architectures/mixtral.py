@@ -31,6 +31,8 @@ class MixtralConfig(MistralConfig):
 
 
 class Mixtral(Llama[MixtralConfig]):
+    """Mixtral. The chosen experts' weights always add up to one."""
+
     names = ("MixtralForCausalLM",)
     config_type = MixtralConfig
 

@@ -27,6 +27,8 @@ class MpnetConfig(BertConfig):
 
 
 class Mpnet(Roberta[MpnetConfig]):
+    """MPNet. Its layers share one table of biases."""
+
     names = with_any_head("MPNet")
     config_type = MpnetConfig
     prefix = "mpnet"

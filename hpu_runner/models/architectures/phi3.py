@@ -35,6 +35,8 @@ class Phi3Config(LlamaConfig):
 
 @dataclass
 class FusedLayout(TensorLayout):
+    """One tensor holds the query, key and value, and another the gate and up projections."""
+
     config: Phi3Config
 
     def place(self, name: str, outputs: int) -> Place:
@@ -47,6 +49,8 @@ class FusedLayout(TensorLayout):
 
 
 class Phi3(Llama[Phi3Config]):
+    """Phi-3 and Phi-4, read as a Llama from their fused tensors."""
+
     names = ("Phi3ForCausalLM",)
     config_type = Phi3Config
 

@@ -25,5 +25,7 @@ class Qwen2Config(LlamaConfig):
 
 
 class Qwen2(Llama[Qwen2Config]):
+    """Qwen2 and Qwen2.5. Their config holds all that differs from Llama."""
+
     names = ("Qwen2ForCausalLM",)
     config_type = Qwen2Config

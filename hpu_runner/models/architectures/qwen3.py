@@ -16,6 +16,8 @@ class Qwen3Config(Qwen2Config):
 
 
 class Qwen3(Llama[Qwen3Config]):
+    """Qwen3, the dense one."""
+
     names = ("Qwen3ForCausalLM",)
     config_type = Qwen3Config
     norms_heads = True

@@ -34,6 +34,8 @@ class Qwen3MoeConfig(Qwen3Config):
 
 
 class Qwen3Moe(Llama[Qwen3MoeConfig]):
+    """Qwen3 with experts. Its config may leave some layers dense."""
+
     names = ("Qwen3MoeForCausalLM",)
     config_type = Qwen3MoeConfig
     norms_heads = True

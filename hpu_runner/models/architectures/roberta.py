@@ -18,6 +18,8 @@ class RobertaConfig(BertConfig):
 
 
 class Roberta(Bert[BertLikeConfig]):
+    """RoBERTa and XLM-RoBERTa. A classifier has a hidden layer in place of BERT's pooler."""
+
     names: ClassVar[tuple[str, ...]] = (*with_any_head("Roberta"), *with_any_head("XLMRoberta"))
     config_type: ClassVar[type[ModelConfig]] = RobertaConfig
     prefix = "roberta"

@@ -38,6 +38,8 @@ class SmolLm3Config(LlamaConfig):
 
 
 class SmolLm3(Llama[SmolLm3Config]):
+    """SmolLM3. Its config says which layers are rotated."""
+
     names = ("SmolLM3ForCausalLM",)
     config_type = SmolLm3Config
 
