@@ -103,7 +103,8 @@ class _Reference:
             )
         )
         backend = self.runner.backend
-        wrap_ops(backend, "attention", lambda make, x: make(replace(x, scale=scale * x.scale)))
+        for kind in ("attention", "latent_attention"):
+            wrap_ops(backend, kind, lambda make, x: make(replace(x, scale=scale * x.scale)))
         self.noise, self.routers = Noise(backend), watch_routers(backend)
         self.runner.load_model()
         self.runner.allocate_cache()

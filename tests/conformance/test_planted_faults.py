@@ -14,6 +14,7 @@ from hpu_runner.verify import run
 from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.ops import check_op
+from tests.support.checkpoints_moe import write_moe
 from tests.support.on_card import write_variant
 
 BLOCK = 8
@@ -63,8 +64,8 @@ def failed(checks):
     return {name for name, check in checks.items() if check.status != "passed"}
 
 
-def scale_off(factor):
-    return "attention", lambda spec: replace(spec, scale=spec.scale * factor)
+def scale_off(factor, op="attention"):
+    return op, lambda spec: replace(spec, scale=spec.scale * factor)
 
 
 def wrong_rotary_style():
@@ -161,6 +162,14 @@ def test_the_model_check_catches(checkpoint, plant, model_checks, fault):
     name, make = MODEL_FAULTS[fault]
     plant(*make())
     assert failed(model_checks(checkpoint(name)))
+
+
+@pytest.mark.parametrize("target", [TARGETS["bfloat16"]])
+def test_the_scale_of_latent_attention_is_checked_too(tmp_path, plant, model_checks):
+    folder = write_moe("deepseek_v3", tmp_path)
+    assert not failed(model_checks(folder))
+    plant(*scale_off(1.04, "latent_attention"))
+    assert model_checks(folder)["attention scale"].status == "failed"
 
 
 @pytest.mark.parametrize("fault", OP_FAULTS)
