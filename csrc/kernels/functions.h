@@ -26,12 +26,19 @@ INLINE Floats exp(Floats x) {
   return x < -87.0f ? Floats{} : near_one * power;
 }
 
-// The same to one part in 10,000, for a result that is about to be rounded to bfloat16.
+// The same to one part in 10,000, for a result that is about to be rounded to 16 bits.
 INLINE Floats rough_exp(Floats x) {
+#if defined(__AVX512F__)
+  const Floats power = x * 1.44269504f;
+  const Floats fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(_mm512_cmpnlt_ps_mask(x, splat(-87)),
+                                polynomial(fraction, 1, 0.695117f, 0.227645f, 0.077067f), power);
+#else
   const Floats rounded = fma(x, splat(1.44269504f), splat(kRounder));
   const Floats fraction = fma(x, splat(1.44269504f), kRounder - rounded);
   const Floats power = Floats((Words(rounded) << 23) + Words(splat(1)));
   return x < -87.0f ? Floats{} : polynomial(fraction, 1, 0.693283f, 0.242211f, 0.055009f) * power;
+#endif
 }
 
 // x * sigmoid(gate)

@@ -25,6 +25,10 @@ constexpr int kMaxStreams = 4;
 constexpr Index kSegment = 256;  // keys that share one softmax
 constexpr Index kSlice = 128;    // logits that share one maximum
 
+constexpr int kMaxQueries = 96;         // that take a segment of keys in turn while it is at hand
+constexpr Index kInt8Bundle = 16;       // positions that an int8 cache stores together
+constexpr Index kMaxInt8HeadDim = 512;  // more could overflow a score
+
 // One output's weights, as the checkpoint has them. Null data is a row of zeros.
 struct StoredRow {
   const Byte* data;
@@ -87,7 +91,7 @@ struct HeadCache {
   Index block_bytes;  // from one block to the next
   Index block_size;
   Index head_dim;
-  Index vector_bytes;   // one key or value, in whole 32-bit words
+  Index vector_bytes;   // one key or value, in whole 32-bit words, with any scale
   Index values_offset;  // from a key, or a bundle, to its values; 0 for a latent, which is both
 };
 
@@ -114,14 +118,14 @@ struct Upcoming {
 };
 
 // Queries that read the same KV head of the same request.
-struct QueryTile {
+struct QueryRun {
   HeadCache cache;
   Blocks blocks;
   Index value_dim;
   float soft_cap;  // or 0
   Index bias_reach;
   int rows;
-  Query queries[kMaxTileRows];
+  Query queries[kMaxQueries];
   Upcoming upcoming;
 };
 
@@ -153,9 +157,13 @@ struct WeightKernels {
 struct CacheKernels {
   Index (*vector_bytes)(Index head_dim);
   void (*write)(const HeadCache&, Index slot, const float* key, const float* value);
-  // `attend` leaves a summary of some segments. `conclude` takes one of all, or one of each.
-  void (*attend)(const QueryTile&, Segments, Byte* scratch, Byte* summary);
-  void (*conclude)(const QueryTile&, Byte* summaries, Index count);
+
+  int tile_rows;  // queries that are computed together
+  Index (*scratch_bytes)(Index head_dim);
+  // `attend` leaves each query's summary of some segments. `conclude` takes those of all, or those
+  // of each segment, end to end.
+  void (*attend)(const QueryRun&, Segments, Byte* scratch, Byte* summaries);
+  void (*conclude)(const QueryRun&, Byte* summaries, Index count);
 };
 
 // An adapter's two factors for one projection.
@@ -197,9 +205,7 @@ struct Kernels {
   void (*rotate)(float* x, const float* cos, const float* sin, Index pairs, bool interleaved);
 
   // Attention.
-  int query_rows;  // the most in a `QueryTile`
-  Index (*attention_scratch_bytes)(Index head_dim);
-  Index (*summary_bytes)(Index head_dim);
+  Index (*summary_bytes)(Index value_dim);  // of one query
 
   // Sampling. Outputs have room for one vector more than they get.
   bool (*slice_maxima)(const float* x, Index n, float* maxima);  // false on NaN or +inf

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set. The table, named by PATH, is its only external symbol.
 #include "kernels/attention.h"
+#include "kernels/caches/floats.h"
+#include "kernels/caches/int8.h"
 #include "kernels/formats/bfloat16.h"
 #include "kernels/formats/float32.h"
 #include "kernels/formats/int8.h"
@@ -23,12 +25,14 @@ constexpr WeightKernels kWeights = {
     .multiply = multiply<F>,
 };
 
-template <class F>
+template <class Reader>
 constexpr CacheKernels kCache = {
-    .vector_bytes = vector_bytes<F>,
-    .write = write_cache<F>,
-    .attend = attend<F>,
-    .conclude = conclude<F>,
+    .vector_bytes = Reader::vector_bytes,
+    .write = Reader::write,
+    .tile_rows = Reader::kTileRows,
+    .scratch_bytes = Reader::scratch_bytes,
+    .attend = attend<Reader>,
+    .conclude = conclude<Reader>,
 };
 
 }  // namespace
@@ -36,7 +40,7 @@ constexpr CacheKernels kCache = {
 extern constinit const Kernels PATH = {
     .lanes = kLanes,
     .weights = {kWeights<Float32>, kWeights<Bfloat16>, kWeights<Int8>},
-    .caches = {kCache<Float32>, kCache<Bfloat16>, {}},
+    .caches = {kCache<FloatReader<Float32>>, kCache<FloatReader<Bfloat16>>, kCache<Int8Reader>},
     .low_rank = {kLowRank<false>, kLowRank<true>},
     .add_scaled = add_scaled,
     .scale = scale,
@@ -45,8 +49,6 @@ extern constinit const Kernels PATH = {
     .gate_each = gate_each,
     .normalize = normalize,
     .rotate = rotate,
-    .query_rows = kQueryRows,
-    .attention_scratch_bytes = attention_scratch_bytes,
     .summary_bytes = summary_bytes,
     .slice_maxima = slice_maxima,
     .exponentiate = exponentiate,

@@ -13,49 +13,56 @@ struct Softmax {
   float total = 0;
 };
 
-// A row has room for the spare bundle of an odd count, and keeps its neighbours off its cache sets.
-using Scores = float[kSegment + kPanelWidth];
+// Some keys, numbered from the start of their segment.
+struct Keys {
+  Index begin, end;
 
-// cap * tanh(score / cap), on the vectors that hold scores `begin` up to `end`.
-INLINE void cap_scores(float* scores, Index begin, Index end, float cap) {
-  for (Index i = begin & -kLanes; i < end; i += kLanes) {
+  bool empty() const { return begin >= end; }
+  bool operator==(const Keys&) const = default;
+};
+
+// A row has room for the spare bundle of an odd count, and keeps its neighbours off its cache sets.
+using Scores = float[kSegment + 2 * kMaxLanes];
+
+// cap * tanh(score / cap), on the vectors that hold the scores of these keys.
+INLINE void cap_scores(float* scores, Keys keys, float cap) {
+  for (Index i = keys.begin & -kLanes; i < keys.end; i += kLanes) {
     store(scores + i, cap * activate(Activation::kTanh, load(scores + i) * (1 / cap)));
   }
 }
 
-// Turns scores `begin` up to `end` into weights: floats, or `kInDots`, bfloat16.
-template <class F>
-INLINE Softmax soften(float* scores, Index begin, Index end) {
-  const Index first = begin & -kLanes, last = (end - 1) & -kLanes;
+// Returns the largest score of these keys. The other scores in their pairs of vectors become -inf.
+INLINE float isolate(float* scores, Keys keys) {
+  const Index first = keys.begin & -kPanelWidth, last = (keys.end - 1) & -kPanelWidth;
   const Floats hidden = splat(-kInfinity);
-  store(scores + first, lane_numbers() < int(begin - first) ? hidden : load(scores + first));
-  store(scores + last, lane_numbers() < int(end - last) ? load(scores + last) : hidden);
-  Floats peak = hidden, total = {};
-  for (Index i = first; i < end; i += kLanes) peak = max(peak, load(scores + i));
-  const float largest = max_lanes(peak);
-  for (Index i = first; i < end; i += kLanes) {
-    const Floats shifted = load(scores + i) - largest;
-    const Floats weights = F::kInDots ? rough_exp(shifted) : exp(shifted);
-    if constexpr (F::kInDots) {
-      const Words narrowed = narrow(weights, weights);
-      std::memcpy(scores + i / 2, &narrowed, kVectorBytes / 2);
-    } else {
-      store(scores + i, weights);
+  if ((keys.begin | keys.end) % kPanelWidth) {
+    for (const Index i : {first, first + kLanes, last, last + kLanes}) {
+      const Ints key = lane_numbers() + int(i);
+      store(scores + i,
+            (key >= int(keys.begin)) & (key < int(keys.end)) ? load(scores + i) : hidden);
     }
-    total += weights;
   }
-  return {largest, sum_lanes(total)};
+  Pair peak = {hidden, hidden};
+  for (Index i = first; i <= last; i += kPanelWidth) {
+    peak = {max(peak.first, load(scores + i)), max(peak.second, load(scores + i + kLanes))};
+  }
+  return max_lanes(max(peak.first, peak.second));
 }
 
-INLINE void merge(Softmax& all, Pair* sums, Softmax segment, const Pair* added, Index pairs) {
-  const float largest = max(all.largest, segment.largest);
-  const Floats keep = exp(splat(all.largest - largest)),
-               take = exp(splat(segment.largest - largest));
-  all = {largest, all.total * keep[0] + segment.total * take[0]};
-  for (Index i = 0; i < pairs; ++i) {
-    sums[i] = {fma(sums[i].first, keep, added[i].first * take),
-               fma(sums[i].second, keep, added[i].second * take)};
+// Calls keep(i, weights) for each pair of vectors of isolated scores, and returns their total.
+template <bool kRough, class Keep>
+INLINE float weights_of(const float* scores, Keys keys, float largest, Keep keep) {
+  const auto weight = [&](Index i) {
+    const Floats shifted = load(scores + i) - largest;
+    return kRough ? rough_exp(shifted) : exp(shifted);
+  };
+  Floats total = {};
+  for (Index i = keys.begin & -kPanelWidth; i < keys.end; i += kPanelWidth) {
+    const Pair weights = {weight(i), weight(i + kLanes)};
+    keep(i, weights);
+    total += weights.first + weights.second;
   }
+  return sum_lanes(total);
 }
 
 // Room for a query, a key or a sum of values, in whole pairs on any path.
@@ -63,40 +70,52 @@ constexpr Index head_bytes(Index head_dim) {
   return round_up(head_dim, 2 * kMaxLanes) * sizeof(float);
 }
 
-// What a tile of queries has made of some segments. Their sums of values follow, as [row][pair].
+// What a query has made of some segments. Its sum of values follows.
 struct alignas(64) Summary {
-  Softmax rows[kMaxTileRows];
+  Softmax softmax;
 
   Pair* sums() { return reinterpret_cast<Pair*>(this + 1); }
 };
 
-constexpr Index summary_bytes(Index head_dim) {
-  return sizeof(Summary) + kMaxTileRows * head_bytes(head_dim);
+constexpr Index summary_bytes(Index value_dim) { return sizeof(Summary) + head_bytes(value_dim); }
+
+INLINE Summary& summary_at(Byte* summaries, Index i, Index value_dim) {
+  return *reinterpret_cast<Summary*>(summaries + i * summary_bytes(value_dim));
 }
 
-// Merges the summaries into the first, just as `attend` would have, and writes the outputs.
-template <class F>
-void conclude(const QueryTile& tile, Byte* summaries, Index count) {
-  const Index n = tile.value_dim, pairs = ceil_div(n, kPanelWidth);
-  const auto summary = [&](Index i) {
-    return reinterpret_cast<Summary*>(summaries + i * summary_bytes(n));
-  };
-  for (int r = 0; r < tile.rows; ++r) {
-    Softmax all = summary(0)->rows[r];
-    Pair* sums = summary(0)->sums() + r * pairs;
+INLINE void merge(Summary& into, Softmax segment, const Pair* added, Index pairs) {
+  const Softmax all = into.softmax;
+  const float largest = max(all.largest, segment.largest);
+  const Floats both = exp((lane_numbers() == 0 ? splat(all.largest) : segment.largest) - largest);
+  const Floats keep = splat(both[0]), take = splat(both[1]);
+  into.softmax = {largest, all.total * keep[0] + segment.total * take[0]};
+  Pair* sums = into.sums();
+  for (Index i = 0; i < pairs; ++i) {
+    sums[i] = {fma(sums[i].first, keep, added[i].first * take),
+               fma(sums[i].second, keep, added[i].second * take)};
+  }
+}
+
+// Merges each query's summaries into its first, just as `attend` would have, and writes its output.
+template <class Reader>
+void conclude(const QueryRun& run, Byte* summaries, Index count) {
+  const Index n = run.value_dim, pairs = ceil_div(n, kPanelWidth);
+  for (int r = 0; r < run.rows; ++r) {
+    Summary& whole = summary_at(summaries, r, n);
     for (Index i = 1; i < count; ++i) {
-      const Softmax segment = summary(i)->rows[r];
-      if (segment.total != 0) merge(all, sums, segment, summary(i)->sums() + r * pairs, pairs);
+      Summary& part = summary_at(summaries, i * run.rows + r, n);
+      if (part.softmax.total != 0) merge(whole, part.softmax, part.sums(), pairs);
     }
-    if (const float* sink = tile.queries[r].sink) {
+    Softmax all = whole.softmax;
+    if (const float* sink = run.queries[r].sink) {
       const float largest = max(all.largest, *sink), keep = exp(splat(all.largest - largest))[0];
       all.total = (all.total * keep + exp(splat(*sink - largest))[0]) / keep;
     }
     const float factor = all.total == 0 ? 0 : 1 / all.total;  // a query may see no key at all
     for (Index at = 0; at < n; at += kPanelWidth) {
-      const Pair sum = F::in_order(*sums++);
-      store_first(tile.queries[r].out + at, n - at, sum.first * factor);
-      store_first(tile.queries[r].out + at + kLanes, n - at - kLanes, sum.second * factor);
+      const Pair sum = Reader::in_order(whole.sums()[at / kPanelWidth]);
+      store_first(run.queries[r].out + at, n - at, sum.first * factor);
+      store_first(run.queries[r].out + at + kLanes, n - at - kLanes, sum.second * factor);
     }
   }
 }

@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -97,8 +99,7 @@ INLINE V shuffle(V a, V b) {
 #else
     return __builtin_shuffle(a, b, Ints{pick(i)...});
 #endif
-  }
-  (std::make_integer_sequence<int, kLanes>{});
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 // a * b + c
@@ -168,6 +169,24 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
   const auto high = [](Ints v) { return Shorts(v) >> 8; };
   const Words pairs = Words(low(weights) * low(x) + high(weights) * high(x));
   return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16);
+#endif
+}
+
+// Adds to each lane the dot product of its two 16-bit integers of a and of b. Sums may wrap.
+INLINE Words dot_shorts(Words sums, Shorts a, Shorts b) {
+#if defined(__AVX512VNNI__)
+  return Words(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVXVNNI__)
+  return Words(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+#elif defined(__AVX512F__)
+  return sums + Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return sums + Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__)
+  return sums + Words(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto low = [](Shorts v) { return Ints(Words(v) << 16) >> 16; };
+  return sums + Words(low(a) * low(b)) + Words((Ints(a) >> 16) * (Ints(b) >> 16));
 #endif
 }
 

@@ -2,7 +2,9 @@
 
 namespace hpu_runner {
 
-constexpr Index kTasksPerThread = 4;  // enough to even out their sizes
+constexpr Index kTasksPerThread = 8;  // enough to even out their sizes
+constexpr Index kReadCost = 8;        // a key takes as long to read as to use for this many queries
+constexpr Index kFewTokens = 16;      // a row of up to this many reads its keys once
 
 Attend::Attend(std::shared_ptr<KvCache> kv_cache, KvCache::Place where, Heads sizes, float factor,
                const Options& options)
@@ -28,46 +30,89 @@ Attend::Attend(std::shared_ptr<KvCache> kv_cache, KvCache::Place where, Heads si
   require(window_ == 0 || (window_ > 0 && causal_), "a window must be positive and causal");
 }
 
-// Neighbouring tasks read the same keys.
-std::vector<Attend::Task> Attend::split(const Pass& pass) const {
-  const Index most = machine->kernels.query_rows;
-  const Index group = heads.query_heads / heads.kv_heads;
-  std::vector<Task> tasks;
-  for (const Pass::Row& row : pass.rows) {
-    const Index queries = row.tokens * group;
-    const Index each = ceil_div(queries, ceil_div(queries, most));
-    for (Index head = 0; head < heads.kv_heads; ++head) {
-      for (Index first = 0; first < queries; first += each) {
-        const Index count = std::min(each, queries - first);
-        const Index last_position = position_of(row, first + count - 1);
-        const Index segment = first_key(row, position_of(row, first)) / kSegment;
-        const Index end =
-            std::max(segment + 1, ceil_div(end_of_keys(row, last_position), kSegment));
-        tasks.push_back({&row, head, first, count, {segment, end}});
-      }
-    }
-  }
-  return tasks;
+Attend::Task Attend::whole_task(const Pass::Row& row, Index kv_head, Index first_query,
+                                Index queries) const {
+  const Index first = first_key(row, position_of(row, first_query)) / kSegment;
+  const Index end =
+      ceil_div(end_of_keys(row, position_of(row, first_query + queries - 1)), kSegment);
+  return {&row, kv_head, first_query, queries, {first, std::max(first + 1, end)}};
 }
 
-QueryTile Attend::make_tile(const Pass& pass, const Task& task, Matrix queries, Matrix out) const {
+Upcoming Attend::keys_of(const Pass& pass, const Task& task) const {
   const Pass::Row& row = *task.row;
-  QueryTile tile;
-  tile.cache = cache->head(place, task.kv_head);
-  tile.blocks = pass.blocks_of(row);
-  tile.value_dim = heads.value_dim();
-  tile.soft_cap = soft_cap_;
-  tile.bias_reach = bias_reach_;
-  tile.rows = task.queries;
-  tile.upcoming = {};
+  const Index begin = first_key(row, position_of(row, task.first_query));
+  const Index end = end_of_keys(row, position_of(row, task.first_query + task.queries - 1));
+  return {cache->head(place, task.kv_head).data, pass.blocks_of(row),
+          std::max(begin, task.segments.first * kSegment),
+          std::min(end, task.segments.end * kSegment)};
+}
+
+Index Attend::cost_of(const Pass& pass, const Task& task) const {
+  const Upcoming keys = keys_of(pass, task);
+  return (task.queries + kReadCost) * std::max<Index>(keys.end - keys.begin, 1);
+}
+
+// A task that would be too large a share of the whole is cut: into fewer queries if its row has
+// many tokens, and then into segments. Neighbouring tasks read the same keys.
+Attend::Plan Attend::split(const Pass& pass) const {
+  const Index group = heads.query_heads / heads.kv_heads, threads = machine->pool.size();
+  const Index tile = cache->kernels.tile_rows;
+  const auto for_runs = [&](const Pass::Row& row, Index kv_head, Index most, const auto& visit) {
+    const Index queries = row.tokens * group;
+    const Index each = ceil_div(ceil_div(queries, ceil_div(queries, most)), tile) * tile;
+    for (Index first = 0; first < queries; first += each) {
+      visit(whole_task(row, kv_head, first, std::min(each, queries - first)));
+    }
+  };
+  Index total = 0;
+  for (const Pass::Row& row : pass.rows) {
+    for_runs(row, 0, kMaxQueries, [&](const Task& task) { total += cost_of(pass, task); });
+  }
+  const Index limit = total * heads.kv_heads / (threads > 1 ? kTasksPerThread * threads : 1);
+
+  Plan plan;
+  for (const Pass::Row& row : pass.rows) {
+    const Index queries = row.tokens * group;
+    Index most = kMaxQueries;
+    while (row.tokens > kFewTokens && most > tile) {
+      const Index count = std::min(most, queries);
+      if (cost_of(pass, whole_task(row, 0, queries - count, count)) <= limit) break;
+      most -= tile;
+    }
+    for (Index head = 0; head < heads.kv_heads; ++head) {
+      for_runs(row, head, most, [&](Task task) {
+        const auto [first, end] = task.segments;
+        if (end - first == 1 || cost_of(pass, task) <= limit) return plan.tasks.push_back(task);
+        task.first_summary = plan.summaries;
+        plan.merges.push_back(task);
+        for (Index segment = first; segment < end; ++segment, plan.summaries += task.queries) {
+          task.segments = {segment, segment + 1}, task.first_summary = plan.summaries;
+          plan.tasks.push_back(task);
+        }
+      });
+    }
+  }
+  return plan;
+}
+
+QueryRun Attend::make_run(const Pass& pass, const Task& task, Matrix queries, Matrix out) const {
+  const Pass::Row& row = *task.row;
+  QueryRun run;
+  run.cache = cache->head(place, task.kv_head);
+  run.blocks = pass.blocks_of(row);
+  run.value_dim = heads.value_dim();
+  run.soft_cap = soft_cap_;
+  run.bias_reach = bias_reach_;
+  run.rows = task.queries;
+  run.upcoming = {};
   const Index group = heads.query_heads / heads.kv_heads;
   for (Index r = 0; r < task.queries; ++r) {
     const Index offset = (task.first_query + r) / group;
     const Index head = task.kv_head * group + (task.first_query + r) % group;
     const Index token = row.first_token + offset, position = row.first_position + offset;
-    tile.queries[r] = {
+    run.queries[r] = {
         .vector = queries[token] + head * heads.head_dim,
-        .out = out[token] + head * tile.value_dim,
+        .out = out[token] + head * run.value_dim,
         .begin = first_key(row, position),
         .end = end_of_keys(row, position),
         .position = position,
@@ -75,51 +120,7 @@ QueryTile Attend::make_tile(const Pass& pass, const Task& task, Matrix queries, 
         .sink = sinks_.empty() ? nullptr : &sinks_[head],
     };
   }
-  return tile;
-}
-
-void Attend::attend_by_tile(const Pass& pass, std::span<const Task> tasks, Matrix queries,
-                            Matrix out) {
-  const Kernels& kernels = machine->kernels;
-  const Index summary_bytes = kernels.summary_bytes(heads.value_dim());
-  const Index each = summary_bytes + kernels.attention_scratch_bytes(heads.head_dim);
-  Byte* memory = machine->per_thread.get<Byte>(machine->pool.size() * each);
-  machine->pool.run(tasks.size(), [&](Index i, int thread) {
-    QueryTile tile = make_tile(pass, tasks[i], queries, out);
-    if (i + 1 < std::ssize(tasks)) {
-      const Pass::Row& row = *tasks[i + 1].row;
-      const Index position = position_of(row, tasks[i + 1].first_query);
-      tile.upcoming = {cache->head(place, tasks[i + 1].kv_head).data, pass.blocks_of(row),
-                       first_key(row, position), end_of_keys(row, position)};
-    }
-    Byte* summary = memory + thread * each;
-    cache->kernels.attend(tile, tasks[i].segments, summary + summary_bytes, summary);
-    cache->kernels.conclude(tile, summary, 1);
-  });
-}
-
-// For a few queries with a long context, which would otherwise leave threads idle.
-void Attend::attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries,
-                               Matrix out) {
-  std::vector<Index> starts = {0};  // of each task's summaries
-  for (const Task& task : tasks) {
-    starts.push_back(starts.back() + task.segments.end - task.segments.first);
-  }
-  const Kernels& kernels = machine->kernels;
-  const Index summary_bytes = kernels.summary_bytes(heads.value_dim());
-  const Index each = kernels.attention_scratch_bytes(heads.head_dim);
-  Byte* scratch = machine->per_thread.get<Byte>(machine->pool.size() * each);
-  Byte* summaries = machine->tiles.get<Byte>(starts.back() * summary_bytes);
-  machine->pool.run(starts.back(), [&](Index part, int thread) {
-    const Index i = std::upper_bound(starts.begin(), starts.end(), part) - starts.begin() - 1;
-    const Index segment = tasks[i].segments.first + part - starts[i];
-    cache->kernels.attend(make_tile(pass, tasks[i], queries, out), {segment, segment + 1},
-                          scratch + thread * each, summaries + part * summary_bytes);
-  });
-  machine->pool.run(tasks.size(), [&](Index i, int) {
-    cache->kernels.conclude(make_tile(pass, tasks[i], queries, out),
-                            summaries + starts[i] * summary_bytes, starts[i + 1] - starts[i]);
-  });
+  return run;
 }
 
 const Pass& Attend::checked_pass(const Step& step) const {
@@ -149,14 +150,31 @@ void Attend::apply(const Pass& pass, Matrix queries, Matrix out) {
   if (std::ssize(pass.real_tokens) < pass.tokens()) {
     std::fill_n(out.data, out.rows * out.width, 0.0f);
   }
-  const std::vector<Task> tasks = split(pass);
-  const auto is_long = [](const Task& task) { return task.segments.end - task.segments.first > 1; };
-  if (std::ssize(tasks) < kTasksPerThread * machine->pool.size() &&
-      std::any_of(tasks.begin(), tasks.end(), is_long)) {
-    attend_by_segment(pass, tasks, queries, out);
-  } else {
-    attend_by_tile(pass, tasks, queries, out);
-  }
+  const Plan plan = split(pass);
+  const CacheKernels& kernels = cache->kernels;
+  const Index summary_bytes = machine->kernels.summary_bytes(heads.value_dim());
+  const Index own_bytes = kMaxQueries * summary_bytes;
+  const Index each = own_bytes + kernels.scratch_bytes(heads.head_dim);
+  Byte* memory = machine->per_thread.get<Byte>(machine->pool.size() * each);
+  Byte* shared = machine->tiles.get<Byte>(plan.summaries * summary_bytes);
+
+  const auto attend = [&](Index i, int thread) {
+    const Task& task = plan.tasks[i];
+    QueryRun run = make_run(pass, task, queries, out);
+    if (i + 1 < std::ssize(plan.tasks)) run.upcoming = keys_of(pass, plan.tasks[i + 1]);
+    Byte* own = memory + thread * each;
+    const bool whole = task.first_summary < 0;
+    Byte* summaries = whole ? own : shared + task.first_summary * summary_bytes;
+    kernels.attend(run, task.segments, own + own_bytes, summaries);
+    if (whole) kernels.conclude(run, summaries, 1);
+  };
+  machine->pool.run(plan.tasks.size(), attend);
+  machine->pool.run(plan.merges.size(), [&](Index i, int) {
+    const Task& task = plan.merges[i];
+    kernels.conclude(make_run(pass, task, queries, out),
+                     shared + task.first_summary * summary_bytes,
+                     task.segments.end - task.segments.first);
+  });
 }
 
 }  // namespace hpu_runner

@@ -42,11 +42,18 @@ class Attend final : public Op {
   const float scale;
 
  private:
-  // A row's queries for one KV head are numbered by token, then by head.
+  // Some queries of one row and KV head, numbered by token and then by head, and their segments.
   struct Task {
     const Pass::Row* row;
     Index kv_head, first_query, queries;
     Segments segments;
+    Index first_summary = -1;  // where it leaves its summaries, if others have further segments
+  };
+
+  // The second job merges the summaries of the runs that the first took a segment at a time.
+  struct Plan {
+    std::vector<Task> tasks, merges;
+    Index summaries = 0;
   };
 
   Index first_key(const Pass::Row& row, Index position) const {
@@ -60,10 +67,11 @@ class Attend final : public Op {
     return row.first_position + query / (heads.query_heads / heads.kv_heads);
   }
 
-  std::vector<Task> split(const Pass& pass) const;
-  QueryTile make_tile(const Pass& pass, const Task& task, Matrix queries, Matrix out) const;
-  void attend_by_tile(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
-  void attend_by_segment(const Pass& pass, std::span<const Task> tasks, Matrix queries, Matrix out);
+  Task whole_task(const Pass::Row& row, Index kv_head, Index first_query, Index queries) const;
+  Upcoming keys_of(const Pass& pass, const Task& task) const;
+  Index cost_of(const Pass& pass, const Task& task) const;
+  Plan split(const Pass& pass) const;
+  QueryRun make_run(const Pass& pass, const Task& task, Matrix queries, Matrix out) const;
 
   bool causal_;
   Index window_;

@@ -14,8 +14,11 @@ constexpr double kMostBytes = 0x1p60;
 KvCache::KvCache(std::shared_ptr<Machine> owner, Format format, Index block_size)
     : machine(std::move(owner)),
       kernels(machine->kernels.caches[int(format)]),
+      in_int8_(format == Format::kInt8),
       block_size_(block_size) {
-  require(kernels.write && block_size > 0, "the cache needs floats and a block size");
+  require(kernels.write && block_size > 0, "the cache needs one of its formats and a block size");
+  require(!in_int8_ || block_size % kInt8Bundle == 0,
+          "an int8 KV cache needs a block size that is a multiple of 16");
 }
 
 Index KvCache::vector_bytes(const Group& group) const {
@@ -33,6 +36,9 @@ Index KvCache::page_bytes(const Layout& layout) const {
     require(group.layers > 0 && group.heads > 0 && group.head_dim > 0 &&
                 8.0 * group.heads * group.head_dim * block_size_ < kMostBytes,
             "the cache's layout is out of range");
+    require(!in_int8_ || !group.latent, "an int8 KV cache cannot hold latents");
+    require(!in_int8_ || group.head_dim <= kMaxInt8HeadDim,
+            "an int8 KV cache takes heads of up to 512 values");
     most = std::max(most, group.heads * head_bytes(group));
   }
   return most;

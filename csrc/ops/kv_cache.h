@@ -39,6 +39,7 @@ class KvCache {
   Index page_bytes(const Layout& layout) const;
   Byte* checked_block(Index id) const;
 
+  bool in_int8_;
   Index block_size_;
   Layout layout_;
   Index blocks_ = 0, block_bytes_ = 0, page_bytes_ = 0;

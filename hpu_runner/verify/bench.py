@@ -41,6 +41,7 @@ class Case:
     in_float32: bool = False  # its results owe nothing to the dtype or the quantization
     has_matrices: bool = True  # that quantization changes; without any it gets no wider tolerance
     lora: LoraLimits | None = None  # the seats that it needs
+    has_keys_and_values: bool = False  # that a narrow cache changes; latents are neither
 
 
 def limits_for(block_size: int) -> Limits:

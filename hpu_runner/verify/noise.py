@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta
-from hpu_runner.ops.contract import AddNorm, Backend, Embedding, RowOp
+from hpu_runner.ops.contract import AddNorm, AttendOp, Backend, Embedding, RowOp
 from hpu_runner.verify.precision import Precision
 
 if TYPE_CHECKING:
     from paddle import Tensor
 
 
-def wrap_ops(backend: Backend, kind: str, wrapper: Callable[[Any, Any], Any]) -> None:
+def wrap_ops(backend: Backend, kind: str, wrapper: Callable[..., Any]) -> None:
     """From now on `backend.kind(spec)` is `wrapper(make, spec)`, where `make` is the old method."""
     setattr(backend, kind, partial(wrapper, getattr(backend, kind)))
 
@@ -41,6 +41,8 @@ class Noise:
             wrap_ops(backend, kind, lambda make, spec: self.product(make(spec)))
         for kind in ("head_norm", "rotate", "attend", "activation", "clamped_gate"):
             wrap_ops(backend, kind, lambda make, spec: self._after(make(spec)))
+        wrap_ops(backend, "attend", lambda make, spec: self._attend(make(spec), spec.head_dim))
+        wrap_ops(backend, "write_cache", lambda make, *place: self._write(make(*place)))
 
     @contextmanager
     def of(self, precision: Precision) -> Iterator[None]:
@@ -63,6 +65,15 @@ class Noise:
         values = self._backend.to_host(x)
         return self._disturbed(values, self._precision.of_row * row_sizes(values))
 
+    def cached(self, x: Tensor | None, head_dim: int | None = None) -> Tensor | None:
+        """Keys or values as a narrow cache holds them. Without `head_dim`, a row is one head."""
+        if x is None or self._precision is None or not self._precision.of_cached:
+            return x
+        values = self._backend.to_host(x)
+        size = head_dim or values.shape[1]
+        sizes = row_sizes(values.reshape(len(values), -1, size))[..., 0].repeat(size, axis=1)
+        return self._disturbed(values, self._precision.of_cached * sizes)
+
     def product(self, op: RowOp) -> RowOp:
         return lambda x: self.rounded(op(self.quantized(x)))
 
@@ -72,6 +83,12 @@ class Noise:
 
     def _after(self, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *inputs: self.rounded(op(*inputs))
+
+    def _attend(self, op: AttendOp, size: int) -> AttendOp:
+        return lambda q, k, v, meta: op(q, self.cached(k, size), self.cached(v, size), meta)
+
+    def _write(self, op: Callable[..., None]) -> Callable[..., None]:
+        return lambda k, v, meta: op(self.cached(k), self.cached(v), meta)
 
     def _norm(self, op: AddNorm) -> AddNorm:
         def noisy(x: Tensor, residual: Tensor | None = None, /) -> tuple[Tensor, Tensor]:

@@ -33,8 +33,9 @@ class _Errors:
 
 def _tolerances(case: Case, options: BackendOptions) -> _Errors:
     dtype = "float32" if case.in_float32 else options.dtype
-    precision = precision_of(dtype, options.quantization)
+    precision = precision_of(dtype, options.quantization, options.kv_cache_dtype)
     mean = precision.op_tolerance * math.sqrt(case.roundings)  # they add up as a random walk
+    mean = math.hypot(mean, 2 * precision.of_cached)  # keys and values, with room to spare
     # Rounding errors cancel in the gain, so it shows a fault that is smaller than they are.
     return _Errors(worst=2.5 * mean, mean=mean, gain=0.4 * mean)
 
@@ -46,14 +47,17 @@ def check_op(
     options = replace(options, lora=case.lora)
     if case.in_float32:
         options = replace(options, quantization=None)
+    if not case.has_keys_and_values:
+        options = replace(options, kv_cache_dtype="auto")
     allowed = _tolerances(
         case, options if case.has_matrices else replace(options, quantization=None)
     )
+    exact = replace(options, quantization=None, kv_cache_dtype="auto")
     worst, rows = 0.0, defaultdict(list)
 
     for padded in (False, True):
         backend = create(options)  # first, since it may have to come before Paddle's import
-        expected = _expected(case, replace(options, quantization=None), padded)
+        expected = _expected(case, exact, padded)
         layout = "padded" if padded else "unpadded"
         try:
             actual = list(case.run(Bench(backend, padded=padded)))

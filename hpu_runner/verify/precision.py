@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Precision:
     of_row: float  # relative to the root mean square of a row that meets a quantized matrix
     op_tolerance: float  # the mean error allowed to an op with one rounding; see `ops.py`
     scale_tolerance: float  # how far off rounded weights can make a model's attention scale seem
+    of_cached: float = 0.0  # relative to the root mean square of a head's key or value
 
 
 _PRECISIONS = {
@@ -21,7 +22,10 @@ _PRECISIONS = {
     "bfloat16": Precision(2.0**-9, 0.0, 2.0**-8, 0.005),
     "int8": Precision(2.0**-9, 1.5 * 2.0**-7, 1.6 * 2.0**-7, 0.01),
 }
+# Of a narrow KV cache. A head's largest value is about 2.7 times its root mean square, and rounding
+# is uniform over a 127th of that.
+_CACHE_ERRORS = {"auto": 0.0, "int8": 2.7 / 127 / 12**0.5}
 
 
-def precision_of(dtype: str, quantization: str | None = None) -> Precision:
-    return _PRECISIONS[quantization or dtype]
+def precision_of(dtype: str, quantization: str | None = None, cache: str = "auto") -> Precision:
+    return replace(_PRECISIONS[quantization or dtype], of_cached=_CACHE_ERRORS[cache])

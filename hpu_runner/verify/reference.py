@@ -44,7 +44,7 @@ def expect_predictions(
     lengths = [len(each.prompt) + len(each.output) for each in transcripts]
     with closing(_Reference(config, lengths)) as reference:
         exact, exact_logits = reference.predict(transcripts)
-        with reference.noise.of(precision_of(config.dtype, config.quantization)):
+        with reference.noise.of(reference.precision):
             noisy, noisy_logits = reference.predict(transcripts)
         to_rounding = differences(noisy, exact)
         logits = list(zip(reference.routers, exact_logits, noisy_logits, strict=True))
@@ -75,7 +75,7 @@ def expect_pooled(config: RunnerConfig, prompts: list[list[int]]) -> tuple[Float
     lengths = list(map(len, prompts))
     with closing(_Reference(config, lengths)) as reference:
         exact = pool(reference.runner, prompts)
-        with reference.noise.of(precision_of(config.dtype, config.quantization)):
+        with reference.noise.of(reference.precision):
             # A single score says little of the noise's size, so it is drawn several times.
             noise = np.hstack([pool(reference.runner, prompts) - exact for _ in range(3)])
     with closing(_Reference(config, lengths, 1 + SCALE_CHANGE)) as reference:
@@ -89,6 +89,7 @@ class _Reference:
 
     def __init__(self, config: RunnerConfig, lengths: Sequence[int], scale: float = 1.0) -> None:
         """`scale` multiplies every attention scale."""
+        self.precision = precision_of(config.dtype, config.quantization, config.kv_cache_dtype)
         self._blocks_each = max(lengths) // _BLOCK_SIZE + 1
         self.runner = ModelRunner(
             RunnerConfig(

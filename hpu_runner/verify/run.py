@@ -35,7 +35,7 @@ from hpu_runner.verify.unproven import unproven
 from hpu_runner.verify.workload import Text, Workload, pooling_prompts
 
 _PACKAGES = ("paddlepaddle", "paddle-intel-hpu", "numpy")
-_SETUP = ("backend", "dtype", "quantization", "block_size")
+_SETUP = ("backend", "dtype", "quantization", "kv_cache_dtype", "block_size")
 _MODEL_SETUP = ("model", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
 
 

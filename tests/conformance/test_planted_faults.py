@@ -205,3 +205,24 @@ def test_what_follows_from_a_near_tie_is_no_fault(tmp_path, model_checks, seed):
     checks = model_checks(write_variant(seed.partition("+")[0], tmp_path / seed))
     assert not failed(checks)
     assert checks["log-probabilities"].figures["router_ties"] > 0
+
+
+@pytest.mark.parametrize(
+    "target",
+    [{"backend": "cpu", "dtype": "float32", "kv_cache_dtype": "int8", "block_size": 16}],
+    ids=["int8 cache"],
+)
+def test_a_narrow_cache_passes_and_hides_no_fault(checkpoint, plant, model_checks):
+    options = BackendOptions(limits_for(16), "float32", threads=1, kv_cache_dtype="int8")
+    create = functools.partial(registry.create_backend, "cpu")
+    for case in CASES:
+        if case.name.startswith("attention"):
+            check = check_op(case, create, options)
+            assert check.status == "passed", (case.name, check.detail)
+    for name in ("llama", "t5"):
+        assert not failed(model_checks(checkpoint(name)))
+
+    plant(*scale_off(1.04))
+    check = check_op(BY_NAME["attention: grouped heads, rotary"], create, options)
+    assert check.status == "failed" and "tolerance" in check.figures
+    assert failed(model_checks(checkpoint("llama")))

@@ -16,10 +16,12 @@ def every_path(request, monkeypatch):
 def make():
     """`make(width)` is a back end with float32, bfloat16 or int8 weights."""
 
-    def backend(width="float32", *, threads=2, block_size=16):
+    def backend(width="float32", *, threads=2, block_size=16, cache="auto"):
         dtype, quantization = ("bfloat16", width) if width == "int8" else (width, None)
         limits = Limits(1024, 16, 512, block_size)
-        return cpu.create(BackendOptions(limits, dtype, quantization, threads))
+        return cpu.create(
+            BackendOptions(limits, dtype, quantization, threads, kv_cache_dtype=cache)
+        )
 
     return backend
 

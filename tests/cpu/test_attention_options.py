@@ -1,6 +1,8 @@
 """Windows, soft caps, sinks and latents keep a request's bits, whatever the schedule."""
 
+import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,20 +57,36 @@ def spec_with(heads, size, **options):
     )
 
 
+SPECS = {
+    "a short window": spec_with(1, 12, window=3),
+    "a long one, a cap and sinks": spec_with(
+        2, 12, window=270, soft_cap=2.0, sinks=np.float32([3, -1])
+    ),
+    "latents": spec_with(7, 21, latent_dim=13),
+    "an odd head of more than one run": replace(spec_with(3, 71), scale=0.12),
+}
+
+
+@pytest.fixture
+def make_cache(make):
+    """`make_cache(dtype)` is a back end with a cache of that dtype."""
+    return lambda dtype, **more: (
+        make(cache=dtype, **more) if dtype == "int8" else make(dtype, **more)
+    )
+
+
 @pytest.mark.usefixtures("every_path")
-@pytest.mark.parametrize(("width", "tolerance"), [("float32", 1e-5), ("bfloat16", 4e-2)])
 @pytest.mark.parametrize(
-    "spec",
+    ("name", "cache"),
     [
-        spec_with(1, 12, window=3),
-        spec_with(2, 12, window=270, soft_cap=2.0, sinks=np.float32([3, -1])),
-        spec_with(7, 21, latent_dim=13),
+        *itertools.product(list(SPECS)[:3], ["float32", "bfloat16"]),
+        *((name, "int8") for name in SPECS if name != "latents"),
     ],
-    ids=["a short window", "a long one, a cap and sinks", "latents"],
 )
-def test_the_same_bits_under_any_schedule(make, rng, width, tolerance, spec):
+def test_the_same_bits_under_any_schedule(make_cache, rng, name, cache):
+    spec, tolerance = SPECS[name], 1e-5 if cache == "float32" else 4e-2
     x = normal(rng, len(LENGTHS), max(LENGTHS), (spec.num_heads + 2) * spec.head_dim)
-    op, requests = set_up(make(width, threads=1), spec)
+    op, requests = set_up(make_cache(cache, threads=1), spec)
     whole = [requests.run(op, x, [(slot, 0, length)]) for slot, length in enumerate(LENGTHS)]
 
     *queries, keys, values = np.hsplit(np.float64(x[0, -(spec.window or 0) :]), spec.num_heads + 2)
@@ -78,9 +96,9 @@ def test_the_same_bits_under_any_schedule(make, rng, width, tolerance, spec):
     last = weights / totals[:, None] @ (keys[:, : spec.latent_dim] if spec.latent_dim else values)
     np.testing.assert_allclose(whole[0][-1], last.ravel(), atol=tolerance)
 
-    for threads, block_size in ((2, 16), (3, 7)):
+    for threads, block_size in ((2, 16), (3, 48 if cache == "int8" else 7)):
         op, requests = set_up(
-            make(width, threads=threads, block_size=block_size), spec, spec.window
+            make_cache(cache, threads=threads, block_size=block_size), spec, spec.window
         )
         done = [0] * len(LENGTHS)
         while waiting := [slot for slot, length in enumerate(LENGTHS) if done[slot] < length]:
@@ -94,13 +112,17 @@ def test_the_same_bits_under_any_schedule(make, rng, width, tolerance, spec):
                 done[slot] += count
 
 
-@pytest.mark.parametrize("width", ["float32", "bfloat16"])
-def test_a_nan_leaves_with_the_window(make, rng, width):
+@pytest.mark.parametrize("cache", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "spoilt_part", [slice(8, 16), slice(16, 24), slice(24)], ids=["key", "value", "all"]
+)
+def test_a_nan_leaves_with_the_window(make_cache, rng, cache, spoilt_part):
     x = normal(rng, 1, 30, 3 * 8)
-    op, requests = set_up(make(width), spec_with(1, 8, window=6))
+    op, requests = set_up(make_cache(cache), spec_with(1, 8, window=6))
     clean = requests.run(op, x, [(0, 0, 30)])
-    x[0, 4] = np.nan
+    x[0, 4, spoilt_part] = np.nan
     spoilt = requests.run(op, x, [(0, 0, 30)])
+    assert_same_bits(spoilt[:4], clean[:4])
     assert np.isnan(spoilt[4:10]).all()
     assert_same_bits(spoilt[10:], clean[10:])
 

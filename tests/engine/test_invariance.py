@@ -37,8 +37,8 @@ def random_request(rng, stems, causal):
     return prompt, SamplingParams(**options, **rng.choice(extras))
 
 
-def random_settings(rng, causal, drafters):
-    block_size = rng.choice([1, 3, 8, 16])
+def random_settings(rng, causal, drafters, block_sizes):
+    block_size = rng.choice(block_sizes)
     room = rng.choice([MAX_LEN, MAX_LEN, 4 * MAX_LEN]) * (1 if causal else 2)
     speculation = rng.choice([{}, {"speculative_method": "ngram"}, *drafters]) if causal else {}
     if speculation:
@@ -56,16 +56,24 @@ def random_settings(rng, causal, drafters):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("llama", "float32"), ("qwen3", "bfloat16"), ("t5", "float32")]
+    ("name", "dtype", "cache"),
+    [
+        ("llama", "float32", "auto"),
+        ("qwen3", "bfloat16", "auto"),
+        ("t5", "float32", "auto"),
+        ("llama", "bfloat16", "int8"),
+    ],
 )
 def test_any_schedule_gives_the_same_bits_as_running_alone(
-    engine_for, checkpoint, tmp_path, name, dtype
+    engine_for, checkpoint, tmp_path, name, dtype, cache
 ):
     rng, causal = random.Random(name), name != "t5"
     stems = [rng.choices(range(VOCAB_SIZE), k=36) for _ in range(3)]
     requests = [random_request(rng, stems, causal) for _ in range(40)]
     adapters = write_adapters(checkpoint(name), tmp_path) if causal else {}
     model = {"dtype": dtype, "max_model_len": MAX_LEN, "lora_modules": adapters}
+    model["kv_cache_dtype"] = cache
+    block_sizes = [16] if cache == "int8" else [1, 3, 8, 16]
     alone = engine_for(name, **model, enable_prefix_caching=False)
     expected = [alone.generate([prompt], params)[0] for prompt, params in requests]
     assert {result.error or result.finish_reason for result in expected} == {"stop", "length"}
@@ -81,7 +89,7 @@ def test_any_schedule_gives_the_same_bits_as_running_alone(
     for count in range(4 * SCHEDULES):
         if count >= SCHEDULES and seen >= wanted:
             break
-        settings = random_settings(rng, causal, drafters)
+        settings = random_settings(rng, causal, drafters, block_sizes)
         engine = engine_for(name, **model, **settings)
         engine._intake._compiler = alone._intake._compiler  # or each would start processes
         chosen = rng.choices(range(len(requests)), k=10)

@@ -36,6 +36,8 @@ from hpu_runner.ops.lora import Adapter
 
 # A step's buffers together hold less than this many matrices of its widest layer's size.
 _LIVE_MATRICES = 8
+# As in kernels.h: the positions that an int8 cache stores together, and its largest head.
+_INT8_BUNDLE, _MAX_INT8_HEAD_DIM = 16, 512
 
 
 class CpuBackend(ComposingBackend):
@@ -49,7 +51,12 @@ class CpuBackend(ComposingBackend):
     )
 
     def __init__(self, options: BackendOptions, beside: CpuBackend | None = None) -> None:
-        options.require_served("cpu", weights=["int8"], caches=[])
+        options.require_served("cpu", weights=["int8"], caches=["int8"])
+        if options.cache_dtype == "int8" and options.limits.block_size % _INT8_BUNDLE:
+            raise ConfigError(
+                f"kv_cache_dtype int8 needs a block size that is a multiple of {_INT8_BUNDLE}, "
+                f"not {options.limits.block_size}"
+            )
         super().__init__(options)
         self.path = host.choose_path()
         self.threads = options.threads or max(1, usable_cores() // options.local_ranks)
@@ -58,7 +65,7 @@ class CpuBackend(ComposingBackend):
         )
         self._block_size = options.limits.block_size
         self._cache = _native.KvCache(
-            self._machine, _native.Format[options.dtype], self._block_size
+            self._machine, _native.Format[options.cache_dtype], self._block_size
         )
         self._launcher = Launcher(self._machine)
         self._pack = Packer(self._machine, self._cache, options)
@@ -187,6 +194,13 @@ class CpuBackend(ComposingBackend):
     def _native_groups(self, layout: CacheLayout) -> list[tuple[int, int, int, int]]:
         served = [CacheNeed.MIXED_WIDTHS, CacheNeed.WINDOW, CacheNeed.LATENT]
         layout.require_served("cpu", self.options.dtype, served)
+        if self.options.cache_dtype == "int8" and any(
+            not g.value_dim or g.key_dim > _MAX_INT8_HEAD_DIM for g in layout.groups
+        ):
+            raise ConfigError(
+                f"an int8 KV cache cannot hold latents, or heads of more than {_MAX_INT8_HEAD_DIM} "
+                "values. Leave out --kv-cache-dtype"
+            )
         return [(g.num_layers, g.num_kv_heads, g.key_dim, not g.value_dim) for g in layout.groups]
 
     def close(self) -> None:

@@ -269,7 +269,12 @@ _BIASED = _Layer(144, 3, 3, 32, position_bias=True, scale=1.0)
 _LATENT = _LatentLayer(184, 7, 1, 12, "pairs")
 
 CASES = tuple(
-    Case(f"attention: {name}", partial(run, layer=layer), _ROUNDINGS)
+    Case(
+        f"attention: {name}",
+        partial(run, layer=layer),
+        _ROUNDINGS,
+        has_keys_and_values=not isinstance(layer, _LatentLayer),
+    )
     for name, run, layer in (
         ("grouped heads, rotary", _causal, _GROUPED),
         ("one KV head, paired rotary", _causal, _Layer(152, 3, 1, 24, "pairs", biases=True)),

@@ -1,4 +1,4 @@
-// How keys and values lie in a block, in 32-bit words of `kWordValues` neighbouring values.
+// How float keys and values lie in a block, in 32-bit words of `kWordValues` neighbouring values.
 //
 //   keys    [bundle][word][key]   a bundle is a vector of keys, so that each score has a lane
 //   values  [value][word]
@@ -19,7 +19,7 @@ INLINE bool keys_are_bundled(const HeadCache& cache) {
 }
 
 template <class F>
-constexpr Index vector_bytes(Index head_dim) {
+constexpr Index word_bytes(Index head_dim) {
   return 4 * ceil_div(head_dim, F::kWordValues);
 }
 

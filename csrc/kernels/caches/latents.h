@@ -2,8 +2,8 @@
 // in the same way, and summed at the end. Latents are long, so that sum costs little.
 #pragma once
 
-#include "kernels/cache.h"
-#include "kernels/softmax.h"
+#include "kernels/caches/words.h"
+#include "kernels/lookahead.h"
 
 namespace hpu_runner {
 namespace {
@@ -28,19 +28,16 @@ void pack_latent_queries(const float* const* rows, int count, const HeadCache& c
   }
 }
 
-// Scores latents `begin` up to `end`, two at a time.
+// Scores some latents, two at a time.
 template <class F, int kRows>
-KERNEL void score_latents(const Byte* queries, const Byte* const* latents, Index bytes, Index begin,
-                          Index end, Scores* scores) {
-  constexpr Index kAhead = 6;  // latents
-  for (Index i = begin; i < end; i += 2) {
-    const Byte *pair[2], *next[2], *query = queries;
-    UNROLL for (int b = 0; b < 2; ++b) {
-      pair[b] = latents[min(i + b, end - 1)], next[b] = latents[min(i + b + kAhead, end - 1)];
-    }
+KERNEL void score_latents(const Byte* queries, const Byte* const* latents, Index bytes, Keys keys,
+                          Scores* scores, Lookahead& lookahead) {
+  Lookahead ahead = lookahead;
+  for (Index i = keys.begin; i < keys.end; i += 2) {
+    const Byte *pair[2] = {latents[i], latents[min(i + 1, keys.end - 1)]}, *query = queries;
     Floats sums[kRows][2] = {};
     for (Index at = 0; at < bytes; at += kVectorBytes) {
-      UNROLL for (int b = 0; b < 2; ++b) prefetch(next[b], at);
+      ahead.after_reading(2 * kVectorBytes);
       UNROLL for (int half = 0; half < F::kWordValues / F::kStepInputs; ++half) {
         Floats key[2];
         UNROLL for (int b = 0; b < 2; ++b) key[b] = F::load_keys(pair[b] + at, half);
@@ -56,6 +53,7 @@ KERNEL void score_latents(const Byte* queries, const Byte* const* latents, Index
       UNROLL for (int b = 0; b < 2; ++b) scores[r][i + b] = sum_lanes(sums[r][b]);
     }
   }
+  lookahead = ahead;
 }
 
 }  // namespace
