@@ -36,6 +36,7 @@ def with_weights(scheme, **settings):
         (changed("awq", version="GEMV"), "(?i)version.*gemv"),
         (changed("awq", zero_point=False), "zero_point"),
         (changed("awq", modules_to_not_convert=["re:("]), "no regular expression"),
+        (changed("ct-int4", ignore=[f"re:a{{{2**70}}}"]), "no regular expression"),
         (changed("gptq", bits=3), "bits.*3"),
         (changed("gptq", group_size=0), "group_size"),
         (changed("gptq", checkpoint_format="marlin"), "checkpoint_format.*marlin"),

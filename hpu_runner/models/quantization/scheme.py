@@ -48,7 +48,7 @@ class Part(NamedTuple):
     transposed: bool = False
     bits: int | None = None  # of each value, where a word packs several, the lowest first
     packed_axis: int = 1  # of [out, in]
-    order: tuple[int, ...] | None = None  # the place of each value in its word
+    order: tuple[int, ...] | None = None  # each value's place in a word of several outputs
     words_in_block: int | None = None  # the last axis is stored as two, the inner one this long
     word_offset: int = 0  # is added to each word, with its carries
     offset: int = 0  # is added to each value, modulo 256
@@ -118,5 +118,6 @@ def names_pattern(names: Iterable[str]) -> re.Pattern[str]:
     patterns.append(rf"(?:^|\.)(?:{'|'.join(plain) or '(?!)'})(?:\.|$)")
     try:
         return re.compile("|".join(patterns))
-    except re.error as error:
-        raise ValueError(f"a pattern for modules is no regular expression: {error.msg}") from None
+    except (re.error, OverflowError) as error:
+        reason = error.args[0].partition(" at position")[0]  # which counts in all of them, joined
+        raise ValueError(f"a pattern for modules is no regular expression: {reason}") from None

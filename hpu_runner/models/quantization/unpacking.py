@@ -161,7 +161,7 @@ def _cut(
     if part.bits:
         first = run[0] % count
         own = slice(first, first + run[-1] - run[0] + 1, run.step)
-        values = _split(values, part)[:, own] if axis else _split(values.T, part)[:, own].T
+        values = _split(values, part)[:, own] if axis else _split(values, part)[own]
     if part.offset:
         values = values.view(np.uint8) + np.uint8(part.offset)
     if height > 1 and len(tiles) > 1:
@@ -170,17 +170,21 @@ def _cut(
 
 
 def _split(words: Weights, part: Part) -> NDArray[np.uint8]:
-    """[n, words] -> [n, values], a byte each."""
+    """[out, in] words -> a byte for each value. Rows come out contiguous, for a fast packing."""
     words = np.require(words, requirements=("C", "A"))
     if part.word_offset:
         words = words.view(np.uint32) + np.uint32(part.word_offset)
     values = packed = words.view(np.uint8)
+    if part.packed_axis == 1:  # a word holds several inputs
+        if part.bits == 4:
+            wide = packed.astype("<u2")
+            values = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+        return values
+    values = np.ascontiguousarray(packed.reshape(*words.shape, -1).transpose(0, 2, 1))
     if part.bits == 4:
-        wide = packed.astype("<u2")
-        values = ((wide | wide << 4) & 0x0F0F).view(np.uint8)
-    if part.order:
-        values = values.reshape(len(words), -1, len(part.order)).take(part.order, axis=2)
-    return values.reshape(len(words), -1)
+        values = np.stack([values & 15, values >> 4], axis=2)
+    values = values.reshape(len(words), -1, words.shape[1])  # [out, place in the word, in]
+    return (values.take(part.order, axis=1) if part.order else values).reshape(-1, words.shape[1])
 
 
 def _slice(run: range) -> slice:
