@@ -9,6 +9,7 @@ import tempfile
 import psutil
 
 from hpu_runner import Engine, SamplingParams
+from tests.support.adapters import ADAPTERS, write_adapters
 from tests.support.checkpoints import write_checkpoint
 from tests.support.constraints import CONSTRAINTS
 
@@ -28,12 +29,15 @@ def wave(dice):
                 {"temperature": 1, **dice.choice(CONSTRAINTS)},
             ]
         )
-        yield prompt, SamplingParams(max_tokens=dice.randint(1, 40), **options)
+        lora = dice.choice([None, None, *ADAPTERS])
+        yield prompt, SamplingParams(max_tokens=dice.randint(1, 40), lora=lora, **options)
 
 
 def main(folder):
     limits = {"num_blocks": BLOCKS, "block_size": BLOCK_SIZE, "max_num_batched_tokens": 24}
     model, dice = write_checkpoint("llama", folder), random.Random(0)
+    adapters = write_adapters(model, model)
+    limits |= {"lora_modules": adapters, "max_loras": 2}
     engine = Engine.from_pretrained(
         model, backend="cpu", max_num_seqs=6, enable_overlap=True, **limits
     )
@@ -42,6 +46,7 @@ def main(folder):
             stream = engine.stream(*zip(*wave(dice), strict=True))
             for _ in zip(range(dice.randrange(2000)), stream, strict=False):
                 pass
+            engine.load_lora(dice.choice([*adapters]), dice.choice([*adapters.values()]))
             stream.close()  # often with requests still running
         stats, rss = engine.stats(), psutil.Process().memory_info().rss / 2**20
         print(f"{stats['steps']} steps, {stats['preemptions']} preemptions, {rss:.1f} MiB")

@@ -18,6 +18,7 @@ from hpu_runner.engine.scheduler import Scheduler
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.errors import RunnerError
 from hpu_runner.estimate.workload import Workload
+from hpu_runner.model_runner.adapters import BLANK
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request
 from hpu_runner.model_runner.dry import DryRunner
 from hpu_runner.model_runner.retention import Retention
@@ -61,7 +62,8 @@ class _Timed(Task):
         ids = [0] * prompt
         ids[-1] = runner.model_info.decoder_start_token_id or 0
         answered = max(known + 1 - prompt, 0)
-        params = SamplingParams(max_tokens=answered + tokens, ignore_eos=True)
+        lora = BLANK if runner.config.max_loras else None  # any adapter costs the card the same
+        params = SamplingParams(max_tokens=answered + tokens, ignore_eos=True, lora=lora)
         length = prompt + (answered + tokens) * (runner.model_info.job == "generate")
         super().__init__(Request("", ids, params), length)
         self.runs[0].tokens += [0] * answered

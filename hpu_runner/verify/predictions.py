@@ -43,6 +43,7 @@ class Transcript:
     prompt: list[int]
     output: list[int]
     predictions: list[Prediction]  # of its last tokens: the output, and any that were scored
+    lora: str | None = None
 
 
 def differences(predictions: Sequence[Prediction], exact: Sequence[Prediction]) -> Floats:

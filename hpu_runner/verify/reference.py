@@ -101,6 +101,7 @@ class _Reference:
                 max_num_batched_tokens=sum(lengths) + len(lengths),
                 block_size=_BLOCK_SIZE,
                 num_blocks=len(lengths) * self._blocks_each,
+                lora_modules=config.lora_modules,
             )
         )
         backend = self.runner.backend
@@ -128,7 +129,12 @@ class _Reference:
         """In one prefill, which logits no mistake with the decode steps that it is held against."""
         params = SamplingParams(max_tokens=1, prompt_logprobs=REPORTED)
         requests = [
-            Request(str(index), each.prompt + each.output, params, self._blocks(index))
+            Request(
+                str(index),
+                each.prompt + each.output,
+                params.replace(lora=each.lora),
+                self._blocks(index),
+            )
             for index, each in enumerate(transcripts)
         ]
         scored = run_whole(self.runner, requests).prompt_logprobs

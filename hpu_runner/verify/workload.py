@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import cycle, islice
 
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
@@ -60,6 +61,7 @@ class Workload:
         config = engine.config
         assert config.block_size
         self._engine, self._has_source = engine, info.has_source
+        self._loras = [*config.lora_modules, None]
         room = _room(config, table_per_group=True)
         new_tokens = max(1, min(_NEW_TOKENS, room // 2 - 1))
         self._greedy = SamplingParams(
@@ -75,14 +77,16 @@ class Workload:
             self._prompts.append((text.tokens[1][:5] * 6)[:longest])
 
     def serve(self) -> list[Transcript]:
-        """Score each prompt, and continue it greedily."""
+        """Score each prompt, and continue it greedily. Any adapters and the base take turns."""
         scoring = self._greedy
         if not self._has_source:
             scoring = scoring.replace(prompt_logprobs=scoring.logprobs)
         # A prompt that is scored is computed whole, so the one that can hit the cache is not.
         prompts = [*self._prompts, self._shares_a_block]
-        results = self._generate(prompts, [scoring] * len(self._prompts) + [self._greedy])
-        return list(map(_transcript, prompts, results))
+        loras = [*islice(cycle(self._loras), len(self._prompts)), self._loras[0]]
+        options = [scoring] * len(self._prompts) + [self._greedy]
+        params = [each.replace(lora=lora) for each, lora in zip(options, loras, strict=True)]
+        return list(map(_transcript, prompts, self._generate(prompts, params), loras))
 
     def exercise(self) -> None:
         """Reach the shapes that only the sampler's options bring."""
@@ -106,8 +110,8 @@ class Workload:
         return results
 
 
-def _transcript(prompt: list[int], result: Result) -> Transcript:
+def _transcript(prompt: list[int], result: Result, lora: str | None) -> Transcript:
     assert result.logprobs and result.top_logprobs
     logprobs = [*(result.prompt_logprobs or ()), *result.logprobs]
     tops = [*(result.prompt_top_logprobs or ()), *result.top_logprobs]
-    return Transcript(prompt, result.token_ids, list(map(Prediction, logprobs, tops)))
+    return Transcript(prompt, result.token_ids, list(map(Prediction, logprobs, tops)), lora)

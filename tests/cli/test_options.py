@@ -29,6 +29,14 @@ def test_a_flag_beats_the_file(tmp_path):
     assert given == {"settings": expected, "sampling": {}}
 
 
+def test_adapters_by_name(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("lora_modules:\n  sql: a=b\n  007: c\n")
+    flags = ["--lora-modules", "sql=a=b", "--lora-modules", "007=c"]
+    named = {"lora_modules": {"sql": "a=b", "007": "c"}}
+    assert parse(*flags)["settings"] == parse("--config", str(path))["settings"] == named
+
+
 def test_lists_repeat_and_structures_are_json():
     flags = [
         "--stop",

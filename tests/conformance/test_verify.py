@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from hpu_runner.cli.main import main
 from hpu_runner.model_runner import drafts, results
 from hpu_runner.ops.contract import BackendOptions
+from hpu_runner.ops.cpu.backend import CpuBackend
 from hpu_runner.ops.reference.backend import ReferenceBackend
 from hpu_runner.ops.sim.backend import SimBackend
 from hpu_runner.ops.specs import Span
@@ -19,6 +20,7 @@ from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.unproven import unproven
+from tests.support.adapters import write_adapter
 from tests.support.on_card import write_variant
 
 SMALL = "--block-size 8 --max-model-len 64 --max-num-seqs 4 --max-num-batched-tokens 16"
@@ -44,6 +46,22 @@ def outcome(folder, backend="sim"):
     for check in report["ops"] + report["model"] + report["device"]:
         names[check["status"]].add(check["name"])
     return result.exit_code, names
+
+
+@pytest.mark.parametrize("strength", [1, 0.8])
+def test_it_serves_the_adapters_and_catches_a_weak_one(monkeypatch, checkpoint, tmp_path, strength):
+    def seat(self, seat, adapter, right=CpuBackend.seat_adapter):
+        weaker = {key: x._replace(scale=strength * x.scale) for key, x in adapter.items()}
+        right(self, seat, weaker)
+
+    monkeypatch.setattr(CpuBackend, "seat_adapter", seat)
+    monkeypatch.setattr(run, "CASES", [BY_NAME["lora: gated mlp"]])
+    adapters = {"a": write_adapter("plain", checkpoint("llama"), tmp_path)}
+    settings = {"backend": "cpu", "max_model_len": 32, "lora_modules": adapters}
+    report = run.verify({"model": checkpoint("llama"), **settings})
+    status = {check.name: check.status for check in report.ops + report.model}
+    wanted = "passed" if strength == 1 else "failed"
+    assert status["lora: gated mlp"] == status["log-probabilities"] == wanted
 
 
 def change(monkeypatch, method, wrapper):

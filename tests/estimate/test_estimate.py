@@ -40,6 +40,18 @@ def test_an_8b_model_agrees_with_the_formulas(estimate, llama):
         assert low < result[name] < high
 
 
+def test_adapters_count_in_memory_and_time(estimate, llama):
+    model, limits = llama(num_hidden_layers=2), SMALL | {"max_model_len": 128, "max_num_seqs": 1}
+    base, adapted = (
+        estimate(model, prompt_len=8, new_tokens=2, **limits, **lora)
+        for lora in ({}, {"max_loras": 4, "max_lora_rank": 64})
+    )
+    widths = 2 * (4096 + 4096) + 2 * (4096 + 1024) + 3 * (4096 + 14336)
+    assert (adapted["weights_gib"] - base["weights_gib"]) * 2**30 == 2 * 4 * 64 * widths * 2
+    assert adapted["room_by_cards"]["1"] < base["room_by_cards"]["1"]
+    assert adapted["tpot_ms"] > base["tpot_ms"]
+
+
 @pytest.mark.parametrize("overlap", [None, True])
 def test_it_says_what_an_engine_on_the_card_then_does(estimate, checkpoint, tmp_path, overlap):
     shutil.copy(checkpoint("llama") / "config.json", tmp_path)

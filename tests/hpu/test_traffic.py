@@ -8,6 +8,7 @@ import pytest
 
 from hpu_runner import SamplingParams
 from hpu_runner.forward_meta.buckets import plan
+from tests.support.adapters import write_adapter
 from tests.support.on_card import (
     NEAR_TIE,
     assert_compiled_nothing,
@@ -68,21 +69,30 @@ def watch_steps(runner):
 
 @pytest.mark.timeout(300 + STEPS)
 @pytest.mark.parametrize("overlap", [False, True])
-def test_random_traffic_compiles_nothing_and_waits_once_a_step(checkpoint, monkeypatch, overlap):
+def test_random_traffic_compiles_nothing_and_waits_once_a_step(
+    checkpoint, monkeypatch, tmp_path, overlap
+):
     # As at full size, a decode strip is then too short for a batch of the longest requests.
     monkeypatch.setattr(plan, "_DECODE_CONTEXT", 24)
     monkeypatch.setattr(plan, "_DECODE_POSITIONS", 0)
     rng, folder = random.Random(overlap), checkpoint("llama")
-    engine = card_engine(folder, num_blocks=20, enable_overlap=overlap)
-    reference = reference_engine(folder)
+    loras = {"plain": write_adapter("plain", folder, tmp_path)} if overlap else {}
+    engine = card_engine(folder, num_blocks=20, enable_overlap=overlap, lora_modules=loras)
+    reference = reference_engine(folder, lora_modules=loras)
+    for lora in loras:  # taking a seat costs copies
+        engine.generate([[1]], SamplingParams(max_tokens=1, lora=lora))
+        assert_compiled_nothing(engine)
+        runner_of(engine)._executor.stats.restart()
     counters, strips = watch_steps(runner_of(engine))
     stems = [tokens(rng, 60) for _ in range(3)]
 
     while engine.stats()["steps"] < STEPS:
         prompts, params = zip(*(random_request(rng, stems) for _ in range(24)), strict=True)
+        chosen = ["plain" if loras and x.max_tokens % 5 == 0 else None for x in params]
+        params = [each.replace(lora=lora) for each, lora in zip(params, chosen, strict=True)]
         results = engine.generate(prompts, params)
         assert [result.error for result in results] == [None] * len(results)
-        scored = [pair for pair in zip(prompts, results, strict=True) if pair[1].logprobs]
+        scored = [each for each in zip(prompts, results, chosen, strict=True) if each[1].logprobs]
         assert disagreements(reference, *zip(*scored, strict=True))[0].max() < NEAR_TIE
 
     assert_compiled_nothing(engine)

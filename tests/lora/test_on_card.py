@@ -1,15 +1,16 @@
 """Adapters on the simulated card: the reference's results, and what they cost."""
 
-import numpy as np
 import pytest
 
 from hpu_runner import SamplingParams
+from hpu_runner.forward_meta.buckets import plan
 from tests.support.driving import make_runner, prompt_of, request, step
 from tests.support.on_card import (
     NEAR_TIE,
     SMALL,
     assert_compiled_nothing,
     card_engine,
+    disagreements,
     reference_engine,
     spent,
 )
@@ -18,7 +19,9 @@ GREEDY = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=0)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
-def test_results_and_no_compilation(adapted, name):
+def test_results_and_no_compilation(adapted, monkeypatch, name):
+    monkeypatch.setattr(plan, "_DECODE_CONTEXT", 24)  # so that decode takes several strips
+    monkeypatch.setattr(plan, "_DECODE_POSITIONS", 0)
     model, adapters = adapted(name)
     engine = card_engine(model, max_num_seqs=4, max_loras=2, max_lora_rank=17)
     for lora, folder in adapters.items():
@@ -29,12 +32,8 @@ def test_results_and_no_compilation(adapted, name):
     assert engine.stats()["mixed_steps"]
     assert_compiled_nothing(engine)
 
-    texts = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
-    scoring = [SamplingParams(max_tokens=1, prompt_logprobs=0, lora=lora) for lora in loras]
-    scored = reference_engine(model, lora_modules=adapters).generate(texts, scoring)
-    errors = abs(
-        np.subtract([x.logprobs for x in results], [x.prompt_logprobs[-6:] for x in scored])
-    )
+    reference = reference_engine(model, lora_modules=adapters)
+    errors, _ = disagreements(reference, prompts, results, loras)
     assert errors.max() < NEAR_TIE and errors.mean() < NEAR_TIE / 8
 
 

@@ -50,11 +50,14 @@ def spent(runner, action):
     return {name: total - before[name] for name, total in runner.backend.counters().items()}
 
 
-def disagreements(reference, prompts, results):
+def disagreements(reference, prompts, results, loras=None):
     """For each new token, given the same tokens before it: how far its log-probability is from
     the reference's, and how far the reference puts it below its own choice."""
     texts = [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
-    scored = reference.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=1))
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=1)
+    scored = reference.generate(
+        texts, [scoring.replace(lora=x) for x in loras] if loras else scoring
+    )
     errors, gaps = [], []
     for result, truth in zip(results, scored, strict=True):
         assert result.error is truth.error is None

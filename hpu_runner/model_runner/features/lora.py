@@ -40,7 +40,9 @@ class Lora(Feature):
                 raise RequestError(f"its adapter is one too many: max_loras is {most}", name)
 
     def join(self, slot: int, request: CheckedRequest) -> bool:
-        self._by_slot.pop(slot, None)
+        if self._by_slot:  # let go of those that left, whose adapters may have been unloaded
+            staying = set(self.table.slot_of.values()) - {slot}
+            self._by_slot = {at: self._by_slot[at] for at in self._by_slot.keys() & staying}
         if adapter := self._of(request):
             self._by_slot[slot] = adapter
         return adapter is not None
