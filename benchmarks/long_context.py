@@ -26,24 +26,18 @@ def join(runner, sequences, context, blocks_each):
     runner.execute_model(
         ModelForwardBatch(new_requests=[first], num_scheduled_tokens={"stem": BLOCK})
     )
-    requests = [
-        Request(
-            str(i),
-            random_prompt(context + 1),
-            SamplingParams(ignore_eos=True, max_tokens=STEPS + 2),
-            list(range(1 + i * blocks_each, 1 + (i + 1) * blocks_each)),
-            num_computed_tokens=context,
+    params = SamplingParams(ignore_eos=True, max_tokens=STEPS + 2)
+    for i in range(sequences):
+        blocks = list(range(1 + i * blocks_each, 1 + (i + 1) * blocks_each))
+        prompt = random_prompt(context + 1)
+        runner.execute_model(
+            ModelForwardBatch(
+                new_requests=[Request(str(i), prompt, params, blocks, num_computed_tokens=context)],
+                block_copies=[(0, block) for block in blocks],
+                num_scheduled_tokens={str(i): 1},
+            )
         )
-        for i in range(sequences)
-    ]
-    scheduled = {request.request_id: 1 for request in requests}
-    copies = [(0, block) for request in requests for block in request.block_tables]
-    runner.execute_model(
-        ModelForwardBatch(
-            new_requests=requests, block_copies=copies, num_scheduled_tokens=scheduled
-        )
-    )
-    return ModelForwardBatch(num_scheduled_tokens=scheduled)
+    return ModelForwardBatch(num_scheduled_tokens={str(i): 1 for i in range(sequences)})
 
 
 def decode_rate(sequences, context, **settings):
@@ -56,7 +50,7 @@ def decode_rate(sequences, context, **settings):
         block_size=BLOCK,
         num_blocks=1 + sequences * blocks_each,
         max_model_len=length,
-        max_num_seqs=sequences,
+        max_num_seqs=max(sequences, blocks_each),  # which also limits a step's copies
         **settings,
     )
     with closing(ModelRunner.from_config(config)) as runner:
