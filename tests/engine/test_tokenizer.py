@@ -39,7 +39,7 @@ def test_chats_equal_transformers(name, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"tokenizer_class": "XLMRobertaTokenizer", "add_prefix_space": False}, "add_prefix_space"),
+        ({"tokenizer_class": "AlbertTokenizer", "add_prefix_space": False}, "add_prefix_space"),
         ({"added_tokens_decoder": {"5": "<x>"}}, "added_tokens_decoder"),
         ({"truncation_side": "middle"}, "truncation_side"),
         ({"eos_token": {"text": "<x>"}}, "eos_token"),

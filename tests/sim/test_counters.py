@@ -137,7 +137,7 @@ def test_the_memory_has_the_size_that_is_set(monkeypatch):
         with pytest.raises(OSError, match="CustomDevice error"):
             paddle._C_ops.empty([1 << 40], paddle.uint8, PLACE)
         patch.setenv("HPU_RUNNER_SIM_MEMORY_MB", "lots")
-        with pytest.raises(ConfigError, match="whole number of MiB"):
+        with pytest.raises(ConfigError, match="MEMORY_MB must be a whole number"):
             sim.create(OPTIONS)
     assert sim.create(OPTIONS).free_memory() > 64 << 20
 
