@@ -12,7 +12,8 @@ setup: $(INSTALLED)
 # Python files are used in place; a change to the kernels or the dependencies installs again.
 $(INSTALLED): pyproject.toml $(NATIVE)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	@echo "Installing the dependencies and compiling the kernels, which takes a few minutes."
+	$(BIN)/pip install --editable ".[dev]"
 	touch $@
 
 demo: setup

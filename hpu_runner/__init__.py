@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from hpu_runner import profiling as profiling
     from hpu_runner.config import RunnerConfig as RunnerConfig
     from hpu_runner.engine.engine import Engine as Engine
+    from hpu_runner.engine.model_tokenizer import ModelTokenizer as ModelTokenizer
     from hpu_runner.engine.results import Classification as Classification
     from hpu_runner.engine.results import Delta as Delta
     from hpu_runner.engine.results import Embedding as Embedding
+    from hpu_runner.engine.results import Likelihood as Likelihood
     from hpu_runner.engine.results import Perplexity as Perplexity
     from hpu_runner.engine.results import Result as Result
     from hpu_runner.engine.results import Score as Score
@@ -38,7 +40,16 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "config": ["RunnerConfig"],
     "engine.engine": ["Engine"],
-    "engine.results": ["Classification", "Delta", "Embedding", "Perplexity", "Result", "Score"],
+    "engine.model_tokenizer": ["ModelTokenizer"],
+    "engine.results": [
+        "Classification",
+        "Delta",
+        "Embedding",
+        "Likelihood",
+        "Perplexity",
+        "Result",
+        "Score",
+    ],
     "errors": ["ConfigError", "DeviceError", "ModelError", "RequestError", "RunnerError"],
     "forward_meta.meta": ["ForwardMeta"],
     "model_runner.batch": ["ModelForwardBatch", "ModelRunnerOutput", "Request", "TokenLogprobs"],

@@ -138,6 +138,17 @@ class RunnerConfig(Settings):
         le=1024,
         description="Highest rank of an adapter. Default: that of lora_modules, and at least 16.",
     )
+    revision: str | None = Field(
+        default=None,
+        pattern=r"^\w[\w./-]*$",
+        max_length=255,
+        description="A branch, tag or commit of a model on the hub. Default: main.",
+    )
+    chat_template: PathText | None = Field(
+        default=None,
+        min_length=1,
+        description="A Jinja file, or its text, in place of the checkpoint's chat template.",
+    )
 
     def __hash__(self) -> int:
         """pydantic's own would fail on the one mapping."""

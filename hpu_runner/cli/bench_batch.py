@@ -39,7 +39,7 @@ def bench_batch(
     new_tokens: int,
     repeat: int,
 ) -> dict[str, Any]:
-    checkpoint = Checkpoint.open(config.model)
+    checkpoint = Checkpoint.open(config.model, config.revision)
     info = checkpoint.info
     info.require("generate", config.model)
     length = prompt_len + (info.decoder_start_token_id is not None)

@@ -54,7 +54,9 @@ def _limits(settings: dict[str, Any]) -> Limits:
         from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 
         config = RunnerConfig(**settings)
-        return limits_of(resolve_config(config, ConfigOnlyCheckpoint.open(config.model).info))
+        return limits_of(
+            resolve_config(config, ConfigOnlyCheckpoint.open(config.model, config.revision).info)
+        )
     config = RunnerConfig(**settings | {"model": "none"})
     if config.max_model_len is None:
         raise ConfigError("give --model, or --max-model-len")

@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from hpu_runner.cli.options import config_options, json_option, make_config
+from hpu_runner.cli.output import exit_if_failed
 from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
 
 
 @click.command()
-@input_option
+@input_option()
 @truncate_option
 @json_option
 @config_options
@@ -27,4 +28,7 @@ def classify(
             found = engine._classification(values, None)
             return {"label": found.label, "probabilities": found.probabilities}
 
-        answer_texts(file, engine, engine._pooling.classify(truncate=truncate), fields, as_json)
+        counts = answer_texts(
+            file, engine, engine._pooling.classify(truncate=truncate), fields, as_json
+        )
+    exit_if_failed(*counts)

@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from hpu_runner.cli.options import config_options, json_option, make_config
+from hpu_runner.cli.output import exit_if_failed
 from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
 
 
 @click.command()
-@input_option
+@input_option()
 @truncate_option
 @click.option("--normalize", is_flag=True, help="Scale each vector to unit length.")
 @click.option("--prompt-name", help="One of the model's prompts, such as query.")
@@ -32,4 +33,5 @@ def embed(
         make = engine._pooling.embed(
             truncate=truncate, normalize=normalize, prompt_name=prompt_name
         )
-        answer_texts(file, engine, make, lambda values: {"embedding": values}, as_json)
+        counts = answer_texts(file, engine, make, lambda values: {"embedding": values}, as_json)
+    exit_if_failed(*counts)

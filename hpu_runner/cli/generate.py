@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import io
 import itertools
-import json
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from hpu_runner.cli.answers import Answer, AnswerWriter
+from hpu_runner.cli.answer_file import open_answers
+from hpu_runner.cli.answers import Answer, AnswerWriter, AsTheyEnd, InOrder
 from hpu_runner.cli.jsonl import Line, read_jsonl
-from hpu_runner.cli.options import config_options, json_option, make_config, sampling_options
-from hpu_runner.cli.output import exit_if_failed, write_json
-from hpu_runner.cli.output_files import STDOUT_NAMES, writing
+from hpu_runner.cli.options import (
+    config_options,
+    json_option,
+    make_config,
+    sampling_options,
+    system_option,
+)
+from hpu_runner.cli.output import exit_if_failed
+from hpu_runner.cli.output_files import STDOUT_NAMES
 from hpu_runner.cli.progress import progress_bar
 from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
-from hpu_runner.cli.start import engine_for
+from hpu_runner.cli.start import check_files, engine_for
+from hpu_runner.cli.stats import stats_file, stats_option, write_stats
 from hpu_runner.engine import interrupt
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
@@ -35,12 +43,19 @@ if TYPE_CHECKING:
 @click.option(
     "--input", "file", type=click.File("rb"), help="Requests as JSON Lines; - is standard input."
 )
-@click.option("--chat", is_flag=True, help="Send each text prompt as a user's chat message.")
 @click.option(
-    "--stats",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write the run's counts here, as JSON.",
+    "--chat",
+    is_flag=True,
+    help="Send each text prompt as a user's chat message, as --system also does.",
 )
+@system_option
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the answers here, as JSON Lines, in the order in which they end.",
+)
+@click.option("--resume", is_flag=True, help="Run only the ids that --output lacks.")
+@stats_option
 @json_option
 @config_options
 @sampling_options
@@ -48,6 +63,9 @@ def generate(
     prompts: tuple[str, ...],
     file: io.BufferedIOBase | None,
     chat: bool,
+    system: str | None,
+    output: Path | None,
+    resume: bool,
     stats: Path | None,
     as_json: bool,
     settings: dict[str, Any],
@@ -55,38 +73,49 @@ def generate(
 ) -> None:
     """Complete prompts.
 
-    A line of --input has one of prompt, prompt_token_ids and messages. It may have an id, and any
-    of the options from --max-tokens on (as max_tokens), which then beats the flag.
+    A line of --input has one of prompt, prompt_token_ids and messages. It may have an id, metadata,
+    and any of the options from --max-tokens on (as max_tokens), which then beats the flag. Lines in
+    OpenAI's batch format are answered in its format.
     """
     if bool(prompts) == (file is not None):
         raise click.UsageError("give either --prompt or --input")
+    if output in (*STDOUT_NAMES, Path("-")):
+        output, as_json = None, True
+    if resume and output is None:
+        raise click.UsageError("--resume needs the file of --output")
     config, flags = make_config(settings), SamplingParams(**sampling)
-    output = None if stats in STDOUT_NAMES else stats
-    with engine_for("generate", config, output) as engine, progress_bar(file, len(prompts)) as bar:
-        writer = AnswerWriter(as_json=as_json, headings=len(prompts) != 1, on_end=bar.update)
+    read = partial(to_request, flags=flags, chat=chat, system=system, loras=config.lora_modules)
+    with ExitStack() as stack:
+        if output:
+            check_files(config, output)
+        answers = stack.enter_context(open_answers(output, resume=resume)) if output else None
+        engine = stack.enter_context(engine_for("generate", config, stats_file(stats)))
+        bar = stack.enter_context(progress_bar(file, len(prompts), to_file=bool(answers)))
+        writer = (
+            AsTheyEnd(engine, bar.update, answers)
+            if answers
+            else InOrder(engine, bar.update, as_json=as_json, headings=len(prompts) != 1)
+        )
         lines: Iterable[Line | None] = (
             [Line(None, index, {"prompt": text}) for index, text in enumerate(prompts)]
             if file is None
             else read_jsonl(file, REQUEST_KEYS, may_wait=writer.is_idle)
         )
         with interrupt.held(), closing(writer):
-            _answer(engine, lines, flags, writer, chat=chat, partial=not as_json)
-        if output is not None:
-            with writing(output):
-                output.write_text(json.dumps(engine.stats()) + "\n", encoding="utf-8")
-        elif stats is not None:
-            write_json(engine.stats())
+            _answer(engine, lines, read, writer, streams=not (as_json or answers))
+        if isinstance(writer, AsTheyEnd):
+            writer.warn_of_strangers()
+        write_stats(engine, stats)
     exit_if_failed(writer.failed, writer.ended)
 
 
 def _answer(
     engine: Engine,
     lines: Iterable[Line | None],
-    flags: SamplingParams,
+    read: Callable[[Line], tuple[Prompt, SamplingParams]],
     writer: AnswerWriter,
     *,
-    chat: bool,
-    partial: bool,
+    streams: bool,
 ) -> None:
     running: dict[int, Answer] = {}  # by the engine's index, which skips the malformed lines
     indices = itertools.count()
@@ -97,20 +126,21 @@ def _answer(
             if line is None:
                 yield None
                 continue
-            answer = writer.expect(line)
+            if not (answer := writer.expect(line)):
+                continue
             try:
-                prompt, own = to_request(line, flags, chat)
+                prompt, own = read(line)
             except RequestError as error:
                 answer.error = error.reason
                 with interrupt.held():
-                    writer.flush()
+                    writer.update(answer)
                 continue
             running[next(indices)] = answer
             params.append(own)
             yield prompt
 
-    with closing(engine.stream(prompts(), iter(params.popleft, None), partial=partial)) as deltas:
+    with closing(engine.stream(prompts(), iter(params.popleft, None), partial=streams)) as deltas:
         for delta in deltas:
             answer = running.pop(delta.index) if delta.result else running[delta.index]
             answer.add(delta)
-            writer.flush()
+            writer.update(answer)

@@ -19,6 +19,8 @@ from hpu_runner.validation import unknown_key
 MAX_LINE_CHARACTERS = 2**24
 MAX_NESTING = 32
 
+OPENAI_KEYS = ("custom_id", "method", "url", "body")
+
 _CHUNK_BYTES = 2**16
 _FORM = "each line should be one JSON object"
 _NOT_LINES = f"the input is JSON over several lines, but {_FORM}; `jq -c '.[]'` splits an array"
@@ -29,16 +31,24 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the surrogates stand for bytes th
 
 @dataclass
 class Line:
-    """One request as it was read. `fields` has neither `id` nor the keys that were null."""
+    """One request as it was read. `fields` has no `id`, no `metadata` and no null."""
 
     number: int | None  # in its file, from 1; None for a request from the command line
     id: str | int
     fields: dict[str, Any]
     error: str | None = None
+    metadata: Any = None  # the user's own, which goes to the output as it is
+    is_identified: bool = True  # False if it is too broken to tell whether it has an id
+    is_openai: bool = False  # whether it is in OpenAI's batch format
+
+    def record(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The line of output that has these fields."""
+        own = {} if self.metadata is None else {"metadata": self.metadata}
+        return {"id": self.id, **fields, **own}
 
     def failure(self, reason: str) -> dict[str, Any]:
         where = "" if self.number is None else f"line {self.number}: "
-        return {"id": self.id, "error": where + reason}
+        return self.record({"error": where + reason})
 
     def report(self, reason: str) -> None:
         """The same for people, on standard error."""
@@ -54,6 +64,7 @@ def read_jsonl(
     Raises `RequestError` for a file in another format, where every line would be a bad one.
     """
     number = index = 0
+    takes_openai, is_openai = "custom_id" in keys, False
     opener: Line | None = None  # a first line that may open a JSON value of many lines
     for text in _text_lines(file, may_wait):
         if text is None:
@@ -65,12 +76,14 @@ def read_jsonl(
         text = text.lstrip("\ufeff")  # files that were joined keep a byte-order mark each
         if len(text) <= MAX_LINE_CHARACTERS and not text.strip():
             continue
-        line = Line(number, index, {})
+        # A line that cannot be read is taken to be in the format of the one before it.
+        is_openai = takes_openai and (is_openai or '"custom_id"' in text)
+        line = Line(number, index, {}, is_identified=False, is_openai=is_openai)
         try:
             _fill(line, _parse(text), keys)
         except RequestError as error:
             line.error = error.reason
-        index += 1
+        index, is_openai = index + 1, line.is_openai
         if index == 1 and _OPENER.fullmatch(text):
             opener = line
             continue
@@ -154,12 +167,18 @@ def _is_too_deep(value: object) -> bool:
 
 
 def _fill(line: Line, value: dict[str, Any], keys: Collection[str]) -> None:
-    given = value.pop("id", None)
+    line.is_openai = "custom_id" in keys and "custom_id" in value
+    id_key = "custom_id" if line.is_openai else "id"
+    given, line.metadata = value.pop(id_key, None), value.pop("metadata", None)
     if type(given) in (str, int):
         line.id = given
     elif given is not None:
-        raise RequestError("id should be text or a whole number")
+        raise RequestError(f"{id_key} should be text or a whole number")
+    line.is_identified = True
+    known = OPENAI_KEYS if line.is_openai else [key for key in keys if key not in OPENAI_KEYS]
     for key in value:
-        if key not in keys:
-            raise RequestError(unknown_key(key, ["id", *keys]))
+        if key not in known:
+            message = unknown_key(key, [id_key, *known])
+            hinted = line.is_openai or message.endswith("?)")
+            raise RequestError(message if hinted else f"{message}; your own go under metadata")
     line.fields = {key: item for key, item in value.items() if item is not None}

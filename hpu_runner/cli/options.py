@@ -20,6 +20,7 @@ from hpu_runner.validation import Settings
 Callback = Callable[..., Any]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+system_option = click.option("--system", help="A system message, for each chat that has none.")
 
 
 def config_options(command: Callback) -> Callback:

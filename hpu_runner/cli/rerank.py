@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from hpu_runner.cli.options import config_options, json_option, make_config
+from hpu_runner.cli.output import exit_if_failed
 from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_option
 
@@ -15,7 +16,7 @@ from hpu_runner.cli.text_lines import answer_texts, input_option, truncate_optio
 @click.command()
 @click.option("--query", required=True, help="What the texts should answer.")
 @click.option("--instruction", help="The task, in place of the model's default prompt.")
-@input_option
+@input_option()
 @truncate_option
 @json_option
 @config_options
@@ -30,4 +31,5 @@ def rerank(
     """Score texts against a query, with a reranker."""
     with engine_for("rerank", make_config(settings)) as engine:
         make = engine._pooling.rerank(query, truncate=truncate, instruction=instruction)
-        answer_texts(file, engine, make, lambda values: {"score": values[0]}, as_json)
+        counts = answer_texts(file, engine, make, lambda values: {"score": values[0]}, as_json)
+    exit_if_failed(*counts)

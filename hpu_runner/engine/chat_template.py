@@ -8,7 +8,7 @@ from pathlib import Path
 from hpu_runner.engine.limited_process import LimitedProcess
 from hpu_runner.engine.messages import Message, for_template
 from hpu_runner.engine.tokenizer import Tokenizer
-from hpu_runner.errors import ModelError, RequestError
+from hpu_runner.errors import ConfigError, ModelError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.files.tokenizer_config import read_chat_templates
 
@@ -26,17 +26,24 @@ _CUT = "THE_ANSWER_GOES_ON_FROM_HERE "
 class ChatTemplate:
     """Renders chats. Its faults are `RequestError`s, because other prompts can still run."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, max_characters: int) -> None:
+    def __init__(
+        self, folder: Path, tokenizer: Tokenizer, max_characters: int, own: str | None = None
+    ) -> None:
+        """`own` is the source of a template to use in place of the checkpoint's."""
         self._tokens, self._max_characters = tokenizer.named_tokens, max_characters
         self.tokenizer = tokenizer
         self._process = LimitedProcess(f"{__package__}.template_worker")
         self._sources: dict[str, str] = {}
-        self._fault = "this model has no chat template; give it a plain prompt"
+        self._fault = (
+            "this model has no chat template; give it a plain prompt, or set chat_template"
+        )
         if tokenizer.config.sanitize_control_tokens:
             self._fault = "sanitize_control_tokens, in tokenizer_config.json, is not implemented"
             return
         try:
-            self._sources = read_chat_templates(folder, tokenizer.config)
+            self._sources = (
+                {"default": own} if own else read_chat_templates(folder, tokenizer.config)
+            )
         except ModelError as error:
             self._fault = f"the chat template cannot be read: {error}"
 
@@ -75,6 +82,24 @@ class ChatTemplate:
 
     def close(self) -> None:
         self._process.close()
+
+
+def read_own_template(given: str | None) -> str | None:
+    """The source that the `chat_template` setting names or is."""
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    try:
+        source = Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, RuntimeError) as error:
+        why = (
+            "it is not UTF-8"
+            if isinstance(error, UnicodeError)
+            else getattr(error, "strerror", error)
+        )
+        raise ConfigError(f"chat_template: cannot read {given[:200]!r}: {why}") from None
+    if not source.strip():
+        raise ConfigError(f"chat_template: {given} is empty")
+    return source
 
 
 def _mark_end(message: Message) -> None:

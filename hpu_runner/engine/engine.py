@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,16 +16,27 @@ from tqdm import tqdm
 
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.adapters import AdapterNames
+from hpu_runner.engine.answering import answer
 from hpu_runner.engine.block_pool import BlockPool
-from hpu_runner.engine.generation import Generation
-from hpu_runner.engine.intake import Intake, Prompt
+from hpu_runner.engine.intake import Intake, Prompt, or_refusal
 from hpu_runner.engine.interrupt import catching_ctrl_c
 from hpu_runner.engine.loop import StepLoop
+from hpu_runner.engine.model_tokenizer import ModelTokenizer
 from hpu_runner.engine.perplexity import Windows, checked_sizes
-from hpu_runner.engine.pooling_intake import MakeTask, PoolingIntake
+from hpu_runner.engine.pooling import PoolingTask
+from hpu_runner.engine.pooling_intake import PoolingIntake
 from hpu_runner.engine.ranks.replicas import Replicas
-from hpu_runner.engine.results import Classification, Delta, Embedding, Perplexity, Result, Score
+from hpu_runner.engine.results import (
+    Classification,
+    Delta,
+    Embedding,
+    Likelihood,
+    Perplexity,
+    Result,
+    Score,
+)
 from hpu_runner.engine.scheduler import Scheduler
+from hpu_runner.engine.scoring import Pair, Scoring, scoring
 from hpu_runner.errors import ConfigError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -34,6 +46,7 @@ if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner
 
 T = TypeVar("T")
+_MakeTask = Callable[[Any], PoolingTask | Scoring]
 Params = SamplingParams | Iterable[SamplingParams] | None
 
 
@@ -73,6 +86,12 @@ class Engine:
         return self._loop.runner.config
 
     @property
+    def tokenizer(self) -> ModelTokenizer | None:
+        """None if the checkpoint has no tokenizer."""
+        template = self._intake.chat_template
+        return ModelTokenizer(template) if template else None
+
+    @property
     def device_seconds(self) -> float:
         """Time so far in the model and the sampler, or waiting for them. The rest is the host's."""
         return self._loop.runner.device_seconds
@@ -99,7 +118,9 @@ class Engine:
         self._require("generate")
         prompts = _several(prompts, "prompts")
         _refuse_bare_prompt(prompts)
-        return self._deltas(self._generations(prompts, _one_each(params, prompts), partial))
+        return answer(
+            self._loop, self._intake, prompts, _one_each(params, prompts), partial=partial
+        )
 
     def embed(
         self,
@@ -116,7 +137,10 @@ class Engine:
         """
         self._require("embed")
         make = self._pooling.embed(truncate=truncate, normalize=normalize, prompt_name=prompt_name)
-        return [Embedding(values, error) for values, error in self._pool(make, texts)]
+        return [
+            Embedding(values, error)
+            for values, error in self._values(make, _several(texts, "texts"))
+        ]
 
     def rerank(
         self,
@@ -129,14 +153,23 @@ class Engine:
         """How well each text answers `query`. `instruction` replaces the model's default prompt."""
         self._require("rerank")
         make = self._pooling.rerank(query, truncate=truncate, instruction=instruction)
-        pooled = self._pool(make, texts)
+        pooled = self._values(make, _several(texts, "texts"))
         return [Score(values[0] if values else None, error) for values, error in pooled]
 
     def classify(self, texts: Iterable[str], *, truncate: bool = False) -> list[Classification]:
         """Each text's likeliest label, and the probability of every label."""
         self._require("classify")
-        pooled = self._pool(self._pooling.classify(truncate=truncate), texts)
+        pooled = self._values(self._pooling.classify(truncate=truncate), _several(texts, "texts"))
         return [self._classification(values, error) for values, error in pooled]
+
+    def score(self, pairs: Iterable[Pair], *, lora: str | None = None) -> list[Likelihood]:
+        """How likely each continuation is after its context. Both are text, or both token ids.
+
+        Pairs whose contexts start alike share that work through the prefix cache.
+        """
+        self._require("score")
+        scored = self._values(partial(scoring, self._intake, lora=lora), _several(pairs, "pairs"))
+        return [Likelihood(*sums) if sums else Likelihood(None, None, why) for sums, why in scored]
 
     def perplexity(
         self,
@@ -206,49 +239,22 @@ class Engine:
     def _require(self, job: str) -> None:
         self._loop.runner.model_info.require(job, self.config.model)
 
-    def _generations(
-        self, prompts: Iterable[Prompt | None], params: Iterator[SamplingParams], partial: bool
-    ) -> Iterator[Generation | RequestError | None]:
-        for prompt in prompts:
-            if prompt is None:
-                yield None
-                continue
-            task = _or_refusal(self._intake.generation, prompt, next(params, None))
-            if isinstance(task, Generation):
-                task.streams = partial and task.width == 1  # the best beam is known only at the end
-            yield task
-
-    def _deltas(
-        self, tasks: Iterable[Generation | RequestError | None]
-    ) -> Generator[Delta, None, None]:
-        with closing(self._loop.run(tasks)) as news:
-            for index, task in news:
-                if isinstance(task, RequestError):
-                    result = Result(
-                        token_ids=[], text=None, finish_reason="error", error=task.reason
-                    )
-                    yield Delta(index, [], None, result)
-                else:
-                    yield task.take_delta(index)
-
     def _classification(self, values: list[float] | None, error: str | None) -> Classification:
         if values is None:
             return Classification(None, None, error)
         by_label = dict(zip(self._loop.runner.model_info.labels, values, strict=True))
         return Classification(max(by_label, key=by_label.__getitem__), by_label)
 
-    def _pool(
-        self, make: MakeTask, texts: Iterable[str]
-    ) -> list[tuple[list[float] | None, str | None]]:
-        with closing(self._pool_as_done(make, _several(texts, "texts"))) as news:
+    def _values(self, make: _MakeTask, inputs: Iterable[object]) -> list[tuple[Any, str | None]]:
+        with closing(self._values_as_done(make, inputs)) as news:
             done = {index: (values, error) for index, values, error in news}
         return [done[index] for index in range(len(done))]
 
-    def _pool_as_done(
-        self, make: MakeTask, texts: Iterable[str]
-    ) -> Generator[tuple[int, list[float] | None, str | None], None, None]:
-        """(index, values, error) for each text, as it ends. The commands write from this."""
-        tasks = (_or_refusal(make, text) for text in texts)
+    def _values_as_done(
+        self, make: _MakeTask, inputs: Iterable[object]
+    ) -> Generator[tuple[int, Any, str | None], None, None]:
+        """(index, values, error) for each input, as it ends. The commands write from this."""
+        tasks = (or_refusal(make, each) for each in inputs)
         with closing(self._loop.run(tasks)) as news:
             for index, task in news:
                 if isinstance(task, RequestError):
@@ -311,10 +317,3 @@ def _one_each(params: Params, prompts: Iterable[object]) -> Iterator[SamplingPar
     if isinstance(params, Sized) and isinstance(prompts, Sized) and len(params) != len(prompts):
         raise RequestError(f"got {len(prompts)} prompts and {len(params)} SamplingParams")
     return iter(params)
-
-
-def _or_refusal(make: Callable[..., T], *arguments: object) -> T | RequestError:
-    try:
-        return make(*arguments)
-    except RequestError as error:
-        return error

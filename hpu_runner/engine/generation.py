@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from hpu_runner.engine.results import Delta, Result
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.engine.text_stream import TextStream
@@ -29,7 +31,8 @@ class Generation(Task):
     ) -> None:
         super().__init__(request, max_len, params.num_beams)
         self.params = params
-        self._end_tokens = end_tokens
+        self._end_tokens, self._tokenizer = end_tokens, tokenizer
+        self._prompt_len = len(request.prompt_token_ids) - is_source  # less the decoder's start
         before = () if is_source else request.prompt_token_ids
         self._text = tokenizer and TextStream(tokenizer, params.stop, params.min_tokens, before)
         self._output: list[int] = []
@@ -95,7 +98,16 @@ class Generation(Task):
             prompt_logprobs=prompt_logprobs,
             prompt_top_logprobs=prompt_top,
             error=self.error,
+            prompt_tokens=self._prompt_len,
+            top_tokens=self._spelled(top),
+            prompt_top_tokens=self._spelled(prompt_top),
         )
+
+    def _spelled(self, top: list[dict[int, float]] | None) -> list[list[str]] | None:
+        if top is None or self._tokenizer is None:
+            return None
+        spelling = cache(self._tokenizer.spelling)
+        return [list(map(spelling, alternatives)) for alternatives in top]
 
 
 def _unzip(

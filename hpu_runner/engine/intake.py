@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpu_runner.engine.adapters import AdapterNames
 from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
-from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate
+from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate, read_own_template
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.model_defaults import SamplingDefaults
 from hpu_runner.engine.structured.compiler import Compiler
@@ -23,6 +23,7 @@ from hpu_runner.model_runner.sampling_params import SamplingParams, constraint_k
 if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner
 
+T = TypeVar("T")
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or chat messages
 
 # A text with more than this for each token of `max_model_len` is not worth tokenizing.
@@ -45,11 +46,14 @@ class Intake:
         self.max_model_len = runner.config.max_model_len
         self._max_characters = self.max_model_len * MAX_CHARACTERS_PER_TOKEN
         self._runner, self._info, self._pool = runner, runner.model_info, pool
-        self._longest = pool.retention.longest(pool.num_blocks, self.max_model_len)
+        self.longest = pool.retention.longest(pool.num_blocks, self.max_model_len)
         folder, job = runner.model_folder, self._info.job
         self._tokenizer = tokenizer = Tokenizer.find(folder)
+        own_template = read_own_template(runner.config.chat_template)
         self.chat_template = (
-            ChatTemplate(folder, tokenizer, self._max_characters) if tokenizer else None
+            ChatTemplate(folder, tokenizer, self._max_characters, own_template)
+            if tokenizer
+            else None
         )
         self._compiler = Compiler(tokenizer, self._info.vocab_size) if tokenizer else None
         apply = runner.config.generation_config == "auto"
@@ -71,11 +75,12 @@ class Intake:
             raise RequestError(f"{what} needs a tokenizer, and this model has no tokenizer.json")
         return self._tokenizer
 
+    def spelling(self, token: int) -> str:
+        return self._tokenizer.spelling(token) if self._tokenizer else f"token_id:{token}"
+
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"expected SamplingParams, got {type(params).__name__}")
         params = self._adapters.for_runner(params)
-        tokens = self._prompt_tokens(prompt, params)
+        tokens = self.prompt_tokens(prompt, params)
         if not params.model_fields_set.isdisjoint(CHAT_OPTIONS):
             params = params.replace(**dict.fromkeys(CHAT_OPTIONS))
         if self._defaults:
@@ -98,7 +103,7 @@ class Intake:
         unconstrained = params.replace(**{kind: None}) if kind else params
         request = self._checked(Request("", tokens, self._without_text(unconstrained)))
         # As in the runner, a request ends for length when it has filled the cache.
-        max_len = min(max_len, self._longest + 1)
+        max_len = min(max_len, self.longest + 1)
         if kind is None:
             return Generation(request, params, max_len, ends, self._tokenizer, is_source=is_source)
 
@@ -110,7 +115,7 @@ class Intake:
         task.obey(kind, compiled, self._info.vocab_size)
         return task
 
-    def _prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+    def prompt_tokens(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             tokens = self._chat_tokens(prompt, params)
         elif chat_option := next((key for key in CHAT_OPTIONS if getattr(params, key)), None):
@@ -119,7 +124,7 @@ class Intake:
             tokenizer = self.tokenizer_for("a text prompt")
             tokens = tokenizer.encode(self.bounded(prompt)) if prompt else []
         else:
-            tokens = _token_ids(prompt)
+            tokens = token_ids(prompt)
         if not tokens:
             raise RequestError("the prompt is empty")
         return tokens
@@ -156,6 +161,10 @@ class Intake:
         banned = (*params.bad_words_token_ids, *tokenizer.encode_bad_words(params.bad_words))
         return params.replace(stop=(), bad_words=(), bad_words_token_ids=banned)
 
+    def request(self, tokens: list[int], params: SamplingParams) -> Request:
+        """A request that generates nothing, under the user's name for its adapter."""
+        return self._checked(Request("", tokens, self._adapters.for_runner(params)))
+
     def _checked(self, request: Request) -> Request:
         self._runner.check_request(request)
         return request
@@ -176,10 +185,17 @@ class Intake:
             )
 
 
-def _token_ids(prompt: Any) -> list[int]:
+def token_ids(prompt: Any) -> list[int]:
     try:
         if isinstance(prompt, bytes | Mapping | set) or bool in set(map(type, prompt)):
             raise RequestError(_NOT_A_PROMPT)
         return list(map(operator.index, prompt))
     except TypeError:
         raise RequestError(_NOT_A_PROMPT) from None
+
+
+def or_refusal(make: Callable[..., T], *arguments: object) -> T | RequestError:
+    try:
+        return make(*arguments)
+    except RequestError as error:
+        return error

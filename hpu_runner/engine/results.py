@@ -19,6 +19,10 @@ class Result:
     prompt_logprobs: list[float] | None = None  # one per prompt token after the first
     prompt_top_logprobs: list[dict[int, float]] | None = None
     error: str | None = None
+    prompt_tokens: int = 0  # how many the prompt has
+    top_tokens: list[list[str]] | None = None  # the text of each entry of `top_logprobs`
+    prompt_top_tokens: list[list[str]] | None = None
+    choices: list[Result] | None = None  # with `n`: every answer, of which this repeats the first
 
 
 @dataclass(slots=True)
@@ -48,7 +52,18 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Likelihood:
+    """How likely a continuation is after its context."""
+
+    logprob: float | None  # the sum over its tokens
+    greedy: bool | None  # whether greedy decoding would give it
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Classification:
+    """One text's labels."""
+
     label: str | None  # the likeliest
     probabilities: dict[str, float] | None  # by label; of a multi-label model, each on its own
     error: str | None = None

@@ -131,9 +131,14 @@ class Tokenizer:
             return {}
         return {token: text for token, text in self._special.items() if text in found}
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._inner.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self._inner.decode(tokens, skip_special_tokens=skip_special_tokens)
         return text
+
+    def spelling(self, token: int) -> str:
+        """One token's text in the middle of others: with its leading space, and also if special."""
+        before, its_text = self._anchor
+        return self.decode([*before, token], skip_special_tokens=False).removeprefix(its_text)
 
     def decoder_after(self, before: Sequence[int]) -> Callable[[int], str | None]:
         """A function from each next token to the text that it completes, or None.
@@ -175,9 +180,18 @@ class Tokenizer:
         space = self.token_id(SPACE_MARK)
         return space is not None and not self.decoder_after(before)(space)
 
+    def named_token_id(self, name: str) -> int | None:
+        """The id of `bos_token` or one of its kin."""
+        return self.token_id(self.named_tokens[name]) if name in self.named_tokens else None
+
     def has_text(self, token: int) -> bool:
         """Whether a token shows in text. A model's vocabulary is often padded past these."""
         return token not in self._special and self._inner.id_to_token(token) is not None
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        tokens = self.encode("a", add_special_tokens=False)
+        return tokens, self.decode(tokens, skip_special_tokens=False)
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:

@@ -69,7 +69,9 @@ def _replay(
     limits, path = plan.limits, folder / "plan.json"
     plan.save(path)
     config = config.replace(**asdict(limits), bucket_plan=path)
-    cache = CacheShape(ConfigOnlyCheckpoint.open(config.model), table_per_group=True)
+    cache = CacheShape(
+        ConfigOnlyCheckpoint.open(config.model, config.revision), table_per_group=True
+    )
     groups = len(cache.retention(config).windows)
     written = limits.max_num_batched_tokens // limits.block_size + 3 * limits.max_num_seqs
     config = config.replace(num_blocks=groups * (limits.max_blocks_per_seq + written))

@@ -30,11 +30,11 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
         raise ConfigError(f"estimate is for a Gaudi; `hpu-runner bench` measures {config.backend}")
     if config.speculative_method or config.speculative_model:
         raise ConfigError("estimate cannot tell how many drafts are accepted: turn them off")
-    checkpoint = ConfigOnlyCheckpoint.open(config.model)
+    checkpoint = ConfigOnlyCheckpoint.open(config.model, config.revision)
     workload = make_workload(config, checkpoint.info, **sizes)
     model, config = config.model, config.replace(backend="sim", device_id=0)
     config = config_for(workload, config, checkpoint.info)
-    config = config.replace(model=checkpoint.folder)  # so that the hub is asked only once
+    config = config.replace(model=checkpoint.folder, revision=None)  # to ask the hub only once
     check_options(sizing.backend_options(config, 0))
     backend = dry_backend(sizing.backend_options(config, 0))
     cache = CacheShape(checkpoint, table_per_group=True)

@@ -75,7 +75,7 @@ class ModelRunner:
         """Reads the model's configuration and no weights. `from_config` does all the rest too."""
         if not isinstance(config, RunnerConfig):
             raise ConfigError(f"expected a RunnerConfig, got {type(config).__name__}")
-        self._checkpoint = self._checkpoint_type.open(config.model)
+        self._checkpoint = self._checkpoint_type.open(config.model, config.revision)
         self.model_info: ModelInfo = self._checkpoint.info
         self.model_folder: Path = self._checkpoint.folder
         self.config = config = sizing.resolve_config(config, self.model_info)

@@ -11,6 +11,7 @@ from hpu_runner.forward_meta.sampling import MAX_LOGPROBS
 from hpu_runner.validation import Float, Int, Settings
 
 MAX_BEAMS = 16
+MAX_CHOICES = 1024
 _MAX_PHRASES = 4096
 _MAX_TOKENS_LISTED = 2**20
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
@@ -119,6 +120,9 @@ class SamplingParams(Settings):
     grammar: str | None = Field(
         default=None, description="The output obeys this grammar, in Lark or GBNF."
     )
+    n: Int | None = Field(
+        default=None, ge=1, le=MAX_CHOICES, description="Give this many answers, in choices."
+    )
 
     lora: str | None = Field(
         default=None, min_length=1, description="The name of the LoRA adapter to run with."
@@ -138,6 +142,15 @@ class SamplingParams(Settings):
 def constraint_kind(params: SamplingParams) -> str | None:
     """The option that the output must obey, if there is one."""
     return next((kind for kind in CONSTRAINTS if getattr(params, kind) is not None), None)
+
+
+class ScoringParams(SamplingParams):
+    """Asks for the log-probabilities of a prompt's end, and of one token after it."""
+
+    max_tokens: Int = 1
+    prompt_logprobs: Int | None = 1
+    first_scored: Int  # the position of the first token that gets one
+    last_token: TokenId
 
 
 class PoolingParams(SamplingParams):

@@ -59,9 +59,9 @@ class Checkpoint:
             self.info = _with_tokenizer_end(self.info, find_end_token(folder))
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> Checkpoint:
+    def open(cls, model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
         """A local folder, or a Hugging Face name, which is fetched unless it is in the cache."""
-        return cls(find_folder(os.fspath(model), check_config=read_config))
+        return cls(find_folder(os.fspath(model), revision, check_config=read_config))
 
     def cache_layout(
         self, ranks: Ranks, max_model_len: int | None = None, *, table_per_group: bool = False

@@ -32,9 +32,9 @@ class ConfigOnlyCheckpoint(Checkpoint):
         self.info = self._describe(whole)
 
     @classmethod
-    def open(cls, model: Any) -> Checkpoint:
+    def open(cls, model: Any, revision: str | None = None) -> Checkpoint:
         """A local folder, or a Hugging Face name, of which config.json alone is fetched."""
-        return cls(find_config_folder(str(model)))
+        return cls(find_config_folder(str(model), revision))
 
     def _specs(
         self, ranks: Ranks, max_len: int = 1, *, headers_only: bool = True

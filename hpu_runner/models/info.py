@@ -61,12 +61,10 @@ class ModelInfo:
         return max(self.max_positions, self.uncut_positions)
 
     def require(self, job: str, model: str) -> None:
-        """Refuses a `Job`, or "perplexity", that this model cannot do."""
-        if job == "perplexity":
+        """Refuses a `Job`, "perplexity" or "score" that this model cannot do."""
+        if job in ("perplexity", "score"):
             if not self.is_language_model:
-                raise ModelError(
-                    f"perplexity needs a causal language model, not {self.architecture}"
-                )
+                raise ModelError(f"{job} needs a causal language model, not {self.architecture}")
         elif job == "classify" and self.problem_type == "regression":
             raise ModelError(f"{model} cannot classify: its problem_type is regression")
         elif job not in (self.job, *self._other_jobs()):

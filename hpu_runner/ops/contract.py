@@ -232,6 +232,7 @@ class Backend(OpMaker):
     row_cost: float = 0.06
     least_layer_bytes: int = 0  # a layer takes at least as long as reading this many weights
     threads: int | None = None  # how many it computes on, if it has a pool of its own
+    description = ""  # what it chose to run on, for people
 
     def __init__(self, options: BackendOptions) -> None:
         self.options = options

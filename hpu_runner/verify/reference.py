@@ -94,6 +94,7 @@ class _Reference:
         self.runner = ModelRunner(
             RunnerConfig(
                 model=config.model,
+                revision=config.revision,
                 backend="reference",
                 dtype=config.dtype,
                 max_model_len=config.max_model_len,

@@ -44,7 +44,7 @@ def verify(settings: dict[str, Any], save_figures: Path | None = None) -> Report
     has_model = settings.get("model") is not None
     config = RunnerConfig(**settings | ({} if has_model else {"model": "none"}))
     with device.recipe_folder() as recipes:
-        checkpoint = Checkpoint.open(config.model) if has_model else None
+        checkpoint = Checkpoint.open(config.model, config.revision) if has_model else None
         config = resolve_config(config, checkpoint.info) if checkpoint else _resolve(config)
         if config.backend == "reference":
             raise ConfigError("verify holds a back end against reference: choose cpu, hpu or sim")

@@ -43,7 +43,9 @@ class Text:
 def _room(config: RunnerConfig, *, table_per_group: bool) -> int:
     """The most tokens that one request can have. `config` is a started runner's."""
     assert config.max_model_len and config.num_blocks
-    retention = CacheShape(Checkpoint.open(config.model), table_per_group).retention(config)
+    retention = CacheShape(
+        Checkpoint.open(config.model, config.revision), table_per_group
+    ).retention(config)
     return retention.longest(config.num_blocks, config.max_model_len)
 
 

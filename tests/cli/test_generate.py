@@ -32,9 +32,11 @@ def test_lines_come_in_input_order_with_what_the_engine_gives(run, checkpoint):
         "finish_reason": "length",
         "logprobs": first.logprobs,
         "top_logprobs": [{str(k): v for k, v in top.items()} for top in first.top_logprobs],
+        "top_tokens": first.top_tokens,
+        "prompt_tokens": 3,
     }
     assert [(row["id"], len(row["token_ids"])) for row in done.rows[1:]] == [(1, 3), ("slow", 3)]
-    assert [list(row)[4:] for row in done.rows[1:]] == [["logprobs"], []]
+    assert [list(row)[4:-1] for row in done.rows[1:]] == [["logprobs"], []]
 
 
 def test_chat_wraps_a_prompt_as_a_users_message(run):

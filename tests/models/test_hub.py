@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-COMMIT = "c" * 40
+COMMIT, OLD_COMMIT = "c" * 40, "d" * 40
 # The hub's client reads its address and cache folder once, on import.
 OPEN_EACH = """
 import sys
@@ -20,7 +20,7 @@ from hpu_runner.errors import ModelError
 from hpu_runner.models.checkpoint import Checkpoint
 for name in sys.argv[1:]:
     try:
-        print(Checkpoint.open(name).info.architecture)
+        print(Checkpoint.open(*name.split("@")).info.architecture)
     except ModelError as error:
         print(error)
 """
@@ -31,20 +31,24 @@ class Hub(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         self.server.requests.append(path)
         owner, name, *rest = path.removeprefix("/api/models")[1:].split("/")
-        files = self.server.models.get(f"{owner}/{name}")
+        files, commit = self.server.models.get(f"{owner}/{name}"), COMMIT
+        if {"v1", OLD_COMMIT} & {*rest}:
+            files, commit = self.server.models["tiny/bert"], OLD_COMMIT
         if name == "gated":
             self.reply(403, b"{}", {"X-Error-Code": "GatedRepo"})
         elif name == "forbidden":
             self.reply(403, b"{}", {})
+        elif "v9" in rest:
+            self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         elif files is None:
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
-            listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": f} for f in files]}
+            listing = {"id": name, "sha": commit, "siblings": [{"rfilename": f} for f in files]}
             self.reply(200, json.dumps(listing).encode(), {})
         else:
             data = files["/".join(rest[2:])]
             etag = hashlib.sha256(data).hexdigest()
-            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag}"'})
+            self.reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
     do_HEAD = do_GET
 
@@ -126,6 +130,16 @@ def test_only_what_is_needed_is_fetched_and_only_once(
     assert open_each(hub.server_port, "tiny/llama3", "tiny/bert") == architectures[1:3]
     assert hub.requests == []
     assert open_each(dead_port, *hub.models) == architectures
+
+
+def test_a_revision_is_fetched_and_cached_beside_main(hub, open_each, dead_port, checkpoint):
+    names = ["tiny/llama3", "tiny/llama3@v1", f"tiny/llama3@{OLD_COMMIT}"]
+    architectures = ["LlamaForCausalLM", "BertModel", "BertModel"]
+    *opened, unknown, local = open_each(
+        hub.server_port, *names, "tiny/llama3@v9", f"{checkpoint('llama')}@v1"
+    )
+    assert opened == open_each(dead_port, *names) == architectures
+    assert "no such revision" in unknown and "is a folder" in local
 
 
 def test_a_partly_cached_model_is_completed(hub, open_each, tmp_path):

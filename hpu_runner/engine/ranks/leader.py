@@ -49,9 +49,10 @@ class Leader:
         self._ended = False
         self._launched: LaunchedStep | None = None
         # The folders, so that the others find the same files without asking the hub again.
-        named = {"model": config.model, "speculative_model": config.speculative_model}
-        folders = {key: Checkpoint.open(name).folder for key, name in named.items() if name}
-        self._children = ChildRanks(config.replace(**folders))
+        folder = Checkpoint.open(config.model, config.revision).folder
+        draft = config.speculative_model and Checkpoint.open(config.speculative_model).folder
+        local = config.replace(model=folder, revision=None, speculative_model=draft)
+        self._children = ChildRanks(local)
         try:
             if launched_rank() is None:
                 self.runner = ModelRunner(

@@ -10,11 +10,11 @@ from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
-from hpu_runner.model_runner.checked import CheckedRequest
+from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
 from hpu_runner.model_runner.feature import Feature, Setting
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import NOT_FINITE, Results, token_logprobs
-from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.model_runner.sampling_params import SamplingParams, ScoringParams
 
 _SCORED = "scored"
 
@@ -25,16 +25,25 @@ class PromptLogprobs(Feature):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._alternatives = np.full(self.table.limits.max_num_seqs, -1, np.int32)  # -1 is off
+        self._first = np.zeros_like(self._alternatives)  # the first position that is scored
+        self._last_token = np.zeros_like(self._alternatives)  # scored after the prompt, unless -1
 
     def check(self, request: Request, checked: CheckedRequest) -> None:
         if checked.params.prompt_logprobs is None:
             return
         if not self.info.is_language_model:
             raise RequestError(f"{self.info.architecture} has no prompt log-probabilities")
+        if isinstance(checked.params, ScoringParams):
+            as_token_ids([checked.params.last_token], "the continuation", self.info.vocab_size)
         checked.needs_new_token = False
 
     def join(self, slot: int, request: CheckedRequest) -> bool:
-        wanted = request.params.prompt_logprobs
+        params, wanted = request.params, request.params.prompt_logprobs
+        self._first[slot], self._last_token[slot] = (
+            (params.first_scored, params.last_token)
+            if isinstance(params, ScoringParams)
+            else (0, -1)
+        )
         self._alternatives[slot] = -1 if wanted is None else min(wanted, self.info.vocab_size)
         return wanted is not None
 
@@ -43,8 +52,9 @@ class PromptLogprobs(Feature):
             return
         owners = prepared.prefill_owners()
         slots = owners.slots
-        in_prompt = owners.positions < self.table.lengths.prompt[slots]
-        tokens = np.flatnonzero(in_prompt & (self._alternatives[slots] >= 0))
+        end = self.table.lengths.prompt[slots] + (self._last_token[slots] >= 0)
+        wanted = (self._first[slots] <= owners.positions) & (owners.positions < end)
+        tokens = np.flatnonzero(wanted & (self._alternatives[slots] >= 0))
         size = self.table.limits.max_output_rows
         for at in range(0, len(tokens), size):
             some = tokens[at : at + size]
@@ -52,7 +62,9 @@ class PromptLogprobs(Feature):
 
     def add_sampling(self, prepared: PreparedStep) -> None:
         for output, (slots, _, positions) in prepared.outputs.get(_SCORED, ()):
-            targets = self.table.tables.token_ids[slots, positions]
+            in_prompt = positions < self.table.lengths.prompt[slots]
+            known = self.table.tables.token_ids[slots, positions * in_prompt]
+            targets = np.where(in_prompt, known, self._last_token[slots])
             output.sampling = sampling = SamplingMeta.greedy(len(output.rows))
             sampling.forced = np.pad(targets, (0, len(output.rows) - len(targets)))
             sampling.num_logprobs = int(self._alternatives[slots].max())

@@ -79,6 +79,8 @@ class Sampling(Feature):
             raise RequestError(
                 f"{kind} needs an Engine: the runner has no tokenizer, and takes a bitmask instead"
             )
+        if (params.n or 1) > 1:
+            raise RequestError("n needs an Engine, which runs each answer as a request")
         if params.num_beams > 1:
             raise RequestError("num_beams needs an Engine, which runs each beam as a request")
         listed = {

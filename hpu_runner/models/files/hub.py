@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from hpu_runner.errors import ModelError
@@ -35,39 +36,39 @@ _OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES, INPUT_CONFIG, MODEL_CON
 _log = logging.getLogger("hpu_runner")
 
 
-def find_folder(model: str, check_config: Callable[[Path], object]) -> Path:
+def find_folder(model: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
     """The model's folder, as an absolute path, since the program may change its own.
 
     `check_config` gets the folder of a download before any weights, and may refuse it.
     """
-    if folder := _local(model):
+    if folder := _local(model, revision):
         return folder
-    cached = _cached(model)
+    cached = _cached(model, revision)
     unknown = _unknown_files(model, cached) if cached else []
     if cached and not unknown:
         return cached
     try:
         # A cached model is completed, and never updated.
-        return _download(model, cached.name if cached else None, check_config)
+        return _download(model, cached.name if cached else revision, check_config)
     except ModelError:  # offline, or without the token that fetched it
         if cached is None or not _runs_without(cached, unknown):
             raise
         return cached
 
 
-def find_config_folder(model: str) -> Path:
+def find_config_folder(model: str, revision: str | None) -> Path:
     """A folder with the model's config.json. Nothing else is downloaded."""
-    if folder := _local(model):
+    if folder := _local(model, revision):
         return folder
     from huggingface_hub import hf_hub_download
 
     with _explained(model):
-        return Path(hf_hub_download(model, "config.json")).parent
+        return Path(hf_hub_download(model, "config.json", revision=revision)).parent
 
 
 def find_adapter_folder(adapter: str) -> Path:
     """A PEFT adapter's folder: a local one, the hub's cache, or a download."""
-    if folder := _local(adapter, ADAPTER_CONFIG):
+    if folder := _local(adapter, None, ADAPTER_CONFIG):
         return folder
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
@@ -79,11 +80,13 @@ def find_adapter_folder(adapter: str) -> Path:
     return folder
 
 
-def _local(model: str, config: str = "config.json") -> Path | None:
+def _local(model: str, revision: str | None, config: str = "config.json") -> Path | None:
     """The folder that `model` names, or None if it can be a name on the hub."""
     try:
         folder = Path(model).expanduser()
         if folder.is_dir():
+            if revision:
+                raise ModelError(f"{model} is a folder, and only a model on the hub has a revision")
             return folder.absolute()
         if folder.exists():
             raise ModelError(f"{model} is a file: give the folder that holds {config}")
@@ -94,12 +97,12 @@ def _local(model: str, config: str = "config.json") -> Path | None:
     return None
 
 
-def _cached(model: str) -> Path | None:
+def _cached(model: str, revision: str | None) -> Path | None:
     """The cached snapshot, if it has the config and the weights."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(model, "config.json")
+        config = try_to_load_from_cache(model, "config.json", revision=revision)
         if not isinstance(config, str):
             return None
         folder = Path(config).parent.absolute()
@@ -113,7 +116,8 @@ def _unknown_files(model: str, folder: Path) -> list[str]:
     """The optional files that the cache neither holds nor knows the model to lack."""
     from huggingface_hub import try_to_load_from_cache
 
-    return [file for file in _optional_files(folder) if try_to_load_from_cache(model, file) is None]
+    look_up = partial(try_to_load_from_cache, model, revision=folder.name)
+    return [file for file in _optional_files(folder) if look_up(file) is None]
 
 
 def _optional_files(folder: Path) -> tuple[str, ...]:
@@ -133,16 +137,16 @@ def _runs_without(folder: Path, unknown: list[str]) -> bool:
     return True
 
 
-def _download(model: str, commit: str | None, check_config: Callable[[Path], object]) -> Path:
+def _download(model: str, revision: str | None, check_config: Callable[[Path], object]) -> Path:
     from huggingface_hub import constants, hf_hub_download, model_info
 
     with _explained(model):
-        listing = model_info(model, revision=commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        listing = model_info(model, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     offered = {file.rfilename for file in listing.siblings or ()}
     if "config.json" not in offered:
         raise ModelError(f"{model} has no config.json")
     with _explained(model):
-        folder = Path(hf_hub_download(model, "config.json", revision=commit)).parent.absolute()
+        folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent.absolute()
     check_config(folder)
     if not offered & {SINGLE, INDEX}:
         raise no_weights(model, offered)
@@ -186,6 +190,8 @@ def _explained(model: str) -> Iterator[None]:
         raise ModelError(
             f"{model} is gated: accept its terms on the Hugging Face hub, and set HF_TOKEN"
         ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{model} has no such revision on the Hugging Face hub") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ModelError(
             f"{model!r} is neither a folder nor a model on the Hugging Face hub "

@@ -63,6 +63,7 @@ class CpuBackend(ComposingBackend):
         self._machine: _native.Machine = (
             beside._machine if beside else _native.Machine(self.path, self.threads)
         )
+        self.description = f"{self.path}, {self.threads} thread{'s' * (self.threads != 1)}"
         self._block_size = options.limits.block_size
         self._cache = _native.KvCache(
             self._machine, _native.Format[options.cache_dtype], self._block_size
