@@ -42,6 +42,7 @@ nanobind_add_module(_native
   NOMINSIZE NOSTRIP)
 target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION hpu_runner/ops/cpu)
+install(FILES hpu_runner/integrations/hpu_runner_lm_eval.pth DESTINATION .)
 
 # The kernels, once for each instruction set. Nothing else is compiled with these flags.
 function(add_path name)
