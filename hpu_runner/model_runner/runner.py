@@ -206,7 +206,7 @@ class ModelRunner:
         )
         features = [make(setting) for make in FEATURES]
         if most := self.config.num_speculative_tokens:
-            features.append(proposer(setting, features, most, self.backend.row_cost, self._draft))
+            features.append(proposer(setting, features, most, self.backend.ridge_rows, self._draft))
         self._setting = setting
         self._executor = Executor(
             model=self._model,

@@ -228,8 +228,8 @@ class Backend(OpMaker):
     # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
     # Every back end accepts padded steps.
     compiles_shapes: ClassVar[bool] = False
-    # About what each further row adds to a decode step of one row. It decides how much is drafted.
-    row_cost: float = 0.06
+    # Rough costs, which decide how much is drafted.
+    ridge_rows: int = 8  # a decode step of so many computes for as long as it reads the weights
     least_layer_bytes: int = 0  # a layer takes at least as long as reading this many weights
     threads: int | None = None  # how many it computes on, if it has a pool of its own
     description = ""  # what it chose to run on, for people

@@ -101,14 +101,15 @@ def test_a_stop_string_ends_a_request_among_its_accepted_drafts(engine_for):
 def test_likelier_drafts_and_smaller_batches_draft_more():
     def length(rate, rows, room=63):
         chances = np.tile(rate ** np.arange(1, 8), (rows, 1))
-        return Costs(row=0.05, draft_pass=0.1).best_lengths(chances, rows, room).mean()
+        return Costs(ridge_rows=8, draft_pass=0.1).best_lengths(chances, rows, room).mean()
 
     def by_formula(rate):
-        return max(range(8), key=lambda k: (1 - rate ** (k + 1)) / (1 + 0.15 * k))
+        times = [((64 + (k + 1) ** 2) / 65) ** 0.5 + 0.1 * k for k in range(8)]
+        return max(range(8), key=lambda k: (1 - rate ** (k + 1)) / times[k])
 
     for rate in (0.1, 0.4, 0.7, 0.8, 0.95):
         assert length(rate, 1) == by_formula(rate)
-    assert length(0.7, 1) > length(0.7, 8) > length(0.7, 60) == 0
+    assert length(0.7, 1) > length(0.7, 4) > length(0.7, 16) == 0
     assert length(0.95, 1, room=2) == 2
 
 

@@ -78,7 +78,7 @@ class HpuBackend(ComposingBackend):
     """A Gaudi. `vendor` is the module of fused ops, and `place` the card that they run on."""
 
     compiles_shapes = True
-    row_cost = 0.015  # by the simulator, for an 8B model at 1,000 positions
+    ridge_rows = 40  # by the simulator, for an 8B model at 1,000 positions
     least_layer_bytes = 150 * 2**20  # likewise: the time of its four launches
     fused_options = frozenset(
         {"bias", "scales", "lora", "gate", "activation", "routing_bias", "first_expert"}

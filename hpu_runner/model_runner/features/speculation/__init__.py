@@ -11,20 +11,20 @@ from hpu_runner.model_runner.features.speculation.by_model import ModelDrafts
 from hpu_runner.model_runner.features.speculation.by_ngram import NgramDrafts
 from hpu_runner.model_runner.features.speculation.lengths import Costs
 
-_EXPERTS_ROW_COST = 0.3  # a further row of a small step mostly picks other experts, read for it
+_EXPERTS_RIDGE_ROWS = 2  # a further row of a small step mostly has other experts read for it
 
 
 def proposer(
     setting: Setting,
     others: Sequence[Feature],
     most: int,
-    row_cost: float,
+    ridge_rows: int,
     model: DraftModel | None,
 ) -> Feature:
     """The feature that drafts up to `most` tokens a request: with `model`, or else by n-grams."""
     if setting.info.num_experts:
-        row_cost = max(row_cost, _EXPERTS_ROW_COST)
+        ridge_rows = _EXPERTS_RIDGE_ROWS
     if model is None:
-        return NgramDrafts(setting, most, Costs(row_cost))
+        return NgramDrafts(setting, most, Costs(ridge_rows))
     sampling = next(feature for feature in others if isinstance(feature, Sampling))
-    return ModelDrafts(setting, most, Costs(row_cost, model.pass_cost), model, sampling)
+    return ModelDrafts(setting, most, Costs(ridge_rows, model.pass_cost), model, sampling)

@@ -90,7 +90,7 @@ class ModelDrafts(Proposer):
         costs, rows = self.costs, len(slots)
         behind = np.maximum(lengths - self._computed[slots] - 2, 0)
         time_left = (self._final_len[slots] - lengths) * costs.step(rows) / rows
-        in_reach = behind * costs.row * costs.draft_pass < _CATCH_UP_SHARE * time_left
+        in_reach = behind / costs.ridge_rows * costs.draft_pass < _CATCH_UP_SHARE * time_left
         rates = self._hits[slots] / self._trials[slots] * in_reach
         counts = costs.best_lengths(rates[:, None] ** np.arange(1, self.most + 1), rows, room)
         self._learn(slots[counts == 0], _USUAL_RATE * _IDLE_TRIALS, _IDLE_TRIALS)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,15 +20,16 @@ _LEAST_GAIN = 1.05  # the costs are rough, and a step with drafts cannot overlap
 class Costs:
     """Times, in decode steps of one row. They are never measured, so every run drafts alike."""
 
-    row: float  # each further row of a step
+    ridge_rows: float  # as `Backend.ridge_rows`
     draft_pass: float = 0.0  # a draft model's step of one row
 
-    def step(self, rows: int) -> float:
-        return 1 + self.row * (rows - 1)
+    def step(self, rows: Any) -> Any:
+        """A roofline with a round corner: few rows share the time to read the weights."""
+        return np.hypot(self.ridge_rows, rows) / math.hypot(self.ridge_rows, 1)
 
     def least_chance(self, rows: int) -> float:
         """A draft that is less likely to be accepted slows a step of this many rows."""
-        return self.row * rows / self.step(rows)
+        return float(rows * (self.step(rows + 1) / self.step(rows) - 1))
 
     def best_lengths(self, chances: Chances, rows: int, room: int) -> Indices:
         """[n] lengths, at most `room` in all, for n of a step's `rows` requests.
@@ -36,8 +39,7 @@ class Costs:
         order = np.argsort(-chances, axis=None, kind="stable")[:room]
         requests, columns = np.divmod(order, chances.shape[1])
         drafts, passes = np.arange(1, len(order) + 1), np.maximum.accumulate(columns) + 1
-        drafting = self.draft_pass * (passes + self.row * (drafts - passes))
-        times = self.step(rows) + self.row * drafts + drafting
+        times = self.step(rows + drafts) + self.draft_pass * passes * self.step(drafts / passes)
         gains = (1 + chances.take(order).cumsum() / rows) * self.step(rows) / times
         taken = int(gains.argmax()) + 1 if gains.max() > _LEAST_GAIN else 0
         return np.bincount(requests[:taken], minlength=len(chances))
