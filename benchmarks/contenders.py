@@ -17,7 +17,7 @@ US = "hpu-runner"
 _GGUF_KINDS = {16: ("f16", "bf16"), 8: ("q8_0",), 4: ("q4_0", "q4_k_m")}
 _OPENVINO_FOLDERS = {16: "ov-fp16", 8: "ov-int8", 4: "ov-int4"}
 # Our weights lie on huge pages. This gives them to whatever the peers allocate.
-_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # llama.cpp has no such switch: it needs a build of its own.
 _HOLD_TO_AVX2 = {
     "HPU_RUNNER_CPU_ISA": "avx2",
@@ -63,7 +63,7 @@ class Contenders:
             yield "CTranslate2", partial(self._python_peer, *peer)
 
     def _output(self, *command: object) -> str:
-        environment = os.environ | _HUGE_PAGES | (_HOLD_TO_AVX2 if self.avx2 else {})
+        environment = os.environ | HUGE_PAGES | (_HOLD_TO_AVX2 if self.avx2 else {})
         done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
         if done.returncode:
             raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")

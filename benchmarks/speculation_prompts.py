@@ -59,9 +59,15 @@ HELD_OUT = {
     "chat": [
         "How do vaccines work?",
         "Give me some advice for my first job interview.",
+        "Tell me about the history of the bicycle.",
     ],
     "code": [
         "Write a Python function that counts the words in a file and prints the ten commonest.",
         "Write a Java class for a stack of integers.",
     ],
 }
+_TOPICS = (
+    *("chess", "volcanoes", "jazz", "sleep", "the Moon", "bread", "bees", "taxes"),
+    *("Rome", "running", "glaciers", "poetry", "bridges", "coffee", "whales", "maps"),
+)
+BATCH = [f"What should everyone know about {topic}?" for topic in _TOPICS]

@@ -79,7 +79,7 @@ class HpuBackend(ComposingBackend):
 
     compiles_shapes = True
     ridge_rows = 40  # by the simulator, for an 8B model at 1,000 positions
-    least_layer_bytes = 150 * 2**20  # likewise: the time of its four launches
+    least_layer_bytes = 250 * 2**20  # likewise: a small model waits for its launches
     fused_options = frozenset(
         {"bias", "scales", "lora", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
