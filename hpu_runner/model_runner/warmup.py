@@ -63,10 +63,8 @@ class _Rehearsal:
     prompt_end: list[int]  # what this model's prompts must end with
 
     def steps(self) -> list[WarmupStep]:
-        shapes, decodes = (
-            self.buckets.warmup_shapes(),
-            self._accepted(self._decode(SamplingParams())),
-        )
+        shapes, plain = self.buckets.warmup_shapes(), SamplingParams()
+        decodes = self._accepted(self._decode(plain))
         if not decodes:
             shapes = [*dict.fromkeys(StepShape(*s[:2]) for s in shapes if s.prefill_tokens)]
         if not shapes:
@@ -78,7 +76,7 @@ class _Rehearsal:
         shapes = sorted(shapes, key=lambda shape: (shape.tokens, shape), reverse=True)
         variants = [each for feature in self.requests.features for each in feature.model_variants()]
         steps: list[WarmupStep | None] = []
-        for params in (SamplingParams(), *variants):
+        for params in (plain, *variants):
             steps += [
                 self._step(self._pinned(s, min(outputs), all_tiles=True), self._plain(s, params))
                 for s in shapes

@@ -115,7 +115,7 @@ def read_adapter(folder: Path, targets: Sequence[Target], max_rank: int) -> Adap
     made_for = config.base_model_name_or_path[:200]
     another = f"{folder} is an adapter for another model" + (made_for and f" ({made_for})")
 
-    adapter, files = {}, MappedTensors()
+    adapter, files = dict[Target, Factors](), MappedTensors()
     for module, (stored_a, stored_b) in _stored_factors(folder).items():
         if not (parts := by_module.get(_ROOT.sub("", module))):
             raise ModelError(

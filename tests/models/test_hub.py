@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.support.adapters import write_adapter
+
 COMMIT, OLD_COMMIT = "c" * 40, "d" * 40
 # The hub's client reads its address and cache folder once, on import.
 OPEN_EACH = """
@@ -90,7 +92,7 @@ def dead_port():
 
 @pytest.fixture
 def open_each(tmp_path):
-    def run(port, *names):
+    def run(port, *names, script=OPEN_EACH):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{port}",
@@ -98,10 +100,19 @@ def open_each(tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        command = [sys.executable, "-c", OPEN_EACH, *names]
+        command = [sys.executable, "-c", script, *names]
         return subprocess.check_output(command, env=inherited | settings, text=True).splitlines()
 
     return run
+
+
+def test_an_adapter_is_fetched_once(hub, open_each, dead_port, checkpoint, tmp_path):
+    files = files_in(write_adapter("few", checkpoint("llama"), tmp_path / "adapter"))
+    hub.models["tiny/adapter"] = files | {"training_args.bin": b"never fetched"}
+    script = "from hpu_runner.models.files.hub import *; print(find_adapter_folder('tiny/adapter'))"
+    for port in (hub.server_port, dead_port):
+        assert open_each(port, script=script) == [str(snapshot(tmp_path, "adapter"))]
+    assert files_in(snapshot(tmp_path, "adapter")) == files
 
 
 def snapshot(home, name):

@@ -182,7 +182,7 @@ class CpuBackend(ComposingBackend):
         limits = self.options.limits
         activations = _LIVE_MATRICES * limits.max_num_batched_tokens * self._widest_layer
         logits = (2 * limits.max_output_rows + _LIVE_MATRICES * self.threads) * self._widest_head
-        share = memory_for_rank(self.options.local_ranks)
+        share = memory_for_rank(self.options.local_ranks) - self._pack.seats.most_bytes
         return share - count_bytes(activations + logits, "float32")
 
     def allocate_cache(self, layout: CacheLayout, num_blocks: int) -> None:
@@ -206,6 +206,7 @@ class CpuBackend(ComposingBackend):
 
     def close(self) -> None:
         self._machine.stop_threads()
+        self._pack.seats.close()
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
         self._cache.fill(list(blocks), value)

@@ -135,7 +135,8 @@ class FusedMlp:
         return self.down.add_bias(fused(x, self._gate_up, None, self.down.weight))
 
     def gate_up(self, x: Tensor) -> Tensor:
-        return paddle.matmul(x, self._gate_up)
+        product: Tensor = paddle.matmul(x, self._gate_up)
+        return product
 
 
 def weigh(device: Device, column: int) -> PairOp:

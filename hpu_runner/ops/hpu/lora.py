@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 import paddle
@@ -30,7 +31,7 @@ class Seats:
 
     def __init__(self, device: Device, limits: LoraLimits | None) -> None:
         self._device, self._limits = device, limits or LoraLimits(0, 0)
-        self._factors: list[_StackedFactors] = []
+        self._factors = WeakSet[_StackedFactors]()  # they go with the model's ops
         self._of_tokens: Field | None = None  # [T] 0 is no seat, and 1 the first
         self._masks: dict[int, Tensor] = {}  # this step's, by K
 
@@ -47,7 +48,7 @@ class Seats:
         if not any(part.lora for part in parts):
             return base
         factors = _StackedFactors(self._device, self._limits, parts, fold)
-        self._factors.append(factors)
+        self._factors.add(factors)
 
         def project(x: Tensor) -> Tensor:
             if self._of_tokens is None:
@@ -64,7 +65,8 @@ class Seats:
             return fused
         gate_up = self.linear(fused.gate_up, [spec.gate, spec.up])
         down = self.linear(fused.down, [spec.down])
-        swiglu = paddle._C_ops.swiglu  # its public name differs between Paddle's releases
+        # Its public name differs between Paddle's releases.
+        swiglu: Callable[..., Tensor] = paddle._C_ops.swiglu
         return lambda x: fused(x) if self._of_tokens is None else down(swiglu(gate_up(x), None))
 
     def attention(self, fused: FusedAttention, spec: AttentionSpec) -> PassOp:

@@ -64,7 +64,8 @@ class PackedQkv:
 
     def project(self, x: Tensor) -> Tensor:
         """The product with the weight alone."""
-        return paddle.matmul(x, self.weight)
+        product: Tensor = paddle.matmul(x, self.weight)
+        return product
 
     def after_projection(self, device: Device, spec: AttentionSpec) -> PackedQkv:
         """The same bias and norms, for an op whose input is the result of `project`."""

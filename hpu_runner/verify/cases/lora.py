@@ -13,13 +13,13 @@ from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import PassOp
 from hpu_runner.ops.lora import NO_SEAT, Adapter, Factors, LoraLimits, Target
 from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, MlpSpec, Projection, Rotary
-from hpu_runner.verify.bench import Bench, Case, Results
+from hpu_runner.verify.bench import Bench, Case, Results, Run
 
 _LIMITS = LoraLimits(seats=3, rank=20)
 _HIDDEN, _WIDTH = 168, 216
 _HEADS, _KV_HEADS, _HEAD_DIM = 6, 3, 32
 _SEAT_OF_SLOT = np.array([0, NO_SEAT, 2, 1, 0], np.int32)
-_STEPS = (
+_STEPS: Sequence[tuple[list[Run], list[Run]]] = (
     ([(0, 0, 30), (1, 0, 5), (2, 0, 2), (3, 0, 7)], []),
     ([(4, 0, 3)], [(0, 30, 1), (1, 5, 1), (2, 2, 1)]),
     ([], [(3, 7, 1), (1, 6, 1), (4, 3, 1), (0, 31, 1)]),
