@@ -334,7 +334,7 @@ REFUSALS = {
         ("block_mapping", float32, "block_mapping must be bfloat16"),
         ("rotary_embs", lambda x: x[:, :, None], "rotary_embs must be"),
         ("key_cache", lambda x: x.transpose([1, 0, 2, 3]), "the write would be lost"),
-        ("q_scale", np.ones(1), "FP8"),
+        ("q_scale", np.ones(1), "all of q_scale, k_scale, a_scale, v_scale, or none"),
         ("scaling_factor", 1.0, "compiled for scaling_factor"),
         ("block_list", lambda x: put(x, "i8"), "compiled for index dtypes"),
     ],
@@ -347,7 +347,7 @@ REFUSALS = {
         ("gate_weights", get, "gate_weights must be float32"),
         ("permuted_weights", True, "transposed"),
         ("activation", "swish", "unknown"),
-        ("experts_max", 5, "gate_up_weights must be"),
+        ("experts_max", 5, "not the 3 that it was given"),
     ],
     "mixture_of_experts": [
         ("routing_table", lambda x: put(x, "i8"), "routing_table must be int32"),

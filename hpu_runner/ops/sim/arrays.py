@@ -16,12 +16,15 @@ Dtype = np.dtype[Any]
 BOOL, U8, I8, I16, I32, I64 = map(np.dtype, ("bool", "uint8", "int8", "int16", "int32", "int64"))
 F16, F32, F64 = map(np.dtype, ("float16", "float32", "float64"))
 BF16: Dtype = np.dtype(ml_dtypes.bfloat16)
+# The card's FP8 stops at 240. Paddle names it float8_e4m3fn, whose bits agree up to there.
+F8: Dtype = np.dtype(ml_dtypes.float8_e4m3)
 FLOATS = (F32, F16, BF16)
 EVERY_DTYPE = (*FLOATS, BOOL, U8, I8, I16, I32, I64)  # of those that the card computes in
 
 # One buffer over all addresses makes a view cost a single call.
 _FIRST_ADDRESS = 4096
 _MEMORY: Any = (ctypes.c_char * 2**56).from_address(_FIRST_ADDRESS)
+_F8_VALUES = np.arange(256, dtype=U8).view(F8).astype(F32)
 _CACHED_ELEMENTS = 1 << 17  # as float32, these fit a core's cache
 
 
@@ -40,7 +43,9 @@ def hollow(shape: Sequence[int], dtype: Dtype) -> Array:
 
 
 def wide(x: Array) -> Array:
-    """Half-width floats as float32; anything else as it is."""
+    """Narrow floats as float32; anything else as it is."""
+    if x.dtype == F8:
+        return _F8_VALUES.take(x.view(U8))
     return x.astype(F32) if x.dtype in (BF16, F16) else x
 
 

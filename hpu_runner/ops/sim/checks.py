@@ -52,8 +52,3 @@ def expect_rank(name: str, x: Array, rank: int, *dtypes: Dtype) -> None:
         refuse(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
     if x.ndim != rank:
         refuse(f"{name} must have rank {rank}, not shape {list(x.shape)}")
-
-
-def expect_no_scales(*scales: Array | None) -> None:
-    if any(scale is not None for scale in scales):
-        refuse("FP8 is not simulated")

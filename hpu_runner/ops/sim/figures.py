@@ -42,6 +42,7 @@ def _assumed(central: float, optimistic: float, pessimistic: float, meaning: str
 
 GAUDI2: Figures = {
     "peak_flops": _published(432e12, "bfloat16 operations a second in matrix products"),
+    "peak_fp8_flops": _published(865e12, "FP8 operations a second in matrix products"),
     "memory_bandwidth": _published(2.45e12, "bytes a second to and from the card's memory"),
     "link_bandwidth": _published(37.5e9, "bytes a second each way between two cards: 3 x 100 Gb"),
     "flops_share": _assumed(0.85, 0.9, 0.75, "of the peak, reached by a matrix product"),

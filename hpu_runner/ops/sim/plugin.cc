@@ -91,6 +91,19 @@ static Function* PaddlesOwn(const char* library, const char* symbol) {
     return function(uint64_t(words)..., nullptr);                                     \
   }(__VA_ARGS__)
 
+// That interface has no FP8, so these two use Paddle's C++, and its numbers for dtypes.
+static int DtypeOf(uint64_t tensor) {
+  static const auto type =
+      PaddlesOwn<int(uint64_t)>("libphi_core.so", "_ZNK3phi11DenseTensor4typeEv");
+  return type(tensor);
+}
+
+EXPORT void* sim_allocate(uint64_t context, uint64_t tensor, int dtype) {
+  static const auto allocate = PaddlesOwn<void*(uint64_t, uint64_t, int, size_t, bool, bool)>(
+      "libphi_core.so", "_ZNK3phi13DeviceContext5AllocEPNS_10TensorBaseENS_8DataTypeEmbb");
+  return allocate(context, tensor, dtype, 0, false, false);
+}
+
 namespace {
 
 struct PythonError : std::runtime_error {
@@ -265,7 +278,7 @@ struct Signature {
   void AddTensor(uint64_t tensor) {
     if (!tensor) return;
     for (int64_t size : Shape(tensor)) Add(size);
-    Add(PD(int, TensorGetPDDataType, tensor)), AddAddress(tensor);
+    Add(DtypeOf(tensor)), AddAddress(tensor);
   }
 
   // Only which earlier argument, if any, starts at the same address.
@@ -296,13 +309,13 @@ void RunDry(int slot, Call& call) {
     for (size_t i = 0; i < signature.outputs.size(); ++i) {
       const uint64_t tensor = signature.outputs[i];
       if (!HasData(tensor)) continue;
-      replay.outputs.push_back({i, Shape(tensor), PD(int, TensorGetPDDataType, tensor)});
+      replay.outputs.push_back({i, Shape(tensor), DtypeOf(tensor)});
     }
     return;
   }
   for (const auto& [index, shape, dtype] : known->second.outputs) {
     PD(void, TensorSetDims, signature.outputs[index], shape.size(), shape.data());
-    PD(void*, DeviceContextAllocateTensor, context, signature.outputs[index], 0, dtype);
+    sim_allocate(context, signature.outputs[index], dtype);
   }
   if (known->second.launch >= 0) Launch(), Log(kReplay, CurrentStream(), known->second.launch);
 }
@@ -346,7 +359,7 @@ int module = 0;  // the card that this process holds
 // A tensor's dtype, address, rank and shape in one call, since each from Python is slow.
 EXPORT void sim_describe(uint64_t tensor, int64_t* words) {
   const std::vector<int64_t> shape = Shape(tensor);
-  words[0] = PD(int, TensorGetPDDataType, tensor);
+  words[0] = DtypeOf(tensor);
   words[1] = HasData(tensor) ? PD(int64_t, TensorGetDataPointer, tensor) : 0;
   words[2] = shape.size();
   std::copy(shape.begin(), shape.end(), words + 3);
@@ -384,10 +397,21 @@ struct Selection {
   bool falls_back, is_view;
 };
 
-EXPORT Selection Select(const void*, const std::string&, const void*, bool) asm(SELECT_KERNEL);
+struct KernelKey {
+  uint8_t backend;
+  int layout, dtype;
+};
 
-Selection Select(const void* factory, const std::string& name, const void* key, bool views) {
+EXPORT Selection Select(const void*, const std::string&, const KernelKey&, bool) asm(SELECT_KERNEL);
+
+Selection Select(const void* factory, const std::string& name, const KernelKey& given, bool views) {
   static const auto paddles = PaddlesOwn<decltype(Select)>("libphi_core.so", SELECT_KERNEL);
+  // The C interface cannot register a kernel for FP8, so phi.py lists these under uint16.
+  constexpr int kCpu = 1, kUint16 = 4, kFp8 = 17;
+  KernelKey key = given;
+  if (key.backend != kCpu && key.dtype == kFp8 && (name == "cast" || name == "index_select")) {
+    key.dtype = kUint16;
+  }
   const Selection selection = paddles(factory, name, key, views);
   if (selection.falls_back) {
     ++sim_shared.tally->cpu_fallbacks;

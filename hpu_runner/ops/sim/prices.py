@@ -17,6 +17,7 @@ class Work(NamedTuple):
     block_bytes: float = 0  # of the cache blocks that the decode op lists
     scores: float = 0  # pairs of a query and a key, times heads
     causal: bool = False
+    fp8: bool = False  # of its products
 
 
 class Cost(NamedTuple):
@@ -28,17 +29,18 @@ class Cost(NamedTuple):
 
 def product(rows: float, inputs: int, outputs: int, copies: float = 1, itemsize: int = 2) -> Work:
     """[rows, inputs] times [inputs, outputs], with the rows shared among `copies` matrices."""
-    values = copies * inputs * outputs + rows * (inputs + outputs)
-    return Work(flops=2 * rows * inputs * outputs, moved=values * itemsize)
+    # `itemsize` is the matrices'. An FP8 product still reads and writes bfloat16 activations.
+    moved = copies * inputs * outputs * itemsize + rows * (inputs + outputs) * max(itemsize, 2)
+    return Work(flops=2 * rows * inputs * outputs, moved=moved, fp8=itemsize == 1)
 
 
 def work_seconds(cost: Cost, card: Values) -> float:
     """Without the fixed cost of a launch."""
-    flops = card["peak_flops"] * card["flops_share"]
+    flops = [card[peak] * card["flops_share"] for peak in ("peak_flops", "peak_fp8_flops")]
     bandwidth = card["memory_bandwidth"] * card["memory_share"]
     return sum(
         max(
-            max(work.flops / flops, work.scores * card["score_seconds"])
+            max(work.flops / flops[work.fp8], work.scores * card["score_seconds"])
             * (card["causal_share"] if work.causal else 1),
             (work.moved + work.block_bytes * card["block_moves"]) / bandwidth,
         )

@@ -14,11 +14,12 @@ from hpu_runner.ops.sim import arrays
 from hpu_runner.ops.sim.arrays import Array
 from hpu_runner.ops.sim.card import Card
 from hpu_runner.ops.sim.checks import RefusedError, check_addresses, refuse
-from hpu_runner.ops.sim.fused import decode, mlp, qkv, sdpa
+from hpu_runner.ops.sim.fused import decode, experts, fp8, mlp, qkv, sdpa
 from hpu_runner.ops.sim.fused.call import Call
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE
 
 _DTYPES = {getattr(paddle, dtype.name): dtype for dtype in arrays.EVERY_DTYPE}
+_DTYPES[paddle.float8_e4m3fn] = arrays.F8
 _PADDLE_DTYPES = {dtype: theirs for theirs, dtype in _DTYPES.items()}
 _WRITTEN = {"index_copy_": ("input",), "fused_block_attention": ("key_cache", "value_cache")}
 
@@ -37,9 +38,12 @@ class Vendor:
         self.fused_flatpa_proj = self._op(decode.fused_flatpa_proj)
         self.fused_mlp = self._op(mlp.fused_mlp)
         self.fused_mlp_bf16 = self._op(mlp.fused_mlp_bf16)
-        self.fused_gate_moe = self._op(mlp.fused_gate_moe)
+        self.fused_gate_moe = self._op(experts.fused_gate_moe)
+        self.fused_gate_moe_fp8 = self._op(experts.fused_gate_moe_fp8)
+        self.fused_quant = self._op(fp8.fused_quant)
         self.num_experts = 0  # on all ranks, if the back end has said
-        self.mixture_of_experts = self._op(mlp.mixture_among(lambda: self.num_experts))
+        mixtures = experts.mixtures_among(lambda: self.num_experts)
+        self.mixture_of_experts, self.mixture_of_experts_fp8 = map(self._op, mixtures)
 
     def _op(self, describe: Callable[..., Call]) -> Callable[..., Any]:
         """`describe` on tensors. Its parameters are the vendor's, by name and in order."""
@@ -88,16 +92,20 @@ class Vendor:
         return op
 
     def _run(self, call: Call) -> list[Tensor]:
-        dtype = _PADDLE_DTYPES[call.dtype]
-        results = [paddle._C_ops.empty([*shape], dtype, self.place) for shape in call.shapes]
+        dtypes = call.dtype if isinstance(call.dtype, tuple) else [call.dtype] * len(call.shapes)
+        results = [self._empty(*each) for each in zip(dtypes, call.shapes, strict=True)]
         # A launch that is skipped leaves in its results whatever their memory held.
         if call.launch and self.card.launch(call.launch) and not self.card.dry:
             with np.errstate(all="ignore"):
                 for tensor, values in zip(results, call.compute(), strict=True):
                     _view(tensor)[...] = values.reshape(tensor.shape)
-        for kind, shape in call.unset:
-            results.append(paddle._C_ops.empty([*shape], _PADDLE_DTYPES[kind], self.place))
-        return results
+        return results + [self._empty(*each) for each in call.unset]
+
+    def _empty(self, dtype: arrays.Dtype, shape: Sequence[int]) -> Tensor:
+        if dtype == arrays.F8:  # Paddle's `empty` has no FP8 for a plugin
+            return self._empty(arrays.U8, shape).view(paddle.float8_e4m3fn)
+        tensor: Tensor = paddle._C_ops.empty([*shape], _PADDLE_DTYPES[dtype], self.place)
+        return tensor
 
 
 def _signature(positional: Sequence[Any], named: dict[str, Any]) -> Hashable:

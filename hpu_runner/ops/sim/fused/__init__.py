@@ -1,4 +1,4 @@
-"""The vendor's fused ops, on NumPy arrays. FP8 is not simulated.
+"""The vendor's fused ops, on NumPy arrays.
 
 Each checks its shapes and returns a `Call`, which a dry card prices and never computes.
 The arithmetic follows the vendor's graph node by node, and rounds to the input dtype between nodes.

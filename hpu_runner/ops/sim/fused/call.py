@@ -11,7 +11,7 @@ from hpu_runner.ops.sim.card import Launch
 
 class Call(NamedTuple):
     launch: Launch | None  # None where the op returns at once
-    dtype: Dtype  # of the results
+    dtype: Dtype | tuple[Dtype, ...]  # of the results, or of each
     shapes: Sequence[Sequence[int]]  # of the results; none if it returns what it has written to
     compute: Callable[[], Sequence[Array]]  # in any float dtype and any shape of the right size
     unset: Sequence[tuple[Dtype, Sequence[int]]] = ()  # further results, which nothing writes

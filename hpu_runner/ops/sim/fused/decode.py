@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from hpu_runner.ops.sim.arrays import BF16, F16, F32, I64, Array, dot, rounded, wide
+from hpu_runner.ops.sim.arrays import BF16, F8, F16, F32, I64, Array, dot, rounded, wide
 from hpu_runner.ops.sim.card import Card, Launch
-from hpu_runner.ops.sim.checks import check_index, expect, expect_no_scales, expect_rank, refuse
+from hpu_runner.ops.sim.checks import check_index, expect, expect_rank, refuse
+from hpu_runner.ops.sim.fused import fp8
 from hpu_runner.ops.sim.fused.call import Call
 from hpu_runner.ops.sim.fused.qkv import check_projection, project_and_rotate, projection_cost
 from hpu_runner.ops.sim.prices import Cost, Work, product
@@ -44,19 +45,25 @@ def fused_block_attention(
     epsilon: float,
 ) -> Call:
     """[B, H] -> [B, H]. Writes each row's key and value to the caches before it reads them."""
-    expect_no_scales(src_scale, qkv_weights_scale, q_scale, k_scale, a_scale, v_scale)
-    expect_no_scales(o_linear_scale_x, o_linear_scale_y)
+    inward = fp8.group(src_scale=src_scale, qkv_weights_scale=qkv_weights_scale)
+    cached = fp8.group(q_scale=q_scale, k_scale=k_scale, a_scale=a_scale, v_scale=v_scale)
+    fp8.group((F32,), k_scale=k_scale, v_scale=v_scale)  # it inverts these as float32
+    outward = fp8.group(o_linear_scale_x=o_linear_scale_x, o_linear_scale_y=o_linear_scale_y)
+    if inward and transpose:
+        refuse("it has no FP8 product with transposed weights")
     _expect_bfloat16("src", src, 2)
     expect("rotary_embs", rotary_embs, BF16, (2, len(src), 1, head_dim))
     norms = None  # one without the other is ignored
     if q_norm_weights is not None and k_norm_weights is not None:
         norms = (q_norm_weights, k_norm_weights)
-    kv_heads = check_projection(src, qkv_weights, qkv_biases, norms, head_dim, num_head, transpose)
+    kv_heads = check_projection(
+        src, qkv_weights, qkv_biases, norms, head_dim, num_head, transpose, inward
+    )
     reading = (key_cache, value_cache, block_groups, block_list, block_mapping, block_bias)
     queries_shape = (len(src), num_head, head_dim)
-    _check_reading(queries_shape, *reading, linear_weights)
+    _check_reading(queries_shape, *reading, linear_weights, cached, outward)
     blocks, block_size = key_cache.shape[:2]
-    expect("key_cache", key_cache, BF16, (blocks, block_size, kv_heads, head_dim))
+    expect("key_cache", key_cache, key_cache.dtype, (blocks, block_size, kv_heads, head_dim))
     expect("block_indices", block_indices, block_indices.dtype, (len(src),))
     expect("block_offsets", block_offsets, block_indices.dtype, (len(src),))
 
@@ -72,11 +79,17 @@ def fused_block_attention(
         Card.in_use.check_writes(key_cache, cache_slots, kv_heads * head_dim)
         queries, keys, values = project_and_rotate(
             src, qkv_weights, qkv_biases, rotary_embs, norms,
-            head_dim, num_head, transpose, use_neox_style, epsilon,
+            head_dim, num_head, transpose, use_neox_style, epsilon, inward,
         )  # fmt: skip
+        if cached:
+            keys, values = fp8.converted(keys, cached[1]), fp8.converted(values, cached[3])
         key_cache[block_indices, block_offsets] = keys
         value_cache[block_indices, block_offsets] = values
-        return [dot(_attend(queries, *reading, scaling_factor), linear_weights)]
+        return [
+            fp8.scaled_dot(
+                _attend(queries, *reading, scaling_factor, cached), linear_weights, outward
+            )
+        ]
 
     launch = Launch(
         "fused_block_attention",
@@ -90,6 +103,7 @@ def fused_block_attention(
             "epsilon": epsilon if norms else None,
             "the shapes of the weights": (qkv_weights.shape, linear_weights.shape),
             "index dtypes": (block_groups.dtype, block_list.dtype, block_indices.dtype),
+            "the FP8 modes": fp8.dtypes_of(inward, cached, outward),
         },
         cost,
     )
@@ -135,8 +149,14 @@ def _reading_cost(queries: tuple[int, ...], keys: Array, entries: int, output: A
     (rows, heads, head_dim), pairs = queries, entries * keys.shape[1]
     gathered = 2 * entries * keys[0].nbytes
     mapping = product(entries, rows, heads * head_dim)  # from rows to entries, and later back
-    attention = Work(4 * pairs * heads * head_dim, block_bytes=gathered, scores=pairs * heads)
-    return Cost([mapping, attention, mapping, product(rows, *output.shape)], gathered, pairs)
+    attention = Work(
+        4 * pairs * heads * head_dim,
+        block_bytes=gathered,
+        scores=pairs * heads,
+        fp8=keys.dtype == F8,
+    )
+    projection = product(rows, len(output), output.shape[1], itemsize=output.itemsize)
+    return Cost([mapping, attention, mapping, projection], gathered, pairs)
 
 
 def _expect_bfloat16(name: str, x: Array, rank: int) -> None:
@@ -154,6 +174,8 @@ def _check_reading(
     mapping: Array,
     bias: Array,
     linear_weights: Array,
+    cached: fp8.Group = (),
+    outward: fp8.Group = (),
 ) -> None:
     rows, heads, head_dim = queries
     expect_rank("key_cache", keys, 4)
@@ -161,12 +183,17 @@ def _check_reading(
     expect_rank("linear_weights", linear_weights, 2)
     if heads % keys.shape[2]:
         refuse(f"{heads} query heads cannot share {keys.shape[2]} KV heads")
-    expect("key_cache", keys, BF16, (*keys.shape[:3], head_dim))
-    expect("value_cache", values, BF16, keys.shape)
+    expect("key_cache", keys, F8 if cached else BF16, (*keys.shape[:3], head_dim))
+    expect("value_cache", values, keys.dtype, keys.shape)
     expect("block_groups", groups, groups.dtype, blocks.shape)
     expect("block_mapping", mapping, BF16, (len(blocks), rows))
     expect("block_bias", bias, BF16, (len(blocks), keys.shape[1]))
-    expect("linear_weights", linear_weights, BF16, (heads * head_dim, linear_weights.shape[1]))
+    expect(
+        "linear_weights",
+        linear_weights,
+        F8 if outward else BF16,
+        (heads * head_dim, linear_weights.shape[1]),
+    )
 
 
 def _attend(
@@ -178,12 +205,17 @@ def _attend(
     mapping: Array,
     bias: Array,
     scale: float,
+    cached: fp8.Group = (),
 ) -> Array:
     """float32 [B, Nq, D] -> [B, Nq * D]. Rows and entries meet through products with the
     mapping, as on the card, so one entry's NaN reaches every row."""
 
     def node(x: Array) -> Array:
         return rounded(x, BF16)
+
+    def times(x: Array, read: Array, scales: fp8.Group) -> Array:
+        """With an FP8 cache, `scales` are the multipliers of both."""
+        return node(fp8.through_fp8(x, scales[0]) @ read / scales[1] if scales else x @ read)
 
     check_index("block_list", blocks, len(keys))
     check_index("block_groups", groups, len(queries) + 1)
@@ -198,11 +230,11 @@ def _attend(
     rows, entries, (kv_heads, head_dim) = len(queries), len(blocks), keys.shape[2:]
     scaled = node(queries * node(np.array(scale, F32))).reshape(rows, -1)
     mapped = node(mapping @ scaled).reshape(entries, kv_heads, -1, head_dim)
-    scores = node(mapped @ wide(keys[blocks]).transpose(0, 2, 3, 1))  # [N, Nk, Nq / Nk, Z]
-    scores = node(scores + bias[:, None, None])
+    scores = times(mapped, wide(keys[blocks]).transpose(0, 2, 3, 1), cached[:2])
+    scores = node(scores + bias[:, None, None])  # [N, Nk, Nq / Nk, Z]
     block_max = scores.max(axis=-1, keepdims=True)
     weights = node(np.exp(node(scores - block_max)))
-    weighted = node(weights @ wide(values[blocks]).transpose(0, 2, 1, 3))
+    weighted = times(weights, wide(values[blocks]).transpose(0, 2, 1, 3), cached[2:])
 
     group_max = np.full((rows + 1, *block_max.shape[1:]), -np.inf, F32)
     np.maximum.at(group_max, groups, block_max)

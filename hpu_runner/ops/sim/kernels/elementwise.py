@@ -10,6 +10,7 @@ from hpu_runner.ops.sim.arrays import (
     BF16,
     BOOL,
     EVERY_DTYPE,
+    F8,
     F16,
     F32,
     F64,
@@ -131,7 +132,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     return np.where(condition, x.view(bits), y.view(bits)).view(x.dtype)
 
 
-@kernel("cast", (*EVERY_DTYPE, F64), Arg.DATA, Arg.DTYPE)
+@kernel("cast", (*EVERY_DTYPE, F8, F64), Arg.DATA, Arg.DTYPE)
 def cast(x: Array, dtype: Dtype) -> Array:
     if F64 in (x.dtype, dtype):
         refuse("float64 goes through the host, which is not simulated")
@@ -141,4 +142,5 @@ def cast(x: Array, dtype: Dtype) -> Array:
             (values == np.rint(values)) & (values >= limits.min) & (values <= limits.max)
         ):
             refuse(f"what {dtype} makes of a fraction, a NaN or a value out of range is unknown")
-    return x.astype(dtype)
+    # Whether this saturates at FP8's 240 is unknown. Infinity is the worse case.
+    return (wide(x) if x.dtype == F8 else x).astype(dtype)

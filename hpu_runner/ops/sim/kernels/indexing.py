@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hpu_runner.ops.sim.arrays import BOOL, FLOATS, I32, I64, Array, wide
+from hpu_runner.ops.sim.arrays import BOOL, F8, FLOATS, I32, I64, Array, wide
 from hpu_runner.ops.sim.card import Card
 from hpu_runner.ops.sim.checks import check_index, refuse
 from hpu_runner.ops.sim.figures import SMALLEST_GATHER
@@ -30,7 +30,7 @@ def _sampling(result: Array, x: Array, index: Array) -> Work:
     return _gathering(result, x, index, 1)
 
 
-@kernel("index_select", (*FLOATS, I32, I64), Arg.DATA, Arg.OTHER, Arg.INT, work=_gathering)
+@kernel("index_select", (*FLOATS, F8, I32, I64), Arg.DATA, Arg.OTHER, Arg.INT, work=_gathering)
 @kernel("gather", FLOATS, Arg.DATA, Arg.OTHER, Arg.SCALAR, work=_gathering)
 def index_select(x: Array, index: Array, axis: float) -> Array:
     check_index("the index", index, x.shape[int(axis)])

@@ -13,6 +13,7 @@ from hpu_runner.ops.sim import plugin
 from hpu_runner.ops.sim.arrays import (
     BF16,
     BOOL,
+    F8,
     F16,
     F32,
     F64,
@@ -28,13 +29,13 @@ from hpu_runner.ops.sim.arrays import (
 )
 from hpu_runner.ops.sim.checks import refuse
 
-# Each dtype's number in the C interface, and in C++, which is how attributes arrive.
+# Each dtype's number in the C interface, which registers kernels, and in C++. The first has no FP8,
+# so uint16 stands in, and plugin.cc looks there.
 _NUMBERS = {
     BOOL: (1, 1), U8: (2, 2), I8: (6, 3), I16: (7, 5), I32: (8, 7), I64: (9, 9),
-    F16: (10, 15), F32: (11, 10), F64: (12, 11), BF16: (13, 16),
+    F16: (10, 15), F32: (11, 10), F64: (12, 11), BF16: (13, 16), F8: (3, 17),
 }  # fmt: skip
-_OF_TENSOR = {numbers[0]: dtype for dtype, numbers in _NUMBERS.items()}
-_OF_ATTRIBUTE = {numbers[1]: dtype for dtype, numbers in _NUMBERS.items()}
+_BY_NUMBER = {numbers[1]: dtype for dtype, numbers in _NUMBERS.items()}
 
 # PD_KernelArgumentType
 TENSOR, OPTIONAL_TENSOR, TENSOR_LIST = 1, 24, 25
@@ -65,7 +66,9 @@ class Phi:
         self._offset = getter("TensorGetOffset", c_size_t)
         self._count = getter("TensorGetElementCount", c_int64)
         self._set_shape = getter("TensorSetDims", None, c_int64, c_void_p)
-        self._allocate = getter("DeviceContextAllocateTensor", c_void_p, c_void_p, c_size_t, c_int)
+        allocate = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p, c_int)
+        own = plugin.load().library
+        self._allocate = functools.partial(allocate(("sim_guarded", own)), own["sim_allocate"])
         self._int_data = function("IntArrayGetDataPointer", _List, c_void_p)
         self.optional = function("OptionalTensorGetPointer", c_void_p, c_void_p)
         self.scalar = function("ScalarGetFloat64Data", c_double, c_void_p)
@@ -101,9 +104,9 @@ class Phi:
     def _read(self, tensor: int) -> tuple[Dtype, int, list[int]]:
         self._describe(tensor, self._description)
         number, address, rank, *sizes = self._description[:]
-        if number not in _OF_TENSOR:
+        if number not in _BY_NUMBER:
             refuse("its dtype is not simulated")
-        return _OF_TENSOR[number], address, sizes[:rank]
+        return _BY_NUMBER[number], address, sizes[:rank]
 
     def offset(self, tensor: int) -> int:
         return int(self._offset(tensor, None))
@@ -121,7 +124,7 @@ class Phi:
         """Give an output its memory. Paddle has usually inferred its shape."""
         if self._count(tensor, None) != math.prod(shape):
             self._set_shape(tensor, len(shape), (c_int64 * len(shape))(*shape), None)
-        return view(self._allocate(context, tensor, 0, _NUMBERS[dtype][0], None), shape, dtype)
+        return view(self._allocate(context, tensor, _NUMBERS[dtype][1]), shape, dtype)
 
 
 class _List(ctypes.Structure):
@@ -137,9 +140,9 @@ def vector(address: int, dtype: Dtype) -> list[int]:
 
 def dtype_attribute(number: int) -> Dtype | None:
     """None is Paddle's "undefined"."""
-    if number and number not in _OF_ATTRIBUTE:
+    if number and number not in _BY_NUMBER:
         refuse("the dtype that it asks for is not simulated")
-    return _OF_ATTRIBUTE.get(number)
+    return _BY_NUMBER.get(number)
 
 
 @functools.cache
