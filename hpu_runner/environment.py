@@ -60,6 +60,9 @@ class Number:
 BACKEND = Text("HPU_RUNNER_BACKEND")
 CPU_ISA = Text("HPU_RUNNER_CPU_ISA")
 
+# How `calibrate` tells its ranks to measure: the folder in which each leaves its maxima.
+MEASURE_INTO = Text("HPU_RUNNER_MEASURE_INTO")
+
 # The simulated card: docs/simulator.md.
 SIM_FIGURES = Text("HPU_RUNNER_SIM_FIGURES")
 SIM_MEMORY_MB = Number("HPU_RUNNER_SIM_MEMORY_MB")

@@ -30,7 +30,7 @@ from hpu_runner.paddle_import import keeping_signals
 # Each is a click command of that name in cli/<name>.py, imported when it is needed.
 COMMANDS = (
     *("generate", "chat", "score", "bench", "perplexity", "embed", "rerank", "classify"),
-    *("estimate", "profile", "buckets", "verify"),
+    *("calibrate", "estimate", "profile", "buckets", "verify"),
 )
 
 

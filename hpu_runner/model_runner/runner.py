@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hpu_runner import environment
 from hpu_runner.config import RunnerConfig
@@ -37,6 +37,7 @@ from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.ops.measuring import MeasuringBackend
 from hpu_runner.ops.registry import ON_A_CARD, create_backend
 from hpu_runner.ops.rendezvous import Rendezvous
 from hpu_runner.ops.timed import time_ops
@@ -111,7 +112,11 @@ class ModelRunner:
             self._ranks = meeting.connect(self._ranks, config.backend)
         self._lockstep = Lockstep(self._ranks)
         self._ops = self.backend
-        if self._profiler.times_ops:
+        self._measuring: MeasuringBackend | None = None
+        if folder := environment.MEASURE_INTO.read():
+            self._measuring = MeasuringBackend(self.backend, Path(folder, f"{world.rank}.json"))
+            self._ops = cast("Backend", self._measuring)
+        elif self._profiler.times_ops:
             self._ops = time_ops(self.backend, self._profiler)
         self._model: Model | None = None
         self._adapters: Adapters | None = None
@@ -153,9 +158,9 @@ class ModelRunner:
         from hpu_runner.models.loader import load_model  # imports Paddle
 
         self.backend.block_bytes(self._cache_layout)  # refuses a layout that it cannot serve
-        sizing.warn_of_widening(self._checkpoint, self._ranks, self.backend)
+        sizing.warn_of_widening(self._checkpoint, self._ranks, self._ops)
         try:
-            sizing.check_weights_fit(self._checkpoint, self._ranks, self.backend)
+            sizing.check_weights_fit(self._checkpoint, self._ranks, self._ops)
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
         self._adapters = self._load_adapters()  # first, so that a bad one is refused at once
@@ -215,7 +220,7 @@ class ModelRunner:
             requests=RequestChecker(info.vocab_size, limits, count, retention, features),
             shapes=ShapeGuard(
                 self.buckets,
-                compiles=self.backend.compiles_shapes,
+                compiles=self.backend.compiles_shapes and not self._measuring,
                 strict=self.config.strict_shapes,
                 causal=not info.has_source,
             ),
@@ -227,7 +232,7 @@ class ModelRunner:
         """Compile every bucket, unless HPU_WARMUP_BUCKET is 0."""
         if self.not_need_stop():
             raise RunnerError("warm up before any request joins")
-        if (environment.WARMUP.read() or "").strip() != "0":
+        if (environment.WARMUP.read() or "").strip() != "0" and not self._measuring:
             if self._draft:
                 self._draft.warm_up(self._ready().requests)
             warm_up(self._ready(), self.model_info, show_progress=self._ranks.world.rank == 0)
@@ -281,6 +286,8 @@ class ModelRunner:
         try:
             if self._executor:
                 self._executor.close()
+            if self._measuring:
+                self._measuring.save()
         finally:
             self._profiler.close()
             self._model = self._adapters = None

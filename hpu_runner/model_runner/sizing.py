@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import Counter
 
 from hpu_runner.config import RunnerConfig
 from hpu_runner.errors import ConfigError
@@ -11,6 +12,7 @@ from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.model_runner.adapters import with_lora_limits
 from hpu_runner.model_runner.retention import Retention
 from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.fp8_plan import plan_fp8
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.formats import count_bytes
@@ -84,6 +86,7 @@ def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
         local_ranks=resolved.tensor_parallel_size * resolved.data_parallel_size,
         device_id=resolved.device_id + rank,
         kv_cache_dtype=resolved.kv_cache_dtype,
+        calibration=resolved.calibration,
         lora=LoraLimits(seats, lora_rank) if seats and lora_rank else None,
     )
 
@@ -94,7 +97,8 @@ def _size(count: int) -> str:
 
 def weight_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
     """What this rank's weights take, as the back end keeps them, with full seats for adapters."""
-    floats, narrow = checkpoint.weight_count(ranks), 0
+    narrow = plan_fp8(checkpoint, ranks, backend).kept.total()
+    floats = checkpoint.weight_count(ranks) - narrow
     for spec, count in checkpoint.quantized(ranks):
         if (kept := backend.narrow_bytes(spec)) is not None:
             floats -= count * math.prod(spec.shape)
@@ -119,15 +123,27 @@ def step_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
 
 
 def warn_of_widening(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:
-    kinds = [spec for spec, _ in checkpoint.quantized(ranks) if backend.narrow_bytes(spec) is None]
-    if kinds and ranks.world.rank == 0:
+    plan, widened = plan_fp8(checkpoint, ranks, backend), Counter[str]()
+    for spec, count in checkpoint.quantized(ranks):
+        if backend.narrow_bytes(spec) is None:
+            widened[spec.format] += count * math.prod(spec.shape)
+    if ranks.world.rank:
+        return
+    if widened := widened - plan.kept:
         _log.warning(
-            "this back end converts the checkpoint's %s weights to %s, so the model takes %s%s",
-            " and ".join(sorted({spec.format for spec in kinds})),
+            "this back end converts %sthe checkpoint's %s weights to %s, so the model takes %s%s%s",
+            "some of " * bool(plan.ops),
+            " and ".join(sorted(widened)),
             backend.options.weight_dtype,
             _size(weight_bytes(checkpoint, ranks, backend)),
             " a rank" if ranks.world.size > 1 else "",
+            ". With --calibration, more would stay FP8" * plan.lacks_scales,
         )
+    if plan.left_out:
+        parts = " and ".join(sorted(plan.left_out))
+        _log.warning("the vendor's FP8 ops cannot run this model's %s, which stays bfloat16", parts)
+    if backend.options.calibration and not (plan.ops or plan.cache):
+        _log.warning("calibration is not used without quantization fp8 or kv_cache_dtype fp8")
 
 
 def check_weights_fit(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> None:

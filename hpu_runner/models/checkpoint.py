@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import ml_dtypes
 
 from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.models.architectures import BY_MODEL_TYPE
@@ -37,6 +40,8 @@ _TRAINING_HEADS = r"(v_head|multiple_choice_head)\.summary\.(weight|bias)"
 
 class Checkpoint:
     """A model's folder, whose config and tensors agree with an architecture."""
+
+    has_values = True
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -84,6 +89,21 @@ class Checkpoint:
     def lora_targets(self, ranks: Ranks) -> list[Target]:
         """This rank's parts of the projections that adapters can update."""
         return find_targets(self._specs(ranks))
+
+    def outline(self, ranks: Ranks) -> Architecture[Any]:
+        """This rank's specs, without their values."""
+        self._shard(ranks)
+        return self._specs(ranks)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells decoders of one shape apart, by a few weights that quantizers leave alone."""
+        whole = self.specs(Ranks(), 1)
+        assert isinstance(whole, DecoderOnly)
+        tokens = whole.embedding().tokens
+        samples = (tokens[:: max(len(tokens) // 64, 1)], whole.final_norm().weight)
+        bits = b"".join(each.astype(ml_dtypes.bfloat16).tobytes() for each in samples)
+        return hashlib.sha256(bits).hexdigest()[:16]
 
     def specs(self, ranks: Ranks, max_model_len: int) -> Architecture[Any]:
         """This rank's specs, whose weights are read as they are touched."""

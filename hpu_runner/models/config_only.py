@@ -11,7 +11,7 @@ from hpu_runner.models.architectures.base import Architecture
 from hpu_runner.models.checkpoint import Checkpoint, read_config, scheme_of
 from hpu_runner.models.files.hub import find_config_folder
 from hpu_runner.models.files.tensor_files import DTYPES
-from hpu_runner.models.quantization.scheme import Matrix, Packing
+from hpu_runner.models.quantization.scheme import Matrix, Maximum, Packing
 from hpu_runner.models.weight_reader import ALL, WeightReader
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import Weights
@@ -22,6 +22,8 @@ _DTYPE = DTYPES["BF16"]
 
 class ConfigOnlyCheckpoint(Checkpoint):
     """It has every tensor that the architecture needs, quantized or in bfloat16, and no more."""
+
+    has_values = False
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -54,3 +56,6 @@ class _WeightlessReader(WeightReader):
 
     def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
         """There are no headers to check."""
+
+    def _stores(self, maximum: Maximum) -> bool:
+        return bool(maximum.names and self._scheme and self._scheme.has_static_inputs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from hpu_runner.models.files.tensor_files import DTYPES, Stored
 from hpu_runner.models.quantization import unpacking
-from hpu_runner.models.quantization.scheme import Matrix, Packing, Scheme
+from hpu_runner.models.quantization.scheme import Matrix, Maximum, Packing, Scheme
 from hpu_runner.models.sharding import split_vocabulary
 from hpu_runner.models.tensor_layout import TensorLayout
 from hpu_runner.models.tensor_source import TensorSource
@@ -174,11 +174,16 @@ class WeightReader:
         return None
 
     def _unpack(self, matrix: Matrix, packing: Packing) -> Projection:
+        assert self._scheme
+        maxima = self._scheme.maxima(matrix)
         if self._headers_only:
             self._check_packing(matrix, packing)
-            return unpacking.weightless(unpacking.Outline.of(matrix, packing))
-        assert self._scheme
-        return unpacking.unpack(self._source, matrix, packing, self._scheme.maxima(matrix))
+            outline = unpacking.Outline.of(matrix, packing)
+            return unpacking.weightless(outline, *map(self._stores, maxima))
+        return unpacking.unpack(self._source, matrix, packing, maxima)
+
+    def _stores(self, maximum: Maximum) -> bool:
+        return any(name in self._source.tensors for name in maximum.names)
 
     def _check_packing(self, matrix: Matrix, packing: Packing) -> None:
         unpacking.check_headers(self._source, matrix, packing)

@@ -32,7 +32,7 @@ class ComposingBackend(Backend):
         return specs.options_in_use(spec) <= self.fused_options
 
     def attention(self, spec: specs.AttentionSpec) -> PassOp:
-        project, attend, output = self._qkv(spec), self.attend(spec), self.linear(spec.output)
+        project, attend, output = self.qkv(spec), self.attend(spec), self.linear(spec.output)
         return lambda x, meta: output(attend(*project(x, meta), meta))
 
     def latent_attention(self, spec: specs.LatentAttentionSpec) -> PassOp:
@@ -49,15 +49,19 @@ class ComposingBackend(Backend):
         return cache
 
     def mlp(self, spec: specs.MlpSpec) -> RowOp:
-        up, down = self.linear(spec.up), self.linear(spec.down)
-        activate = self.activation(spec.activation)
+        inner, down = self.mlp_inner(spec), self.linear(spec.down)
+        return lambda x: down(inner(x))
+
+    def mlp_inner(self, spec: specs.MlpSpec) -> RowOp:
+        """The first half of an MLP: [T, H] -> what `down` takes."""
+        up, activate = self.linear(spec.up), self.activation(spec.activation)
         if spec.gate is None:
-            return lambda x: down(activate(up(x)))
+            return lambda x: activate(up(x))
         gate = self.linear(spec.gate)
         if spec.clamp:
             clamped = self.clamped_gate(spec.clamp)
-            return lambda x: down(clamped(gate(x), up(x)))
-        return lambda x: down(self.multiply(activate(gate(x)), up(x)))
+            return lambda x: clamped(gate(x), up(x))
+        return lambda x: self.multiply(activate(gate(x)), up(x))
 
     def mix_experts(self, experts: Sequence[specs.MlpSpec], first_expert: int) -> PairOp:
         """Every expert runs on every token, so that no shape depends on the routing."""
@@ -70,7 +74,7 @@ class ComposingBackend(Backend):
         route, mix = self.route(spec), self.mix_experts(spec.experts, spec.first_expert)
         return lambda x: mix(x, route(x))
 
-    def _qkv(self, spec: specs.AttentionSpec) -> QkvOp:
+    def qkv(self, spec: specs.AttentionSpec) -> QkvOp:
         """The first half of an attention block: [T, H] -> what `attend` takes."""
         queries = self._heads(spec.query, spec.query_norm, spec.rotary)
         if spec.key_value is None:

@@ -81,11 +81,12 @@ class BackendOptions:
     device_id: int = 0
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     lora: LoraLimits | None = None
+    calibration: str | None = None  # the file of scales for fp8
 
     @property
     def weight_dtype(self) -> str:
-        """What the back end keeps weights in."""
-        return self.quantization or self.dtype
+        """What the back end keeps weights in. FP8 is only for those with `Projection.fp8`."""
+        return self.dtype if self.quantization in (None, "fp8") else self.quantization
 
     @property
     def cache_dtype(self) -> str:
@@ -106,6 +107,11 @@ class BackendOptions:
                     f"the {backend} back end cannot run {key} {value}. Leave out "
                     f"--{key.replace('_', '-')}, or use --backend {others}"
                 )
+        if self.calibration and "fp8" not in weights:
+            raise ConfigError(
+                f"the {backend} back end takes no calibration, which is for fp8. Leave out "
+                "--calibration, or use --backend hpu or sim"
+            )
 
 
 class OpMaker(ABC):
@@ -228,6 +234,7 @@ class Backend(OpMaker):
     # Whether each new shape costs a compilation, so that steps must be padded to a bucket plan.
     # Every back end accepts padded steps.
     compiles_shapes: ClassVar[bool] = False
+    has_fp8: ClassVar[bool] = False  # whether `takes_fp8` is ever true
     # Rough costs, which decide how much is drafted.
     ridge_rows: int = 8  # a decode step of so many computes for as long as it reads the weights
     least_layer_bytes: int = 0  # a layer takes at least as long as reading this many weights
@@ -272,6 +279,10 @@ class Backend(OpMaker):
     def narrow_bytes(self, spec: Projection) -> int | None:
         """What it keeps of a quantized projection, or None if it widens that. Reads no values."""
         return None
+
+    def takes_fp8(self, spec: AttentionSpec | MlpSpec | ExpertsSpec) -> bool:
+        """Whether it can run this op with `Projection.fp8`. Reads no values."""
+        return False
 
     @abstractmethod
     def free_memory(self) -> int:

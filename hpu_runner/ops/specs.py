@@ -27,6 +27,20 @@ from hpu_runner.ops.lora import Target
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "tanh"]
 
 
+class Fp8(NamedTuple):
+    """Says that a projection rounds its weights and its inputs to FP8."""
+
+    input_max: float | None  # the largest magnitude; None lets experts find it in each step
+
+
+class CacheMaxima(NamedTuple):
+    """The largest magnitudes in attention, after any norm and rotation, for an FP8 cache."""
+
+    queries: float
+    keys: float
+    values: float
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear map: x @ widened().T + bias."""
@@ -35,6 +49,7 @@ class Projection:
     bias: Weights | None = None  # [out]
     scales: Scales | None = None
     lora: Target | None = None  # its x is then all of a pass, whose tokens' adapters update it
+    fp8: Fp8 | None = None  # on all of a large op's projections or on none; see `takes_fp8`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -129,6 +144,7 @@ class AttendSpec:
     sinks: Weights | None = None  # [Nq] one more score in each head's softmax, whose value is zero
     # L: no values are cached. A key's first L channels serve as its value, and a head yields L.
     latent_dim: int | None = None
+    cache_maxima: CacheMaxima | None = None
 
     @property
     def value_dim(self) -> int:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _UNTIMED = frozenset(
     {"block_bytes", "narrow_bytes", "free_memory", "allocate_cache", "fill_blocks"}
     | {"from_host", "synchronize", "counters", "warming_up", "beside", "feed", "seat_adapter"}
+    | {"takes_fp8"}
 )
 # The ops that a layer has one of, and the place in the layer that each fills.
 _PLACES = {

@@ -37,8 +37,8 @@ class Noise:
         self._backend, self._random = backend, np.random.default_rng(0)
         wrap_ops(backend, "embedding", lambda make, spec: _NoisyEmbedding(make(spec), self))
         wrap_ops(backend, "add_norm", lambda make, spec: self._norm(make(spec)))
-        for kind in ("linear", "head"):
-            wrap_ops(backend, kind, lambda make, spec: self.product(make(spec)))
+        wrap_ops(backend, "linear", lambda make, spec: self.product(make(spec)))
+        wrap_ops(backend, "head", lambda make, spec: self.product(make(spec), at_end=True))
         for kind in ("head_norm", "rotate", "attend", "activation", "clamped_gate"):
             wrap_ops(backend, kind, lambda make, spec: self._after(make(spec)))
         wrap_ops(backend, "attend", lambda make, spec: self._attend(make(spec), spec.head_dim))
@@ -58,9 +58,11 @@ class Noise:
         values = self._backend.to_host(x)
         return self._disturbed(values, self._precision.of_value * values)
 
-    def quantized(self, x: Tensor) -> Tensor:
+    def quantized(self, x: Tensor, *, at_end: bool) -> Tensor:
         """Noise on a matrix's input stands for the error of its weights too."""
         if self._precision is None or not self._precision.of_row:
+            return x
+        if at_end and not self._precision.at_ends:
             return x
         values = self._backend.to_host(x)
         return self._disturbed(values, self._precision.of_row * row_sizes(values))
@@ -74,8 +76,8 @@ class Noise:
         sizes = row_sizes(values.reshape(len(values), -1, size))[..., 0].repeat(size, axis=1)
         return self._disturbed(values, self._precision.of_cached * sizes)
 
-    def product(self, op: RowOp) -> RowOp:
-        return lambda x: self.rounded(op(self.quantized(x)))
+    def product(self, op: RowOp, *, at_end: bool = False) -> RowOp:
+        return lambda x: self.rounded(op(self.quantized(x, at_end=at_end)))
 
     def _disturbed(self, values: Floats, spread: Floats) -> Tensor:
         noise = spread * self._random.standard_normal(values.shape, np.float32)
@@ -104,7 +106,7 @@ class _NoisyEmbedding:
     noise: Noise
 
     def __call__(self, ids: Tensor, meta: ForwardMeta, /) -> Tensor:
-        return self.noise.quantized(self.op(ids, meta))
+        return self.noise.quantized(self.op(ids, meta), at_end=True)
 
     def tied_head(self) -> RowOp:
-        return self.noise.product(self.op.tied_head())
+        return self.noise.product(self.op.tied_head(), at_end=True)

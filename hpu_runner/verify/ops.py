@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.registry import create_backend
 from hpu_runner.verify.bench import Bench, Case
+from hpu_runner.verify.fp8 import Narrowing
 from hpu_runner.verify.noise import row_sizes
 from hpu_runner.verify.precision import precision_of
 from hpu_runner.verify.report import Check, crashed, judged
@@ -45,24 +46,24 @@ def check_op(
 ) -> Check:
     """`case` on a new back end, at exact sizes and then padded."""
     options = replace(options, lora=case.lora)
-    if case.in_float32:
+    if case.in_float32 or (case.lora and options.quantization == "fp8"):
         options = replace(options, quantization=None)
     if not case.has_keys_and_values:
         options = replace(options, kv_cache_dtype="auto")
-    allowed = _tolerances(
-        case, options if case.has_matrices else replace(options, quantization=None)
-    )
     exact = replace(options, quantization=None, kv_cache_dtype="auto")
     worst, rows = 0.0, defaultdict(list)
 
     for padded in (False, True):
         backend = create(options)  # first, since it may have to come before Paddle's import
         expected = _expected(case, exact, padded)
+        narrowing = Narrowing(backend)
         layout = "padded" if padded else "unpadded"
         try:
             actual = list(case.run(Bench(backend, padded=padded)))
         except Exception as error:  # whatever a device throws belongs in the report
             return crashed(case.name, error)
+        used = narrowing.options
+        allowed = _tolerances(case, used if case.has_matrices else replace(used, quantization=None))
         if [name for name, _ in actual] != [name for name, _ in expected]:
             return judged(case.name, False, f"{layout}: gave other results than were asked for")
         for (name, got), (_, wanted) in zip(actual, expected, strict=True):

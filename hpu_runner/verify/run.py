@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.metadata
 import os
 import platform
@@ -17,8 +18,9 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.model_runner.runner import ModelRunner
-from hpu_runner.model_runner.sizing import resolve_config
+from hpu_runner.model_runner.sizing import backend_options, resolve_config
 from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.models.fp8_plan import plan_fp8
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops import registry
 from hpu_runner.ops.contract import Backend, BackendOptions
@@ -27,6 +29,7 @@ from hpu_runner.profiling.flags import Flags
 from hpu_runner.verify import device
 from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
+from hpu_runner.verify.fp8 import check_saturation
 from hpu_runner.verify.model import compare_pooled, compare_predictions
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.report import Check, Report, crashed
@@ -68,9 +71,15 @@ def verify(settings: dict[str, Any], save_figures: Path | None = None) -> Report
             head_sizes.append(checkpoint.cache_layout(ranks).groups[0].key_dim)
             text = Text.for_model(checkpoint)
             setup["text"] = text.origin
-            model, costs = _check_model(config, checkpoint.info, text, recipes)
+            # An FP8 checkpoint may run in FP8 with no setting, and is then checked as if with one.
+            served = copy.copy(backend)
+            served.options = backend_options(config, 0)
+            in_fp8 = bool(plan_fp8(checkpoint, ranks, served).ops)
+            rounded = config.replace(quantization="fp8") if in_fp8 else config
+            model, costs = _check_model(config, rounded, checkpoint.info, text, recipes)
+            config = rounded
         if backend.compiles_shapes:
-            trusted = unproven(backend.options.limits.block_size, head_sizes)
+            trusted = unproven(backend.options.limits.block_size, head_sizes, _has_fp8(config))
         else:
             trusted = []
             costs = device.not_checked(f"{config.backend} compiles nothing, and has no device")
@@ -106,13 +115,21 @@ def _check_ops(config: RunnerConfig) -> list[Check]:
         return registry.create_backend(config.backend, options)
 
     cases = tqdm(CASES, desc="Checking ops", leave=False, disable=None)
-    return [check_op(case, create, _options(config)) for case in cases]
+    checks = [check_op(case, create, _options(config)) for case in cases]
+    return [*checks, check_saturation(create(_options(config)))] if _has_fp8(config) else checks
+
+
+def _has_fp8(config: RunnerConfig) -> bool:
+    return "fp8" in (config.quantization, config.kv_cache_dtype)
 
 
 def _check_model(
-    config: RunnerConfig, info: ModelInfo, text: Text, recipes: Path
+    config: RunnerConfig, rounded: RunnerConfig, info: ModelInfo, text: Text, recipes: Path
 ) -> tuple[list[Check], list[Check]]:
-    """The checks of the model's results, and of what they cost the device."""
+    """The checks of the model's results, and of what they cost the device.
+
+    `rounded` has the settings whose rounding errors are to be expected.
+    """
 
     def compiled() -> int:
         return sum(1 for _ in recipes.iterdir())
@@ -125,7 +142,7 @@ def _check_model(
             if info.job == "generate":
                 with Engine(config) as engine:
                     in_warmup, workload = compiled(), Workload(engine, info, text)
-                    compare = partial(compare_predictions, config, workload.serve())
+                    compare = partial(compare_predictions, rounded, workload.serve())
                     served = engine.stats()
                     workload.exercise()
                     stats = engine.stats()
@@ -137,7 +154,7 @@ def _check_model(
                 with closing(ModelRunner.from_config(config)) as runner:
                     in_warmup, prompts = compiled(), pooling_prompts(runner.config, text)
                     pooled = pool(runner, prompts)
-                    compare = partial(compare_pooled, config, info.job, prompts, pooled)
+                    compare = partial(compare_pooled, rounded, info.job, prompts, pooled)
                     stats = runner.stats()
     except (ConfigError, ModelError):
         raise

@@ -17,9 +17,14 @@ _ALWAYS = (
     "cast reads uint8 as unsigned, also through a view of an int32 tensor",
     "a tensor may start off a 128-byte boundary",
 )
+_FP8 = (
+    "the fused ops' conversion to FP8 saturates at 240, and keeps a NaN",
+    "a tensor of bytes can be viewed as FP8",
+    "the scale of an FP8 expert's inner values is a descale, as FastDeploy passes it",
+)
 
 
-def unproven(block_size: int, head_sizes: Iterable[int]) -> list[str]:
+def unproven(block_size: int, head_sizes: Iterable[int], has_fp8: bool = False) -> list[str]:
     sizes = [
         f"attention compiles for head size {size} (the vendor tests 128 alone)"
         for size in head_sizes
@@ -29,4 +34,4 @@ def unproven(block_size: int, head_sizes: Iterable[int]) -> list[str]:
         sizes.append(
             f"decode attention compiles for block size {block_size} (the vendor tests 64 and 128)"
         )
-    return [*sizes, *_ALWAYS]
+    return [*sizes, *_ALWAYS, *_FP8 * has_fp8]

@@ -111,7 +111,9 @@ def test_bfloat16_on_cpu_departs_from_them_by_rounding_alone(pair, scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_card_gives_the_results_of_the_widened_weights(pair, scheme):
+def test_the_card_gives_the_results_of_the_widened_weights(pair, scheme, monkeypatch):
+    """Where it widens them. tests/hpu/test_fp8.py has those that it keeps."""
+    monkeypatch.setattr("hpu_runner.ops.hpu.backend.HpuBackend.has_fp8", False)
     narrow, wide = (run(folder, "sim", dtype="bfloat16") for folder in pair(scheme))
     assert_same_output(narrow, as_cases(wide))
 

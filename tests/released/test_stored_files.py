@@ -118,3 +118,10 @@ def test_what_reads_a_released_verify_report_reads_todays():
 @pytest.mark.parametrize("command", PRINTED)
 def test_the_output_keeps_its_keys(command):
     assert keys_of(PRINTED[command]) <= keys_of(run(command)[0])
+
+
+def test_a_calibration_of_version_1_serves():
+    scales = Path(__file__).parent / "calibration" / "version-1.json"
+    fp8 = f"--quantization fp8 --kv-cache-dtype fp8 --calibration {scales}"
+    (answer,) = run(f"generate --config config.yaml {fp8} --prompt Hi --max-tokens 2")
+    assert len(answer["token_ids"]) == 2

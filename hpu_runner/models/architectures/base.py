@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Generic, TypedDict, TypeVar
@@ -54,6 +54,8 @@ class Architecture(ABC, Generic[Config]):
         self.ranks = ranks
         self.max_len = max_len
         self.layout: CacheLayout | None = None  # the cache that it is built for; None in rehearsal
+        # What a decoder's `build` does to each block's spec, given its index.
+        self.edit_block: Callable[[int, BlockSpec], BlockSpec] = lambda index, spec: spec
 
     @classmethod
     def has_name(cls, name: str) -> bool:
@@ -157,7 +159,10 @@ class DecoderOnly(Architecture[Config]):
         # The largest tensors go first: each is in memory twice while it is packed.
         embedding = backend.embedding(self.embedding())
         head = self._build_head(embedding, backend) if self.config.generates else None
-        blocks = [self.block(i).build(backend, self.ranks) for i in range(self.num_layers)]
+        blocks = [
+            self.edit_block(index, self.block(index)).build(backend, self.ranks)
+            for index in range(self.num_layers)
+        ]
         norm = backend.add_norm(self.final_norm())
         enter = _in_turn([*self.after_embedding(backend), sum_over(self.ranks.tensor, backend)])
         labels = self.classifier()

@@ -127,6 +127,11 @@ class CompressedTensors(Scheme):
             reordered,
         )
 
+    @property
+    def has_static_inputs(self) -> bool:
+        inputs = (group.get("input_activations") for group in self.config_groups.values())
+        return not any(isinstance(each, dict) and each.get("dynamic") for each in inputs)
+
     def maxima(self, matrix: Matrix) -> tuple[Maximum, Maximum]:
         """Only scales for FP8 say what the largest magnitude was."""
         group = self._group_of(matrix)

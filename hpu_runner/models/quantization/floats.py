@@ -35,6 +35,11 @@ class Fp8(Scheme):
 
     fmt: Literal["e4m3"] = "e4m3"
     weight_block_size: tuple[Size, Size] | None = None
+    activation_scheme: object = "dynamic"
+
+    @property
+    def has_static_inputs(self) -> bool:
+        return self.activation_scheme == "static"
 
     def packing(self, matrix: Matrix, tensors: Mapping[str, Stored]) -> Packing:
         usual, other = f"{matrix.name}_scale", f"{matrix.name}_scale_inv"  # both multiply

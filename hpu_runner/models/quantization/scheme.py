@@ -92,6 +92,11 @@ class Scheme(Fields):
         """The calibrated magnitudes of the matrix's inputs and outputs."""
         return Maximum(), Maximum()
 
+    @property
+    def has_static_inputs(self) -> bool:
+        """Whether config.json says that the `maxima` are stored, for when no tensor says."""
+        return True
+
     def renamed(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
         """The tensors, under the names that an architecture's layout looks for."""
         return tensors

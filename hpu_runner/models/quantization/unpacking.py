@@ -37,7 +37,9 @@ class Outline(NamedTuple):
 
 
 @cache
-def weightless(outline: Outline) -> Projection:
+def weightless(
+    outline: Outline, has_input_max: bool = False, has_output_max: bool = False
+) -> Projection:
     """A projection without codes, whose groups are out of order where the real ones are."""
     groups = _runs(outline.columns, outline.group_size)
     groups -= groups[0]
@@ -47,6 +49,8 @@ def weightless(outline: Outline) -> Projection:
         np.broadcast_to(np.float32(1), grid),
         groups[::-1] if outline.reordered else groups,
         np.broadcast_to(np.int8(0), grid) if outline.has_zero_points else None,
+        1.0 if has_input_max else None,
+        1.0 if has_output_max else None,
     )
     return Projection(cast("Weights", codes), scales=scales)
 

@@ -25,6 +25,12 @@ _FUSED_OPS = (
     "fused_mlp_bf16",
     "fused_gate_moe",
     "mixture_of_experts",
+    "fused_qkv_rope",
+    "fused_sdpa_proj",
+    "fused_mlp",
+    "fused_gate_moe_fp8",
+    "mixture_of_experts_fp8",
+    "fused_quant",
 )
 
 

@@ -66,7 +66,8 @@ class WriteCache:
         both = keys if values is None else paddle.concat([keys, values])
         if not self._finite:
             both = without_nan(self._cache.device, both)
-        self._cache.write(self._layer, meta.device.groups[self._group].write_index.tensor, both)
+        index = meta.device.groups[self._group].write_index.tensor
+        self._cache.write(self._group, self._layer, index, both)
 
 
 class Attend:

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from hpu_runner.forward_meta.meta import ForwardMeta
+from hpu_runner.ops.hpu import fp8
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.inputs import PartInputs, PassInputs
 from hpu_runner.ops.hpu.layers import Identity, Linear
@@ -20,8 +21,6 @@ from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE, PackedQkv
 from hpu_runner.ops.hpu.scoring import needs_composing
 from hpu_runner.ops.hpu.strips import BlockStrip
 from hpu_runner.ops.specs import AttentionSpec, Span
-
-_NO_FP8_SCALES = (None,) * 8
 
 
 class FusedAttention:
@@ -36,17 +35,31 @@ class FusedAttention:
         plain = not any(norm and (norm.centered or norm.bias is not None) for norm in norms)
         return plain and len({norm and norm.eps for norm in norms}) == 1
 
+    @staticmethod
+    def has_fused_decode(spec: AttentionSpec) -> bool:
+        return spec.span is Span.CAUSAL and not needs_composing(spec)
+
     def __init__(self, spec: AttentionSpec, cache: Cache, rotary: Tensor) -> None:
         assert spec.key_value
         self._device, self._cache, self._rotary = cache.device, cache, rotary
         self._group, self._layer = spec.cache_group, spec.cache_layer
         self._heads, self._head_dim = spec.num_heads, spec.head_dim
-        self._fused_decode = spec.span is Span.CAUSAL and not needs_composing(spec)
+        self._fused_decode = self.has_fused_decode(spec)
         self._window, self._shares = spec.window, spec.window is None  # a window hides a prefix
         self._scale = spec.head_dim**-0.5 if self._fused_decode else spec.scale
-        self.qkv = PackedQkv(self._device, spec, spec.key_value, spec.scale / self._scale)
-        self.output = Linear(self._device, spec.output)
-        self._attend = MaskedAttention(spec, cache, self._scale, self.output)
+        device, gain, maxima = self._device, spec.scale / self._scale, spec.cache_maxima
+        self.qkv = PackedQkv(device, spec, spec.key_value, gain)
+        self.output = Linear(device, spec.output)
+        self._decode_scales = (
+            fp8.decode_scales(device, maxima, spec.scale) if maxima else [None] * 4
+        )
+        self._head_scales: fp8.Scales = (None,) * 3
+        attention_scales: fp8.Scales = ()
+        if maxima and spec.output.fp8:  # or prefill converts keys and values with ordinary kernels
+            self._head_scales, attention_scales = fp8.prefill_scales(
+                device, maxima, gain, spec.output
+            )
+        self._attend = MaskedAttention(spec, cache, self._scale, self.output, attention_scales)
         self.kind = ("fused", self._attend.kind)  # layers of one kind need the same inputs
 
     def without_projections(self, spec: AttentionSpec) -> FusedAttention:
@@ -94,10 +107,13 @@ class FusedAttention:
 
     def _project(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
         """x [n, H] -> queries [n, Nq, D], and keys and values [2, 1, n, Nk, D]."""
-        qkv = self.qkv
-        results: list[Tensor] = self._device.vendor.fused_qkv_rope_bf16(
+        qkv, vendor = self.qkv, self._device.vendor
+        op, scales = vendor.fused_qkv_rope_bf16, fp8.Scales()
+        if qkv.weight.dtype == fp8.FP8:
+            op, scales = vendor.fused_qkv_rope, (*qkv.scales, *self._head_scales)
+        results: list[Tensor] = op(
             x, qkv.weight, qkv.bias, self._rotation(part, (2, 1, part.size, 1, self._head_dim)),
-            qkv.query_norm, qkv.key_norm,
+            *scales, qkv.query_norm, qkv.key_norm,
             self._head_dim, self._heads, 1, TRANSPOSE, NEOX_STYLE, EPSILON,
         )  # fmt: skip
         queries, keys_values = results
@@ -106,8 +122,8 @@ class FusedAttention:
     def _write(self, x: Tensor, part: PartInputs) -> tuple[Tensor, Tensor]:
         """`_project`, and cache the keys and values."""
         queries, keys_values = self._project(x, part)
-        self._cache.write(self._layer, part.write_index.tensor, keys_values)
-        return queries, keys_values
+        index = part.write_index.tensor
+        return queries, self._cache.write(self._group, self._layer, index, keys_values)
 
     def _decode(self, x: Tensor, part: PartInputs) -> Tensor:
         qkv = self.qkv
@@ -123,7 +139,7 @@ class FusedAttention:
                 x, rotation, layer.keys, layer.values, *strip.arguments,
                 blocks.tensor, offsets.tensor,
                 qkv.weight, qkv.bias, self.output.weight, qkv.query_norm, qkv.key_norm,
-                *_NO_FP8_SCALES,
+                *qkv.scales, *self._decode_scales, *self.output.scales,
                 self._head_dim, self._heads, self._scale, TRANSPOSE, NEOX_STYLE, EPSILON,
             )  # fmt: skip
             # A row with no blocks in a strip gets zeros from it.

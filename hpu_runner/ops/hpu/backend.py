@@ -36,6 +36,7 @@ from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.device import Device, Packet
 from hpu_runner.ops.hpu.experts import FusedExperts, RoutedExperts
+from hpu_runner.ops.hpu.fp8_experts import Fp8Experts
 from hpu_runner.ops.hpu.heads import head_linear, join_heads
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.hpu.lora import Seats
@@ -77,20 +78,21 @@ class _OutputInputs(NamedTuple):
 class HpuBackend(ComposingBackend):
     """A Gaudi. `vendor` is the module of fused ops, and `place` the card that they run on."""
 
-    compiles_shapes = True
+    compiles_shapes = has_fp8 = True
     ridge_rows = 40  # by the simulator, for an 8B model at 1,000 positions
     least_layer_bytes = 250 * 2**20  # likewise: a small model waits for its launches
     fused_options = frozenset(
         {"bias", "scales", "lora", "gate", "activation", "routing_bias", "first_expert"}
         | {"cache_group", "span", "position_bias", "rotary", "interleaved", "unrotated"}
         | {"query_norm", "key_norm", "window", "soft_cap", "sinks"}
+        | {"fp8", "cache_maxima"}
     )
 
     def __init__(self, options: BackendOptions, place: paddle.CustomPlace, vendor: Any) -> None:
         check_options(options)
         super().__init__(options)
         self._device = Device(place, vendor)
-        self._cache = Cache(self._device, options.limits)
+        self._cache = Cache(self._device, options.limits, is_fp8=options.cache_dtype == "fp8")
         self._feed = TokenFeed(self._device, options.limits)
         self._seats = Seats(self._device, options.lora)
         self._total_memory, self._step_memory = card_memory(place), StepMemory(options.limits)
@@ -175,7 +177,7 @@ class HpuBackend(ComposingBackend):
         if FusedAttention.takes(spec):
             fused = self._reading(FusedAttention(spec, self._cache, self._rotary(spec)))
             return self._seats.attention(fused, spec)
-        device, project = self._device, self._qkv(spec)
+        device, project = self._device, self.qkv(spec)
         attend = self._reading(Attend(spec, self._cache, layers.Linear(device, spec.output)))
         return lambda x, meta: attend(*project(without_nan(device, x), meta), meta)
 
@@ -183,6 +185,8 @@ class HpuBackend(ComposingBackend):
         if not (self._fuses(spec) and layers.is_swiglu(spec)):
             return super().mlp(spec)
         self._step_memory.note_width(spec.up.shape[0])
+        if spec.up.fp8:
+            return layers.fused_fp8_mlp(self._device, spec)
         return self._seats.mlp(layers.FusedMlp(self._device, spec), spec)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
@@ -195,11 +199,23 @@ class HpuBackend(ComposingBackend):
             self._step_memory.note_bytes(mix.most_copied)
             route = self.route(spec)
             return lambda x: mix(x, route(x))
-        plain = all(layers.is_swiglu(mlp) and mlp.down.bias is None for mlp in spec.experts)
-        if not (plain and unfused <= _ROUTING_OPTIONS):
+        if not self._fuses_experts(spec):
             return super().experts(spec)
         self._step_memory.note_width(spec.top_k * first.up.shape[0])
+        if first.up.fp8:
+            return Fp8Experts(self._device, spec, fused_router=not unfused)
         return (RoutedExperts if unfused else FusedExperts)(self._device, spec)
+
+    def takes_fp8(self, spec: specs.AttentionSpec | specs.MlpSpec | specs.ExpertsSpec) -> bool:
+        """Only the fused ops have scales."""
+        if isinstance(spec, specs.ExpertsSpec):
+            return self._fuses_experts(spec)
+        if self.options.lora:  # a step with adapters needs the dense products on their own
+            return False
+        if isinstance(spec, specs.MlpSpec):
+            return self._fuses(spec) and layers.is_swiglu(spec)
+        fused = self._fuses(spec) and FusedAttention.takes(spec)
+        return fused and FusedAttention.has_fused_decode(spec)
 
     def all_reduce(self, group: Group) -> RowOp:
         self._summing[group] = None
@@ -215,7 +231,9 @@ class HpuBackend(ComposingBackend):
 
     def block_bytes(self, layout: CacheLayout) -> int:
         layout.require_served("hpu", self.options.dtype, _SERVED)
-        return layout.block_bytes(self.options.limits.block_size, self.options.dtype)
+        if self._cache.is_fp8 and not layout.groups[0].value_dim:
+            raise ConfigError("a Gaudi cannot keep latents in FP8. Leave out --kv-cache-dtype")
+        return layout.block_bytes(self.options.limits.block_size, self.options.cache_dtype)
 
     def free_memory(self) -> int:
         card = self._device.place.get_device_id()
@@ -295,6 +313,10 @@ class HpuBackend(ComposingBackend):
     def synchronize(self) -> None:
         self._device.wait()
 
+    def _fuses_experts(self, spec: specs.ExpertsSpec) -> bool:
+        plain = all(layers.is_swiglu(mlp) and mlp.down.bias is None for mlp in spec.experts)
+        return plain and specs.options_in_use(spec) - self.fused_options <= _ROUTING_OPTIONS
+
     def _sampling(self, packet: Packet, output: Output) -> Sampling | None:
         if not output.sampling:
             return None
@@ -302,7 +324,8 @@ class HpuBackend(ComposingBackend):
         return Sampling(packet, output.sampling, keep)
 
     def _note_attention(self, spec: specs.AttendSpec, *, fused: bool) -> None:
-        self._step_memory.note_attention(spec, fused=fused)
+        in_fp8 = isinstance(spec, specs.AttentionSpec) and spec.output.fp8 is not None
+        self._step_memory.note_attention(spec, fused=fused, in_fp8=in_fp8)
         self._has_source |= spec.span is specs.Span.SOURCE
 
     def _reading(self, op: _Op) -> _Op:

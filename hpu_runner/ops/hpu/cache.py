@@ -9,11 +9,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from hpu_runner.errors import DeviceError
+from hpu_runner.errors import ConfigError, DeviceError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.forward_meta.shapes import Limits
 from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.hpu import fp8
 from hpu_runner.ops.hpu.device import Device, Field, Packet, bfloat16
+from hpu_runner.ops.specs import AttendSpec
 
 _COPIES_AT_ONCE = 8
 
@@ -35,10 +37,18 @@ class Layer(NamedTuple):
 class Cache:
     """A tensor for each page, which layer i of every group shares. So groups are of one shape."""
 
-    def __init__(self, device: Device, limits: Limits) -> None:
+    def __init__(self, device: Device, limits: Limits, *, is_fp8: bool = False) -> None:
         self.device, self.limits, self.block_size = device, limits, limits.block_size
         self.layers: list[Layer] = []
-        self.pad_block, self._copies = 0, 2
+        self.pad_block, self._copies, self.is_fp8 = 0, 2, is_fp8
+        self.scales: dict[tuple[int, int], fp8.CacheScales] = {}  # by group and layer, for FP8
+
+    def note_layer(self, spec: AttendSpec) -> None:
+        if self.is_fp8 != (spec.cache_maxima is not None):
+            raise ConfigError("an FP8 KV cache and its scales go together")
+        if spec.cache_maxima:
+            scales = fp8.CacheScales(self.device, spec.cache_maxima)
+            self.scales[spec.cache_group, spec.cache_layer] = scales
 
     def allocate(self, layout: CacheLayout, num_blocks: int) -> None:
         self.layers, self.pad_block = [], num_blocks
@@ -51,9 +61,10 @@ class Cache:
                 blocks = paddle.full(
                     [copies * count, self.block_size, *head],
                     0.0,
-                    "bfloat16",
+                    "uint8" if self.is_fp8 else "bfloat16",  # `full` has no FP8
                     device=self.device.place,
                 )
+                blocks = blocks.view(fp8.FP8) if self.is_fp8 else blocks
                 slots = blocks.reshape([-1, 1, *head])
                 values = blocks[(copies - 1) * count :]
                 self.layers.append(Layer(blocks[:count], values, blocks, slots))
@@ -72,10 +83,17 @@ class Cache:
         values = slots + (self.pad_block + 1) * self.block_size
         return np.concatenate([slots, values][: self._copies])
 
-    def write(self, layer: int, index: Tensor, keys_values: Tensor) -> None:
-        """Cache `keys_values`, which holds [2, n, Nk, D] in any shape."""
+    def write(self, group: int, layer: int, index: Tensor, keys_values: Tensor) -> Tensor:
+        """Cache `keys_values`, which holds [2, n, Nk, D] in any shape, and return them as kept."""
         slots = self.layers[layer].slots
+        if self.is_fp8 and keys_values.dtype != fp8.FP8:
+            keys_values = self.scales[group, layer].narrow(keys_values)
         self.device.vendor.index_copy_(slots, index, keys_values.reshape([-1, *slots.shape[1:]]), 0)
+        return keys_values
+
+    def widened(self, group: int, layer: int, kept: Tensor) -> Tensor:
+        """What `write` or `read` returned, as bfloat16."""
+        return self.scales[group, layer].widen(kept) if self.is_fp8 else kept
 
     def read(self, layer: int, index: Tensor, segments: int) -> Tensor:
         """The keys and values of n blocks for each segment: [2, segments, n * Z, Nk, D]."""
@@ -106,8 +124,13 @@ class Cache:
         targets = [packet.ints(self.block_index(np.array([block], np.int32))) for block in blocks]
         packet.send()
         shape = (self._copies, *self.layers[0].blocks.shape[1:])
-        content = self.device.upload(bfloat16(np.full(shape, value, np.float32)))
+        values = np.full(shape, value, np.float32)
+        contents = [self.device.upload(bfloat16(values))] * len(self.layers)
+        if self.is_fp8:  # where groups share a page, under the scales of one of them
+            by_page = {page: each.multipliers for (_, page), each in self.scales.items()}
+            scaled = (values.reshape(2, -1) * by_page.get(at, 1) for at in range(len(contents)))
+            contents = [fp8.put_codes(self.device, fp8.codes_of(x).reshape(shape)) for x in scaled]
         for target in targets:
-            for layer in self.layers:
+            for layer, content in zip(self.layers, contents, strict=True):
                 self.device.vendor.index_copy_(layer.blocks, target.tensor, content, 0)
         self.device.wait()

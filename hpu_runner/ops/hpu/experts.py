@@ -13,7 +13,7 @@ from hpu_runner.ops.specs import ExpertsSpec
 
 _EXPERT_ALIGNMENT = 64  # values: the op takes each expert's weights at a multiple of 128 bytes
 _MOST_EXPERTS = 510  # each is two of the 1,024 tensors in a launch, and the plugin never counts
-_EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
+EXPERT_CHUNK = 64  # FastDeploy's; it tunes the op's tiling and not its result
 
 
 class FusedExperts:
@@ -29,13 +29,9 @@ class FusedExperts:
             gate_up[at] = pack_gate_up(expert, width)
             down[at, : expert.up.shape[0]] = bfloat16(expert.down.widened()).T
 
-        bias = spec.routing_bias
-        # A bias may choose experts whose shares all round to zero, and those have no sum to share.
-        device.stays_finite &= bias is None or not spec.normalize
         self._op = device.vendor.fused_gate_moe
         self._arguments = (
-            device.put(spec.router.T.astype(np.float32)),
-            None if bias is None else device.put(bias.astype(np.float32)[None]),
+            *router_arguments(device, spec),
             device.put(gate_up),
             device.put(down),
             spec.top_k,
@@ -44,7 +40,7 @@ class FusedExperts:
             "silu",
             spec.first_expert,
             spec.first_expert + len(spec.experts) - 1,
-            _EXPERT_CHUNK,
+            EXPERT_CHUNK,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -66,12 +62,21 @@ class RoutedExperts:
             spec.first_expert,
             spec.first_expert + len(spec.experts) - 1,
             False,  # measurement_mode
-            _EXPERT_CHUNK,
+            EXPERT_CHUNK,
         )
 
     def __call__(self, x: Tensor) -> Tensor:
         result: Tensor = self._op(x, *self._route.choose(x), *self._arguments)[0]
         return result
+
+
+def router_arguments(device: Device, spec: ExpertsSpec) -> tuple[Tensor, Tensor | None]:
+    """The weights and the bias of the router within the vendor's op."""
+    bias = spec.routing_bias
+    # A bias may choose experts whose shares all round to zero, and those have no sum to share.
+    device.stays_finite &= bias is None or not spec.normalize
+    weights = device.put(spec.router.T.astype(np.float32))
+    return weights, None if bias is None else device.put(bias.astype(np.float32)[None])
 
 
 def _check_count(spec: ExpertsSpec, most: int) -> None:

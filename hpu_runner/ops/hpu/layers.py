@@ -9,6 +9,7 @@ from paddle.incubate.nn.functional import fused_rms_norm
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import PairOp, RowOp
+from hpu_runner.ops.hpu import fp8
 from hpu_runner.ops.hpu.device import Array, Device, bfloat16
 from hpu_runner.ops.hpu.inputs import PassInputs
 from hpu_runner.ops.specs import (
@@ -20,10 +21,15 @@ from hpu_runner.ops.specs import (
 
 
 class Linear:
-    """A projection, as a matmul and an add."""
+    """A projection, as a matmul and an add. An FP8 one only lends its parts to a fused op."""
+
+    scales: fp8.Scales = (None, None)  # of an FP8 one: its input's multiplier, and its descale
 
     def __init__(self, device: Device, spec: Projection) -> None:
-        self.weight = device.weight(spec.widened().T)  # [in, out]
+        if spec.fp8:
+            self.weight, self.scales = fp8.matrix(device, spec)
+        else:
+            self.weight = device.weight(spec.widened().T)  # [in, out]
         self._bias = None if spec.bias is None else device.weight(spec.bias[None])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -137,6 +143,14 @@ class FusedMlp:
     def gate_up(self, x: Tensor) -> Tensor:
         product: Tensor = paddle.matmul(x, self._gate_up)
         return product
+
+
+def fused_fp8_mlp(device: Device, spec: MlpSpec) -> RowOp:
+    """Gate and up stay apart, so that each has its own scale."""
+    assert spec.gate
+    gate, up, down = (Linear(device, each) for each in (spec.gate, spec.up, spec.down))
+    arguments = (gate.weight, up.weight, down.weight, *gate.scales, up.scales[1], *down.scales)
+    return lambda x: down.add_bias(device.vendor.fused_mlp(x, *arguments, False))
 
 
 def weigh(device: Device, column: int) -> PairOp:

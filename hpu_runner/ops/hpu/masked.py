@@ -10,6 +10,7 @@ import numpy as np
 from paddle import Tensor
 
 from hpu_runner.forward_meta.shapes import MOST_PAIRS
+from hpu_runner.ops.hpu import fp8
 from hpu_runner.ops.hpu.cache import Cache
 from hpu_runner.ops.hpu.inputs import PartInputs
 from hpu_runner.ops.hpu.layers import Linear
@@ -25,9 +26,19 @@ class MaskedAttention:
     """One part's attention. With `output`, through that projection's weight, but not its bias.
 
     Where it is composed, a causal decode part needs no mask across rows, and is paged instead.
+    With `fp8_scales`, the queries are FP8, and meet the cache as it is.
     """
 
-    def __init__(self, spec: AttendSpec, cache: Cache, scale: float, output: Linear | None) -> None:
+    def __init__(
+        self,
+        spec: AttendSpec,
+        cache: Cache,
+        scale: float,
+        output: Linear | None,
+        fp8_scales: fp8.Scales = (),
+    ) -> None:
+        cache.note_layer(spec)
+        self._group, self._fp8_scales = spec.cache_group, fp8_scales
         self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
         self._span, self._scale, self._output = spec.span, scale, output
         self._position_bias: Tensor | None = None
@@ -83,7 +94,7 @@ class MaskedAttention:
         if tiles.idle:
             part.once(self._recipes, rehearse)
         if own is not None and self._is_causal(part):
-            return self._sdpa(queries.reshape([1, *queries.shape]), own, None)
+            return self._sdpa(queries.reshape([1, *queries.shape]), self._as_queries(own), None)
         return tiles.join(tiles.real, attend) if tiles.joined else attend(tiles.real[0])
 
     def over_shared(self, queries: Tensor, part: PartInputs, result: Tensor) -> Tensor:
@@ -105,7 +116,8 @@ class MaskedAttention:
     def _attend(self, queries: Tensor, tile: TileInputs | SharedInputs, bias: Tensor) -> Tensor:
         segments, count, _ = tile.shape
         queries = queries.reshape([segments, count, *queries.shape[1:]])
-        keys_values = self._cache.read(self._layer, tile.read_index.tensor, segments)
+        kept = self._cache.read(self._layer, tile.read_index.tensor, segments)
+        keys_values = self._as_queries(kept)
         if not self._fused:
             heads = plain_attention(queries, keys_values, bias, self._scoring)
             return heads if self._output is None else heads @ self._output.weight
@@ -114,9 +126,19 @@ class MaskedAttention:
         mask = bias.reshape([segments, *[1] * (1 + grouped), count, -1])
         return self._sdpa(queries, keys_values, mask)
 
+    def _as_queries(self, kept: Tensor) -> Tensor:
+        """Keys and values of the cache, in the dtype of the queries."""
+        return kept if self._fp8_scales else self._cache.widened(self._group, self._layer, kept)
+
     def _sdpa(self, queries: Tensor, keys_values: Tensor, mask: Tensor | None) -> Tensor:
         assert self._output
-        result: Tensor = self._device.vendor.fused_sdpa_proj_t(
-            queries, keys_values, mask, None, self._output.weight, self._scale, mask is None, 0
-        )
+        vendor, (multiplier, descale) = self._device.vendor, self._output.scales
+        op, scales = vendor.fused_sdpa_proj_t, fp8.Scales()
+        if descale is not None:
+            op = vendor.fused_sdpa_proj
+            scales = (*(self._fp8_scales or (*[None] * 6, multiplier)), descale)
+        result: Tensor = op(
+            queries, keys_values, mask, None, self._output.weight, *scales,
+            self._scale, mask is None, 0,
+        )  # fmt: skip
         return result

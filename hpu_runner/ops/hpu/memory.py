@@ -70,7 +70,7 @@ class StepMemory:
         """The sampler holds up to eight float32 arrays like the logits."""
         self.logits = max(self.logits, self.limits.max_output_rows * size * 4 * 8)
 
-    def note_attention(self, spec: AttendSpec, *, fused: bool) -> None:
+    def note_attention(self, spec: AttendSpec, *, fused: bool, in_fp8: bool = False) -> None:
         """Count an attention op. If `fused`, it holds no scores unless it has to be composed."""
         plain, wide = not fused or needs_composing(spec), spec.position_bias is not None
         limits, heads = self.limits, spec.num_heads
@@ -95,6 +95,8 @@ class StepMemory:
         else:
             held = max(tile_keys, widest_shared_strip(limits) * limits.block_size) * per_key
             self.workspace = max(self.workspace, pairs * 2 * heads, decode_keys * per_key)
+        if spec.cache_maxima and not in_fp8:  # what is read is cast, and then descaled
+            held += 3 * max(tile_keys, decode_keys * plain) * per_key // 2
         self.attention = max(self.attention, held)
         if spec.window:
             masked = min(masked, tokens * 2 * (spec.window + tokens + limits.block_size))

@@ -12,4 +12,6 @@ def check_options(options: BackendOptions) -> None:
             f"a Gaudi cannot run {options.dtype}: the vendor's fused attention and MLP ops take "
             "bfloat16 alone. Use --dtype bfloat16, or --backend cpu"
         )
-    options.require_served("hpu")
+    options.require_served("hpu", weights=["fp8"], caches=["fp8"])
+    if options.quantization == "fp8" and options.lora:
+        raise ConfigError("a Gaudi cannot run LoRA adapters with quantization fp8")

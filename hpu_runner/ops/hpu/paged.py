@@ -28,6 +28,7 @@ class PagedAttention:
         self, spec: AttendSpec, cache: Cache, scoring: Scoring, output: Linear | None
     ) -> None:
         self._device, self._cache, self._layer = cache.device, cache, spec.cache_layer
+        self._group = spec.cache_group
         self._window, self._scoring, self._output = spec.window, scoring, output
 
     def request(self, part: PartInputs) -> list[object]:
@@ -54,7 +55,8 @@ class PagedAttention:
         def by_row(x: Tensor) -> Tensor:
             return paddle.matmul(mapping, x.reshape([entries, -1]), transpose_x=True)
 
-        keys, values = by_lane(self._cache.read(self._layer, strip.read_index.tensor, entries))
+        kept = self._cache.read(self._layer, strip.read_index.tensor, entries)
+        keys, values = by_lane(self._cache.widened(self._group, self._layer, kept))
         own = paddle.matmul(mapping, queries.reshape([rows, -1]))
         scores = self._scoring.scores(own.reshape([keys.shape[0], -1, size]), keys)
         scores = paddle.add(scores.reshape([entries, heads, -1]), bias.reshape([entries, 1, -1]))

@@ -12,13 +12,16 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
+from hpu_runner.ops.hpu import fp8
 from hpu_runner.ops.hpu.device import Array, Device, bfloat16
-from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, Rotary
+from hpu_runner.ops.hpu.scoring import needs_composing
+from hpu_runner.ops.specs import AttentionSpec, KeyValueSpec, Rotary, Span
 
 TRANSPOSE, NEOX_STYLE, EPSILON = False, True, 1e-6
 
@@ -48,7 +51,12 @@ class PackedQkv:
         projections = (spec.query, key_value.key, key_value.value)
         self._folds = list(zip((order, order, None), gains, strict=True))
         weights = [self.fold(at, p.widened()) for at, p in enumerate(projections)]
-        self.weight = device.put(np.concatenate(weights).T)
+        self.scales: fp8.Scales = (None, None)
+        if spec.query.fp8:
+            joined = np.concatenate(weights).view(ml_dtypes.bfloat16)
+            self.weight, self.scales = fp8.matrix(device, spec.query, joined)
+        else:
+            self.weight = device.put(np.concatenate(weights).T)
         self.bias: Tensor | None = None
         if any(p.bias is not None for p in projections):
             biases = [
@@ -80,7 +88,12 @@ class PackedQkv:
         grouped = spec.num_heads != spec.num_kv_heads
         layout = f"{spec.num_heads} heads of size {size} over {spec.num_kv_heads} KV heads"
         _claim(device.vendor, ("prefill", *variant, width), layout)
-        _claim(device.vendor, ("decode", *variant, size, spec.num_kv_heads, grouped), layout)
+        decode = ("decode", *variant, size, spec.num_kv_heads, grouped)
+        _claim(device.vendor, decode, layout)
+        if spec.span is Span.CAUSAL and not needs_composing(spec):
+            modes = (spec.query.fp8, spec.cache_maxima)
+            weight, cache = ("FP8" if mode else "bfloat16" for mode in modes)
+            _claim(device.vendor, (*decode, "dtypes"), f"{weight} weights and a {cache} KV cache")
 
 
 def rotary_table(rotary: Rotary | None, positions: int, head_dim: int) -> Array:
@@ -108,7 +121,7 @@ def _folded(values: Array, order: Array | None, gain: float) -> Array:
 
 
 def _claim(vendor: Any, key: Hashable, layout: str) -> None:
-    """The head layout is the one attribute that cannot be folded away."""
+    """The head layout and the dtypes are what cannot be folded away."""
     earlier = _layouts.setdefault(id(vendor), (vendor, {}))[1].setdefault(key, layout)
     if earlier != layout:
         raise ConfigError(
