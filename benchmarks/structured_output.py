@@ -37,7 +37,7 @@ def mean_step_ms(engine, seed, **options):
     return 1000 * (times[-1] - times[1]) / (NEW_TOKENS - 2)
 
 
-def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", rounds=9):
+def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", rounds=15):
     with Engine.from_pretrained(model, max_num_seqs=SEQUENCES, max_model_len=256) as engine:
         start = time.perf_counter()
         engine.generate(["["], SamplingParams(max_tokens=1, json_schema=CREW))

@@ -169,6 +169,10 @@ class Executor:
         launched = Launched(prepared, features, timer, late_sampling)
         if not late_sampling:
             _add_sampling(launched)
+        elif unread and not unread.step.outputs:
+            # With nothing to read between them, each of the two uploads would wait on its own.
+            self.backend.synchronize()
+            unread = None
         self.backend.upload(prepared.step, overlapped=bool(unread or (drafts and drafts.read)))
         self.forward_meta = prepared.step.meta
         if joining := checked.changes.joining:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle, islice
@@ -9,6 +10,7 @@ from itertools import cycle, islice
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.engine.results import Result
+from hpu_runner.engine.structured.spellings import speller_of
 from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import DeviceError
 from hpu_runner.model_runner.cache_shape import CacheShape
@@ -20,6 +22,7 @@ from hpu_runner.verify.predictions import REPORTED, Prediction, Transcript
 _NEW_TOKENS = 24
 _LONGEST_PROMPT = 700  # the reference is slow
 _LONGEST_POOLED = 96
+_PATTERN = "[q-z]*"
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,15 @@ class Text:
 
     tokens: list[list[int]]
     origin: str  # for the report
+    can_constrain: bool = False  # whether the tokenizer serves structured output
 
     @classmethod
     def for_model(cls, checkpoint: Checkpoint) -> Text:
         passages = files(__package__).joinpath("passages.txt").read_text("utf-8").split("\n\n")
         texts = ["\n\n".join(passages[at:] + passages[:at]) for at in range(len(passages))]
         if tokenizer := Tokenizer.find(checkpoint.folder):
-            return cls([tokenizer.encode(text) for text in texts], "built-in passages")
+            tokens = [tokenizer.encode(text) for text in texts]
+            return cls(tokens, "built-in passages", speller_of(tokenizer) is not None)
         size = checkpoint.info.vocab_size
         tokens = [[byte % size for byte in text.encode()] for text in texts]
         return cls(tokens, "built-in passages, their bytes as token ids: there is no tokenizer")
@@ -64,6 +69,7 @@ class Workload:
         assert config.block_size
         self._engine, self._has_source = engine, info.has_source
         self._loras = [*config.lora_modules, None]
+        self._can_constrain = text.can_constrain
         room = _room(config, table_per_group=True)
         new_tokens = max(1, min(_NEW_TOKENS, room // 2 - 1))
         self._greedy = SamplingParams(
@@ -104,6 +110,11 @@ class Workload:
         self._generate([self._prompts[2]] * len(options), options)
         for params in options:
             self._generate([self._prompts[1]], [params])
+        if self._can_constrain:  # its mask comes in an upload of its own, while the model runs
+            masked = plain.replace(regex=_PATTERN, temperature=1.0, seed=3)
+            result, _ = self._generate([self._prompts[2]] * 2, [masked, plain])
+            if not re.fullmatch(_PATTERN, result.text or ""):
+                raise DeviceError(f"{result.text!r} was sampled under the regex {_PATTERN}")
 
     def _generate(self, prompts: list[list[int]], params: list[SamplingParams]) -> list[Result]:
         results = self._engine.generate(prompts, params)

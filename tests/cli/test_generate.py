@@ -190,4 +190,5 @@ def test_a_lines_constraint_replaces_the_flags(run):
     schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
     lines = jsonl({"prompt": "a"}, {"prompt": "a", "json_schema": schema | {"type": "object"}})
     done = run("generate", "--input", "-", "--choice", "yes", "--choice", "no", stdin=lines)
-    assert [row["text"] for row in done.rows] in (["yes", '{"a": 1}'], ["no", '{"a": 1}'])
+    by_flag, by_line = (row["text"] for row in done.rows)
+    assert by_flag in ("yes", "no") and json.loads(by_line) == {"a": 1}

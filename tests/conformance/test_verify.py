@@ -8,8 +8,11 @@ import paddle
 import pytest
 from click.testing import CliRunner
 
+from hpu_runner import DeviceError, Engine
 from hpu_runner.cli.main import main
 from hpu_runner.model_runner import drafts, results
+from hpu_runner.model_runner.features.bitmasks import Bitmasks
+from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu.backend import CpuBackend
 from hpu_runner.ops.reference.backend import ReferenceBackend
@@ -20,6 +23,7 @@ from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.unproven import unproven
+from hpu_runner.verify.workload import Text, Workload
 from tests.support.adapters import write_adapter
 from tests.support.on_card import write_variant
 
@@ -150,6 +154,14 @@ def test_a_wrong_op_fails_its_case_and_the_model(checkpoint, monkeypatch):
     assert status == 1
     assert {"MLP: gated silu", "greedy tokens"} <= names["failed"]
     assert "add" in names["passed"]
+
+
+def test_a_mask_that_is_lost_on_its_way_fails_the_run(checkpoint, monkeypatch):
+    monkeypatch.setattr(Bitmasks, "add_sampling", lambda self, prepared: None)
+    with Engine.from_pretrained(checkpoint("llama"), backend="cpu") as engine:
+        opened = Checkpoint.open(checkpoint("llama"))
+        with pytest.raises(DeviceError, match="regex"):
+            Workload(engine, opened.info, Text.for_model(opened)).exercise()
 
 
 def test_an_op_that_throws_is_reported(checkpoint, monkeypatch):

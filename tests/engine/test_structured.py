@@ -50,17 +50,25 @@ def test_sampled_output_obeys_each_kind_and_is_not_narrowed(engine):
     assert {"code" in json.loads(text) for text in texts[::5]} == {False, True}
 
 
+def test_each_of_n_answers_obeys_on_its_own(engine):
+    params = SamplingParams(**CONSTRAINTS[3], temperature=3, seed=0, n=4)
+    [result] = engine.generate(["a"], params)
+    for choice in result.choices:
+        assert_obeys(params, choice.text)
+    assert len({choice.text for choice in result.choices}) > 1
+
+
 def test_the_reference_back_end_obeys(engine_for):
     assert_all_obey(engine_for("llama", backend="reference"), sampled(CONSTRAINTS[1:], 1))
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_a_card_compiles_nothing_and_waits_once_a_step(checkpoint, overlap):
-    with card_engine(checkpoint("llama"), max_num_seqs=3, enable_overlap=overlap) as engine:
-        assert_all_obey(engine, sampled(CONSTRAINTS[1:], 2))
+def test_a_card_obeys_through_drafts_and_compiles_nothing(checkpoint):
+    settings = {"max_num_seqs": 2, "enable_overlap": True, "speculative_method": "ngram"}
+    with card_engine(checkpoint("llama"), **settings) as engine:
+        assert_all_obey(engine, sampled([*CONSTRAINTS[1:4], {"regex": "(abc|abd){9}"}], 2))
         assert_compiled_nothing(engine)
         stats = engine.stats()
-        assert stats["device"]["host_syncs"] <= stats["steps"] < stats["device"]["h2d_copies"]
+        assert stats["accepted_tokens"] and stats["device"]["host_syncs"] <= stats["steps"]
 
 
 @pytest.mark.parametrize("layout", [layouts.byte_level, layouts.sentencepiece, layouts.unigram])
@@ -91,13 +99,15 @@ def with_480_tokens(folder):
     return folder
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_speculation_changes_nothing(engine, engine_for, overlap):
+@pytest.mark.parametrize(("method", "overlap"), [("ngram", True), ("draft_model", False)])
+def test_speculation_changes_nothing(engine, engine_for, checkpoint, method, overlap):
     repeating = [{"regex": "(abc|abd){5,9}"}, {"grammar": 'start: "xyz"~4..8 "x"?'}, CONSTRAINTS[0]]
     params = [own.replace(logprobs=2) for own in sampled(repeating, 3)]
-    drafting = engine_for(
-        "llama", speculative_method="ngram", max_num_seqs=2, enable_overlap=overlap
-    )
+    # A draft model knows no grammar, so only a loose one lets its drafts through.
+    params[:0] = [SamplingParams(regex=f"[^{x}]{{40}}", ignore_eos=True) for x in "#a"]
+    model = checkpoint("llama") if method == "draft_model" else None
+    settings = {"speculative_method": method, "speculative_model": model, "enable_overlap": overlap}
+    drafting = engine_for("llama", max_num_seqs=2, **settings)
     prompts = ["abcabd xyzxyz"] * len(params)
     assert drafting.generate(prompts, params) == engine.generate(prompts, params)
     assert 0 < drafting.stats()["accepted_tokens"] < drafting.stats()["draft_tokens"]

@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from hpu_runner import SamplingParams
 from hpu_runner.forward_meta.buckets import plan
 from tests.support.adapters import write_adapter
+from tests.support.constraints import CONSTRAINTS
 from tests.support.on_card import (
     NEAR_TIE,
     assert_compiled_nothing,
@@ -48,6 +50,9 @@ def random_request(rng, stems):
     lengths = {"max_tokens": rng.randint(1, 20)}
     if rng.random() < 0.05:
         return prompt, SamplingParams(**lengths, num_beams=rng.randint(2, 3))
+    if len(prompt) % 10 == 0:
+        constraint = CONSTRAINTS[prompt[-1] % len(CONSTRAINTS)]
+        return prompt, SamplingParams(**lengths, **constraint, temperature=1, seed=0)
     share = rng.choice([0, 0.4])
     options = {name: make(rng) for name, make in OPTIONS.items() if rng.random() < share}
     return prompt, SamplingParams(**lengths, **options, logprobs=rng.choice([None, 0, 7]))
@@ -84,6 +89,10 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(
         assert_compiled_nothing(engine)
         runner_of(engine)._executor.stats.restart()
     counters, strips = watch_steps(runner_of(engine))
+    masked_steps = Mock(wraps=runner_of(engine).forward)
+    monkeypatch.setattr(runner_of(engine), "forward", masked_steps)
+    for constraint in CONSTRAINTS:  # compiled now, so that no timing changes the steps
+        engine.generate([[10]], SamplingParams(max_tokens=1, **constraint))
     stems = [tokens(rng, 60) for _ in range(3)]
 
     while engine.stats()["steps"] < STEPS:
@@ -100,7 +109,8 @@ def test_random_traffic_compiles_nothing_and_waits_once_a_step(
     print(stats)
     assert stats["mixed_steps"] and stats["preemptions"] and stats["prefix_cache_hit_tokens"]
     assert min(strips) > 1  # prefill and decode each had more blocks than one strip holds
-    assert stats["device"]["h2d_copies"] == stats["steps"]
+    assert masked_steps.call_count > len(CONSTRAINTS)
+    assert stats["device"]["h2d_copies"] == stats["steps"] + masked_steps.call_count
     assert stats["device"]["host_syncs"] <= stats["steps"]
     # A step with no token to read leaves its wait to the next upload. Only one is saved up.
     excess = np.array([totals["host_syncs"] - at for at, totals in enumerate(counters)])

@@ -31,7 +31,7 @@ class Constraint:
     ) -> None:
         self._matcher, self._rolls_back = matcher, rolls_back
         self._end_tokens, self._ends = end_tokens, bitmask_of(list(end_tokens), vocab_size)
-        self._extra_token = divmod(vocab_size, 32)  # the matcher's own end token: word and bit
+        self._extra_token = divmod(vocab_size, 8)  # the matcher's own end token: byte and bit
         self.is_over = False
         self.error: str | None = None
 
@@ -40,15 +40,17 @@ class Constraint:
 
         A row that no token should come from allows all, and `consume` then drops its token.
         """
-        rows = np.full((1 + len(drafts), len(self._ends)), -1, np.int32)
-        self._fill(rows[0], self._matcher)
-        if drafts:
-            ahead, taken = self._matcher if self._rolls_back else self._matcher.deep_copy(), 0
-            while taken < len(drafts) and ahead.try_consume_tokens([drafts[taken]]):
-                taken += 1
-                self._fill(rows[taken], ahead)
-            if self._rolls_back:
-                ahead.rollback(taken)
+        first = self._row(self._matcher)
+        if not drafts:
+            return first[None]
+        rows = np.full((1 + len(drafts), len(first)), -1, np.int32)
+        rows[0] = first
+        ahead, taken = self._matcher if self._rolls_back else self._matcher.deep_copy(), 0
+        while taken < len(drafts) and ahead.try_consume_tokens([drafts[taken]]):
+            taken += 1
+            rows[taken] = self._row(ahead)
+        if self._rolls_back:
+            ahead.rollback(taken)
         return rows
 
     def consume(self, tokens: Sequence[int]) -> int:
@@ -62,19 +64,22 @@ class Constraint:
                 self.is_over = True
                 if matcher.is_error():
                     self.error = explain(matcher)
-                elif not matcher.is_accepting():
+                elif not taken and self._allowed(matcher) is not None:
                     self.error = f"token {token} was sampled, which it forbids"
                 return count + taken
         return len(tokens)
 
-    def _fill(self, row: Ints, matcher: LLMatcher) -> None:
-        if matcher.is_stopped():
-            return
-        allowed = np.frombuffer(bytearray(matcher.compute_bitmask()), np.int32)
-        word, bit = self._extra_token
-        if allowed.item(word) >> bit & 1:
-            allowed.view(np.uint32)[word] ^= 1 << bit
-            if allowed.any():
-                np.bitwise_or(allowed[: len(row)], self._ends, out=row)
-        else:
-            row[:] = allowed[: len(row)]
+    def _row(self, matcher: LLMatcher) -> Ints:
+        allowed = self._allowed(matcher)
+        return np.full_like(self._ends, -1) if allowed is None else allowed
+
+    def _allowed(self, matcher: LLMatcher) -> Ints | None:
+        """[W], or None if nothing can follow."""
+        if not matcher.is_stopped():
+            bits, (byte, bit) = matcher.compute_bitmask(), self._extra_token
+            allowed: Ints = np.frombuffer(bits, np.int32, len(self._ends))
+            if not bits[byte] >> bit & 1:
+                return allowed
+            if int.from_bytes(bits, "little").bit_count() > 1:  # it is whole, and could go on
+                return allowed | self._ends
+        return None

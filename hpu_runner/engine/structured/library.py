@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 _SPECIAL_MARK = b"\xff"  # no UTF-8 has it
 # With free whitespace, a model that is at a loss writes it until `max_tokens`.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 class _Spellings(TokenizerWrapper):

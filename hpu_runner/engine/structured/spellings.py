@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from hpu_runner.engine.tokenizer import SPACE_MARK, Tokenizer
 from hpu_runner.errors import RequestError
@@ -12,22 +13,22 @@ _RAW_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 def token_spellings(tokenizer: Tokenizer, vocab_size: int) -> list[bytes | str]:
     """By token id. A special token has its name instead, and the vocabulary's padding no bytes."""
-    steps = tokenizer.decoder_steps
-    if "ByteLevel" in steps:
-        spell = _byte_level
-    elif "ByteFallback" in steps:
-        spell = _with_raw_bytes
-    elif "Metaspace" in steps:
-        spell = _with_spaces
-    else:
+    spell = speller_of(tokenizer)
+    if spell is None:
         raise RequestError(
             "structured output needs a byte-level or SentencePiece tokenizer, and this one "
-            f"decodes with {' and '.join(steps) or 'nothing'}"
+            f"decodes with {' and '.join(tokenizer.decoder_steps) or 'nothing'}"
         )
     markers = tokenizer.marker_tokens
     return [
         markers.get(token) or spell(tokenizer.piece(token) or "") for token in range(vocab_size)
     ]
+
+
+def speller_of(tokenizer: Tokenizer) -> Callable[[str], bytes] | None:
+    """From a piece of the vocabulary to its bytes. None if they depend on its neighbours."""
+    known = {"ByteLevel": _byte_level, "ByteFallback": _with_raw_bytes, "Metaspace": _with_spaces}
+    return next((known[step] for step in known if step in tokenizer.decoder_steps), None)
 
 
 def _byte_of_symbol() -> dict[str, int]:

@@ -92,7 +92,7 @@ class ConstrainedTasks:
 
     def _sampling(self, batch: ModelForwardBatch) -> dict[str, ConstrainedGeneration]:
         return {
-            run.runner_id: task
+            str(run.runner_id): task
             for task in self.started
             for run in task.runs
             if run.runner_id in batch.num_scheduled_tokens and run.computed >= len(run.tokens)

@@ -59,8 +59,7 @@ class PromptLogprobs(Feature):
         for at in range(0, len(tokens), size):
             some = tokens[at : at + size]
             prepared.add_output(_SCORED, Output(some.astype(np.int32)), owners.where(some))
-
-    def add_sampling(self, prepared: PreparedStep) -> None:
+        # Not in `add_sampling`: that may come late, and each output would then take an upload.
         for output, (slots, _, positions) in prepared.outputs.get(_SCORED, ()):
             in_prompt = positions < self.table.lengths.prompt[slots]
             known = self.table.tables.token_ids[slots, positions * in_prompt]

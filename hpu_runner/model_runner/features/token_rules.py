@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -92,7 +93,7 @@ class TokenRules:
         return _entries(self._bias | dict.fromkeys(banned, -np.inf)) if banned else self._plain_bias
 
 
-def token_table(by_row: dict[int, Entries | None], size: int) -> TokenTable | None:
+def token_table(by_row: Mapping[int, Entries | None], size: int) -> TokenTable | None:
     """The entries of some of `size` rows, or None if there are none."""
     present = {row: entries for row, entries in by_row.items() if entries and len(entries[0])}
     if not present:
