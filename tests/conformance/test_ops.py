@@ -63,6 +63,7 @@ def test_the_cases_reach_every_op_of_the_contract():
     compute_nothing = {
         "block_bytes",
         "narrow_bytes",
+        "takes_fp8",
         "free_memory",
         "synchronize",
         "counters",
