@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 VLLM_VENV := .venv-vllm
 
-.PHONY: setup demo test lint sanitize test-clang setup-vllm test-vllm
+.PHONY: setup demo test lint sanitize test-lm-eval test-clang setup-vllm test-vllm
 
 setup: $(INSTALLED)
 
@@ -31,6 +31,10 @@ lint: setup
 sanitize: setup
 	$(BIN)/pip install --quiet nanobind cmake
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh tests/cpu/sanitize.sh $(BIN)/python
+
+test-lm-eval: setup
+	$(BIN)/pip install --quiet --editable ".[lm-eval]"
+	$(BIN)/pytest -q tests/harness
 
 test-clang:
 	CXX=clang++ SKBUILD_BUILD_DIR=build/clang $(MAKE) test VENV=.venv-clang
