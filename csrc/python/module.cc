@@ -56,9 +56,11 @@ void bind_machine(nb::module_& m) {
              }
              require(false, "this CPU has no such path");
            })
-      .def("stop_threads", [](Machine& machine) {
+      .def("close", [](Machine& machine) {
         Exclusive scope(machine);
         machine.pool.stop();
+        machine.weights = {};  // whose last pages would outlive the ops
+        machine.tiles = machine.inner = machine.outer = machine.per_thread = {};
       });
 
   nb::enum_<Format>(m, "Format")

@@ -1,6 +1,8 @@
 """The three forms of a batch, and what the runner shows of its last step."""
 
 import gc
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,6 +189,23 @@ def test_an_engine_can_size_the_cache_itself(checkpoint):
     runner.warm_up()
     assert runner.config.num_blocks == 5
     assert len(finish(runner, request("a", [5, 6], [4, 3])).tokens["a"]) == 8
+
+
+def test_a_closed_runner_maps_no_weights(checkpoint):
+    def regions():  # the kilobytes of large unreserved mappings, as the weights' arena makes them
+        gc.collect()
+        found = re.findall(
+            r"(?sm)^Size: +(\d+).*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text()
+        )
+        return sum(
+            int(kb) for kb, flags in found if int(kb) >= 2**16 and {"wr", "nr"} <= {*flags.split()}
+        )
+
+    before = regions()
+    runner = ModelRunner.from_config(RunnerConfig(model=checkpoint("llama"), backend="cpu"))
+    assert regions() > before
+    runner.close()
+    assert regions() == before
 
 
 def test_a_cache_that_is_replaced_or_closed_gives_its_memory_back(checkpoint):

@@ -19,7 +19,7 @@ class Machine:
     """One path's kernels, the threads, and the memory that ops share."""
 
     def __init__(self, path: str, threads: int, /) -> None: ...
-    def stop_threads(self) -> None:
+    def close(self) -> None:
         """End the worker threads. An op that runs later starts new ones."""
 
 class Format(Enum):

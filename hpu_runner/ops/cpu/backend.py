@@ -205,7 +205,7 @@ class CpuBackend(ComposingBackend):
         return [(g.num_layers, g.num_kv_heads, g.key_dim, not g.value_dim) for g in layout.groups]
 
     def close(self) -> None:
-        self._machine.stop_threads()
+        self._machine.close()
         self._pack.seats.close()
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:
