@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+import regex
 from pydantic import Field, field_validator
 
 from hpu_runner.errors import ModelError
@@ -33,6 +34,8 @@ _ROOT = re.compile(r"^((model|language_model|transformer)\.)*")
 _SEES_IMAGES = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # no text passes those
 # An update stays below this, like any weight that a card runs unguarded: see nan_guard.py.
 _LARGEST = 2.0**13
+_LAST_PARTS = r"(.*\.)?({})"
+_MATCH_SECONDS = 0.5
 
 
 class PeftConfig(Fields):
@@ -97,7 +100,8 @@ class PeftConfig(Fields):
     @classmethod
     def _are_patterns(cls, patterns: dict[str, _T]) -> dict[str, _T]:
         try:
-            _first_match(dict.fromkeys(f"(?!){key}" for key in patterns), "", None)
+            for key in patterns:
+                re.compile(_LAST_PARTS.format(key))
         except re.error as error:
             raise ValueError(f"a key is no regular expression ({error.msg})") from None
         return patterns
@@ -167,8 +171,13 @@ def _stored_factors(folder: Path) -> dict[str, tuple[Stored, Stored]]:
 
 def _first_match(patterns: Mapping[str, _T], module: str, default: _T) -> _T:
     """As in PEFT, a pattern matches a name's last parts."""
-    matching = (key for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-    return next((patterns[key] for key in matching), default)
+    for key, value in patterns.items():
+        try:  # `re` has no time limit, and a server loads adapters while it serves
+            if regex.fullmatch(_LAST_PARTS.format(key), module, timeout=_MATCH_SECONDS):
+                return value
+        except TimeoutError:
+            raise ModelError(f"{ADAPTER_CONFIG}: the pattern {key[:80]!r} is too slow") from None
+    return default
 
 
 def _is_moderate(factors: Factors) -> bool:

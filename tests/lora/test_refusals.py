@@ -1,5 +1,7 @@
 """An adapter that would not give PEFT's results is refused, with the cause."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,14 @@ def assert_refused(runner, folder, reason):
 def test_a_setting(runner, tmp_path, change):
     write_adapter("few", runner.model_folder, tmp_path, **change)
     assert_refused(runner, tmp_path, f"adapter_config.json: {next(iter(change))}")
+
+
+def test_a_pattern_that_would_match_for_hours(runner, tmp_path):
+    write_adapter("few", runner.model_folder, tmp_path)
+    path = tmp_path / "adapter_config.json"
+    slow = {"rank_pattern": {r"((.|..)+(.|..)*)+\4\5\d{9}": 2}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | slow))
+    assert_refused(runner, tmp_path, "is too slow")
 
 
 def add_pair(module):
