@@ -81,5 +81,5 @@ def test_without_matplotlib(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     result = cli("report", SAMPLE, "--html", "page.html")
     assert result.exit_code == 2
-    assert "pip install 'hpu-runner[plot]'" in result.stderr
+    assert "pip install matplotlib" in result.stderr
     assert cli("report", SAMPLE).exit_code == 0

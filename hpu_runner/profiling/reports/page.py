@@ -15,7 +15,7 @@ from hpu_runner.profiling.reports.tables import nesting_note, overview, report_t
 
 def require_matplotlib() -> None:
     if find_spec("matplotlib") is None:
-        raise ConfigError("--html draws with matplotlib: pip install 'hpu-runner[plot]'")
+        raise ConfigError("--html draws with matplotlib: pip install matplotlib")
 
 
 def render_page(steps: Steps, report: Data) -> str:
