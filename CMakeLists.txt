@@ -35,6 +35,7 @@ nanobind_add_module(_native
   csrc/ops/logit_row.cc
   csrc/ops/pass.cc
   csrc/ops/sampler.cc
+  csrc/ops/stored_matrix.cc
   csrc/python/module.cc
   csrc/runtime/memory.cc
   csrc/runtime/paths.cc
@@ -54,7 +55,7 @@ endfunction()
 
 add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT APPLE)
-  set(avx2 -mavx2 -mfma)
+  set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_path(avx2 ${avx2})
   add_path(avx2_vnni ${avx2} -mavxvnni)

@@ -1,4 +1,4 @@
-"""Mean KL divergence from float32 on real text: ours, and llama.cpp's Q8_0 on the same tokens.
+"""Mean KL divergence from float32 on real text: ours, and llama.cpp's on the same tokens.
 
 python -m benchmarks.quantization --llama-cpp BIN --peer-models DIR
 """
@@ -18,6 +18,7 @@ from hpu_runner.models.checkpoint import Checkpoint
 
 WINDOW = 512
 SCORED = range(WINDOW // 2, WINDOW - 1)  # the positions that llama-perplexity scores
+PEERS = {"int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}  # what each of ours is held against
 _PATH = click.Path(exists=True, path_type=Path)
 
 
@@ -45,8 +46,8 @@ def log_probabilities(model, windows, **settings):
         yield rows - np.log(np.exp(rows).sum(axis=1, keepdims=True))
 
 
-def llama_cpp_divergence(programs, models, text, count):
-    """Returns Q8_0's divergence from its own f16 model, and the windows of tokens that it read."""
+def llama_cpp_divergences(programs, models, kinds, text, count):
+    """Returns each kind's divergence from the f16 model, and the windows of tokens that it read."""
     with tempfile.TemporaryDirectory() as folder:
         source, base = Path(folder, "text"), Path(folder, "base")
         source.write_text(text, encoding="utf-8")
@@ -57,21 +58,26 @@ def llama_cpp_divergence(programs, models, text, count):
             return subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
 
         run("f16.gguf", "-ctk", "f32", "-ctv", "f32", "-fa", "off")
-        report = run("q8_0.gguf", "--kl-divergence").stdout
+        reports = {kind: run(f"{kind.lower()}.gguf", "--kl-divergence").stdout for kind in kinds}
         tokens = np.fromfile(base, np.int32, count * WINDOW, offset=20)  # past its header
-    return float(re.search(r"Mean +KLD: +(\S+)", report)[1]), tokens.reshape(count, WINDOW)
+    mean = re.compile(r"Mean +KLD: +(\S+)")
+    means = {kind: float(mean.search(report)[1]) for kind, report in reports.items()}
+    return means, tokens.reshape(count, WINDOW)
 
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--llama-cpp", type=_PATH, help="The folder of llama-perplexity.")
-@click.option("--peer-models", type=_PATH, help="Holds f16.gguf and q8_0.gguf.")
+@click.option("--peer-models", type=_PATH, help="Holds f16, q8_0, q4_0 and q4_k_m.gguf.")
 @click.option("--windows", "count", default=12, type=click.IntRange(1, 40))
 def main(model, llama_cpp, peer_models, count):
-    text, peer = "\n\n".join(paragraphs(20 * count)), None
+    text, peers = "\n\n".join(paragraphs(20 * count)), {}
     if llama_cpp and peer_models:
-        peer, windows = llama_cpp_divergence(llama_cpp, peer_models, text, count)
-        print(f"llama.cpp Q8_0: {peer:.5f}")
+        kinds = [kind for kinds in PEERS.values() for kind in kinds]
+        peers, windows = llama_cpp_divergences(llama_cpp, peer_models, kinds, text, count)
+        for kind, mean in peers.items():
+            size = (peer_models / f"{kind.lower()}.gguf").stat().st_size
+            print(f"llama.cpp {kind}: {mean:.5f}, in {size / 2**20:.0f} MiB")
     else:
         tokenizer = Tokenizer.from_file(str(Checkpoint.open(model).folder / "tokenizer.json"))
         windows = np.reshape(tokenizer.encode(text).ids[: count * WINDOW], (count, WINDOW))
@@ -80,6 +86,7 @@ def main(model, llama_cpp, peer_models, count):
         "float32": {"dtype": "float32"},
         "bfloat16": {"dtype": "bfloat16"},
         "int8": {"dtype": "bfloat16", "quantization": "int8"},
+        "int4": {"dtype": "bfloat16", "quantization": "int4"},
     }
     runs = (log_probabilities(model, windows, **settings) for settings in forms.values())
     by_window = [
@@ -87,7 +94,9 @@ def main(model, llama_cpp, peer_models, count):
         for exact, *others in zip(*runs, strict=True)
     ]
     for name, mean in zip(list(forms)[1:], np.mean(by_window, axis=0), strict=True):
-        print(f"{name}: {mean:.5f}" + (f", {mean / peer:.2f} times Q8_0's" if peer else ""))
+        kinds = [kind for kind in PEERS.get(name, []) if kind in peers]
+        ratios = (f"{mean / peers[kind]:.2f} times {kind}'s" for kind in kinds)
+        print(f"{name}: {mean:.5f}", *ratios, sep=", ")
 
 
 if __name__ == "__main__":

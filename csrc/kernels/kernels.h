@@ -13,15 +13,16 @@ using Index = std::ptrdiff_t;
 using Byte = unsigned char;
 
 // How packed weights, or cached keys and values, are held. Each has a traits type in formats/.
-enum class Format { kFloat32, kBfloat16, kInt8 };
-constexpr int kFormats = 3;
+enum class Format { kFloat32, kBfloat16, kInt8, kInt4, kNibbles, kCodedFloat32, kCodedBfloat16 };
+constexpr int kFormats = 7;
 
-enum class Stored { kFloat32, kBfloat16, kFloat16 };
+enum class Stored { kFloat32, kBfloat16, kFloat16, kCodes };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kTanh };
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxTileRows = 12;
 constexpr int kMaxStreams = 4;
+constexpr Index kBlock = 32;     // inputs; a group that shares a scale is made of these
 constexpr Index kSegment = 256;  // keys that share one softmax
 constexpr Index kSlice = 128;    // logits that share one maximum
 
@@ -34,6 +35,21 @@ struct StoredRow {
   const Byte* data;
   Index stride;  // bytes
   Stored type;
+  const float* scales;  // of each group, where the row has codes, which are neighbouring bytes
+  const int8_t* zero_points;
+};
+
+// How a quantized checkpoint's codes become weights: (value - zero point) * scale.
+struct Coding {
+  Index group;                   // inputs that share a scale
+  bool fp8;                      // of codes of one byte: whether their values are not integers
+  int8_t levels[4 * kMaxLanes];  // of codes of 4 bits: their 16 values, over and over
+};
+
+// One row's place in a tile of activations.
+struct TileRow {
+  Byte* tile;
+  int row, rows;
 };
 
 // A weight that its squeezed panel cannot hold. See squeeze.h.
@@ -61,18 +77,21 @@ struct Panels {
   Clamp clamp;                 // if there is one, it gates in place of that
   const Patch* patches;        // null unless the panels are squeezed
   const Index* first_patches;  // of each panel, and then their number
+  const Coding* coding;        // null unless the weights are a checkpoint's codes
+  // Weights were divided by this, input by input, and activations are multiplied by it. Or null.
+  const float* balance;
 };
 
 // Some rows of activations times some panels.
 struct Product {
-  const Byte* tiles;  // from `pack_tile`, end to end
+  const Byte* tiles;  // from `pack_row`, end to end
   Index rows;
   Index tile_rows;  // in each tile but the last
   Index first_panel;
   Index panel_step;
   int streams;  // panels, read side by side; streams * tile_rows must fit in a tile
   float* out;   // [rows, width]
-  Byte* spare;  // room for one panel that is not squeezed
+  Byte* spare;  // room for one expanded panel
   // Joins the sums before the bias: [rows, width], or if gated, [rows, gate | gated]. Or null.
   const float* addend;
 };
@@ -140,16 +159,17 @@ struct Tally {
 
 // The kernels of one format of weights.
 struct WeightKernels {
-  Index (*panel_bytes)(Index depth);
-  void (*pack_panel)(const StoredRow* rows, Index depth, Byte* panel);
+  Index (*panel_bytes)(const Panels&);
+  Index (*expanded_bytes)(const Panels&);  // of a panel, as `Product::spare` holds it
+  void (*pack_panel)(const Panels&, const StoredRow* rows, Byte* panel);
   // Returns the number of patches. Null where panels are not squeezed.
   Index (*squeeze_panel)(const Byte* panel, Index bytes, Byte* to, Patch* patches);
-  void (*add_weight_row)(const Panels&, Index row, float* out);
+  void (*add_weight_row)(const Panels&, Index row, float* out);  // null for codes
 
   // Matrix products. Activations are first packed into tiles of a few rows.
-  int tile_rows;
-  Index (*tile_row_bytes)(Index depth);
-  void (*pack_tile)(const float* const* rows, int count, Index depth, Byte* tile);
+  int tile_rows, streams;  // the most
+  Index (*tile_row_bytes)(const Panels&);
+  void (*pack_row)(const Panels&, const float* x, TileRow);
   void (*multiply)(const Panels&, const Product&);
 };
 
@@ -194,6 +214,8 @@ struct Kernels {
   WeightKernels weights[kFormats];  // by `Format`
   CacheKernels caches[kFormats];
   LowRankKernels low_rank[2];  // for factors in float32, and in bfloat16
+
+  void (*add_shares)(const StoredRow&, Index depth, float* shares);
 
   // One row at a time. `out` may be an input.
   void (*add_scaled)(const float* x, const float* y, float y_scale, Index n, float* out);

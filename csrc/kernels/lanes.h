@@ -75,13 +75,43 @@ INLINE Pair widen_pair(const Byte* from) {
   return {Floats(words << 16), Floats(words & 0xffff0000)};
 }
 
+// From the low half of each word.
+INLINE Floats widen_float16(Words half) {
+  const Words magnitude = (half & 0x7fff) << 13;
+  const Words normal = magnitude + (112 << 23);
+  const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
+  const Words finite = magnitude < (1 << 23) ? subnormal : normal;
+  return Floats((magnitude < (31 << 23) ? finite : magnitude | 0x7f800000) | (half & 0x8000) << 16);
+}
+
+// Two vectors of float16 that lie end to end.
+INLINE Pair widen_float16(Halves both) {
+#if defined(__AVX512F__)
+  const auto widen = [](__m256i half) { return _mm512_maskz_cvtph_ps(0xffff, half); };
+  return {widen(load<__m256i>(&both)),
+          widen(_mm512_maskz_extracti32x8_epi32(0xff, __m512i(both), 1))};
+#elif defined(__AVX2__)
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(both))),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(both), 1))};
+#else
+  const Words words = Words(both), even = words & 0xffff, odd = words >> 16;
+  return {widen_float16(zip<0>(even, odd)), widen_float16(zip<1>(even, odd))};
+#endif
+}
+
 template <Index kBytes>
 INLINE void prefetch_bytes(const Byte* base, Index offset) {
   UNROLL for (Index line = 0; line < kBytes; line += 64) prefetch(base, offset + line);
 }
 
 INLINE Words bfloat16_pair(Floats first, Floats second) {
+#if defined(__AVX512BF16__)
+  const Halves zipped = Halves(lane_numbers() * 0x10001 + (kLanes << 16));
+  return Words(
+      _mm512_permutexvar_epi16(__m512i(zipped), __m512i(_mm512_cvtne2ps_pbh(second, first))));
+#else
   return round_to_bfloat16(first) >> 16 | round_to_bfloat16(second);
+#endif
 }
 
 template <int kParity>

@@ -7,9 +7,11 @@
 //   panel  [step][pair of vectors]
 //   tile   [chunk][row][16 words]
 //
-// A traits type has the members of `WeightKernels` but `multiply`, and:
+// A traits type has the members of `WeightKernels` but `multiply` and `expanded_bytes`, and:
 //
 //   kStepInputs, kStepBytes   the inputs that a step takes, and the bytes of its weights
+//   kStreams                  the most panels that a sweep reads side by side
+//   Expanded                  the format in which a sweep keeps the panel for later tiles
 //   sweep<kRows, kStreams>    the inner loop, which writes out[stream][row]
 //
 // formats/float32.h is the shortest, and also shows what a format of the cache has.
@@ -42,6 +44,27 @@ struct Sweep {
   Index ahead_step;          // and how far that moves with each step
   const Expander* squeezed;  // one for each panel, or null
   Byte* keep;                // where to leave the expanded panel, or null
+  const Coding* coding;      // as in `Panels`
+};
+
+// A place in one stream of a sweep. It prefetches as it moves.
+template <class F>
+struct Cursor {
+  const Byte* at;
+  Index ahead, ahead_step;  // as in `Sweep`, but from the address 0
+
+  Cursor() = default;
+  INLINE Cursor(const Sweep& sweep, int stream)
+      : at(sweep.panel + stream * sweep.stream_bytes),
+        ahead(intptr_t(at) + sweep.ahead),
+        ahead_step(sweep.ahead_step) {}
+
+  template <Index kBytes>
+  INLINE const Byte* take() {
+    prefetch_bytes<kBytes>(nullptr, ahead);
+    ahead += ahead_step * (kBytes / F::kStepBytes), at += kBytes;
+    return at - kBytes;
+  }
 };
 
 template <class F, int kRows>

@@ -13,7 +13,7 @@ namespace {
 // Picks the kernel that was compiled for these sizes.
 template <class F, int kStreams = 1, int kRows = F::kTileRows / kStreams>
 INLINE void run_sweep(int streams, int rows, const Sweep& sweep, Pair* out) {
-  if constexpr (kStreams > kMaxStreams || kRows == 0) __builtin_trap();
+  if constexpr (kStreams > F::kStreams || kRows == 0) __builtin_trap();
   else if (streams != kStreams) run_sweep<F, kStreams + 1>(streams, rows, sweep, out);
   else if (rows != kRows) run_sweep<F, kStreams, kRows - 1>(streams, rows, sweep, out);
   else F::template sweep<kRows, kStreams>(sweep, out);
@@ -70,7 +70,7 @@ void multiply(const Panels& weights, const Product& product) {
   const Index lead = product.streams > 2 ? 2048 : 4096;
   const Index step_bytes = F::kStepBytes * (weights.patches ? 3 : 4) / 4;
   const Index tiles = ceil_div(product.rows, product.tile_rows);
-  const Index row_bytes = F::tile_row_bytes(weights.depth);
+  const Index row_bytes = F::tile_row_bytes(weights);
   Sweep sweep = {
       .tile = product.tiles,
       .panel = weights.data + product.first_panel * weights.panel_bytes,
@@ -78,6 +78,7 @@ void multiply(const Panels& weights, const Product& product) {
       .chunks = count_chunks<F>(weights.depth),
       .ahead = tiles == 1 ? lead : weights.panel_bytes,
       .ahead_step = ceil_div(step_bytes, tiles),
+      .coding = weights.coding,
   };
   Expander squeezed[kMaxStreams];
   if (weights.patches) {
@@ -85,8 +86,10 @@ void multiply(const Panels& weights, const Product& product) {
       squeezed[s] = Expander(weights, product.first_panel + s * product.panel_step);
       prefetch(squeezed[s].patch, 256);
     }
-    sweep.squeezed = squeezed, sweep.keep = tiles > 1 ? product.spare : nullptr;
+    sweep.squeezed = squeezed;
   }
+  constexpr bool kExpands = !std::is_same_v<F, typename F::Expanded>;
+  if ((kExpands || weights.patches) && tiles > 2) sweep.keep = product.spare;
   for (Index row = 0; row < product.rows; row += product.tile_rows) {
     const int rows = min(product.tile_rows, product.rows - row);
     Pair sums[F::kTileRows];
@@ -94,7 +97,9 @@ void multiply(const Panels& weights, const Product& product) {
     const float* addend = product.addend;
     if (addend) addend += row * weights.width << weights.gated;
     if (tiles > 1) prefetch_outputs(weights, product.first_panel, rows, out);
-    run_sweep<F>(product.streams, rows, sweep, sums);
+    if (kExpands && sweep.panel == product.spare)
+      run_sweep<typename F::Expanded>(1, rows, sweep, sums);
+    else run_sweep<F>(product.streams, rows, sweep, sums);
     for (int s = 0; s < product.streams; ++s) {
       const Index panel = product.first_panel + s * product.panel_step;
       finish(weights, panel, sums + s * rows, rows, addend, out);

@@ -3,8 +3,11 @@
 #include "kernels/caches/floats.h"
 #include "kernels/caches/int8.h"
 #include "kernels/formats/bfloat16.h"
+#include "kernels/formats/coded.h"
 #include "kernels/formats/float32.h"
+#include "kernels/formats/int4.h"
 #include "kernels/formats/int8.h"
+#include "kernels/formats/nibbles.h"
 #include "kernels/low_rank.h"
 #include "kernels/matmul.h"
 #include "kernels/rows.h"
@@ -16,12 +19,14 @@ namespace {
 template <class F>
 constexpr WeightKernels kWeights = {
     .panel_bytes = F::panel_bytes,
+    .expanded_bytes = F::Expanded::panel_bytes,
     .pack_panel = F::pack_panel,
     .squeeze_panel = F::squeeze_panel,
     .add_weight_row = F::add_weight_row,
     .tile_rows = F::kTileRows,
+    .streams = F::kStreams,
     .tile_row_bytes = F::tile_row_bytes,
-    .pack_tile = F::pack_tile,
+    .pack_row = F::pack_row,
     .multiply = multiply<F>,
 };
 
@@ -39,9 +44,11 @@ constexpr CacheKernels kCache = {
 
 extern constinit const Kernels PATH = {
     .lanes = kLanes,
-    .weights = {kWeights<Float32>, kWeights<Bfloat16>, kWeights<Int8>},
+    .weights = {kWeights<Float32>, kWeights<Bfloat16>, kWeights<Int8>, kWeights<Int4>,
+                kWeights<Nibbles>, kWeights<Coded<Float32>>, kWeights<CodedBfloat16>},
     .caches = {kCache<FloatReader<Float32>>, kCache<FloatReader<Bfloat16>>, kCache<Int8Reader>},
     .low_rank = {kLowRank<false>, kLowRank<true>},
+    .add_shares = add_shares,
     .add_scaled = add_scaled,
     .scale = scale,
     .multiply_each = multiply_each,

@@ -50,13 +50,11 @@ struct GroupScale {
   int32_t offset;  // cancels what `kWeightOffset` adds to a dot product with this group
 };
 
-// Writes the runs of x[0:n] `stride` bytes apart. Byte b of a word comes from the b-th of four
-// vectors, an order that costs no shuffle, and that no dot product can tell from another.
-// `kInPairs` keeps the sums of neighbouring bytes within range too.
+// Mixes the runs of x[0:n], and returns the largest magnitude among the results. With `kInPairs`,
+// the sums of what will be neighbouring bytes count too.
 template <bool kInPairs>
-GroupScale quantize_group(const float* x, Index n, Byte* out, Index stride) {
+INLINE float mix_group(const float* x, Index n, Run* mixed) {
   const Index runs = ceil_div(n, kRun);
-  Run mixed[kGroup / kRun];
   Ints peak = {};  // magnitudes order as their bits do, with NaN on top
   for (Index r = 0; r < runs; ++r) {
     Run run;
@@ -72,7 +70,17 @@ GroupScale quantize_group(const float* x, Index n, Byte* out, Index stride) {
       if (kInPairs && v % 2) peak = max(peak, Ints(run[v - 1] + run[v]) & 0x7fffffff);
     }
   }
-  const float scale = max(1e-30f, __builtin_bit_cast(float, max_lanes(peak)) / 127);
+  return __builtin_bit_cast(float, max_lanes(peak));
+}
+
+// Writes the runs of x[0:n] `stride` bytes apart. Byte b of a word comes from the b-th of four
+// vectors, an order that costs no shuffle, and that no dot product can tell from another.
+// `kInPairs` keeps the sums of neighbouring bytes within range too.
+template <bool kInPairs>
+GroupScale quantize_group(const float* x, Index n, Byte* out, Index stride) {
+  const Index runs = ceil_div(n, kRun);
+  Run mixed[kGroup / kRun];
+  const float scale = max(1e-30f, mix_group<kInPairs>(x, n, mixed) / 127);
   const Floats inverse = splat(1 / scale);
   Ints offsets = {};
   for (Index r = 0; r < runs; ++r) {

@@ -6,14 +6,6 @@
 namespace hpu_runner {
 namespace {
 
-INLINE Floats widen_float16(Words half) {
-  const Words magnitude = (half & 0x7fff) << 13;
-  const Words normal = magnitude + (112 << 23);
-  const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
-  const Words finite = magnitude < (1 << 23) ? subnormal : normal;
-  return Floats((magnitude < (31 << 23) ? finite : magnitude | 0x7f800000) | (half & 0x8000) << 16);
-}
-
 // A vector of `row` from input `at` on, with zeros past its `depth`.
 INLINE Floats read_stored(const StoredRow& row, Index at, Index depth) {
   using HalfVector = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
@@ -29,6 +21,46 @@ INLINE Floats read_stored(const StoredRow& row, Index at, Index depth) {
   if (row.type == Stored::kFloat32) return read(Floats{}, float{});
   const Words half = __builtin_convertvector(read(HalfVector{}, uint16_t{}), Words);
   return row.type == Stored::kBfloat16 ? Floats(half << 16) : widen_float16(half);
+}
+
+// The `n` weights from there on, which are whole vectors.
+INLINE void read_stored(const StoredRow& row, Index at, Index n, Index depth, float* out) {
+  for (Index i = 0; i < n; i += kLanes) store(out + i, read_stored(row, at + i, depth));
+}
+
+// A vector of the bytes of a row of codes, likewise.
+INLINE Words read_codes(const StoredRow& row, Index at, Index depth) {
+  Words codes = {};
+  if (!row.data || at >= depth) return codes;
+  if (at + kVectorBytes <= depth) return load<Words>(row.data + at);
+  std::memcpy(&codes, row.data + at, depth - at);
+  return codes;
+}
+
+struct StoredScale {
+  float scale;
+  int zero_point;
+};
+
+INLINE StoredScale read_scale(const StoredRow& row, Index group, const Panels& weights) {
+  if (!row.data || group * weights.coding->group >= weights.depth) return {};
+  return {row.scales[group], row.zero_points[group]};
+}
+
+// Adds to `shares` the square of each weight of a row, over the sum of those squares.
+inline void add_shares(const StoredRow& row, Index depth, float* shares) {
+  Floats squares = {};
+  for (Index at = 0; at < depth; at += kLanes) {
+    const Floats weights = read_stored(row, at, depth);
+    squares = fma(weights, weights, squares);
+  }
+  const float sum = sum_lanes(squares);
+  if (!(sum > 1e-30f && sum < kInfinity)) return;
+  for (Index at = 0; at < depth; at += kLanes) {
+    const Floats weights = read_stored(row, at, depth),
+                 before = load_first(shares + at, depth - at);
+    store_first(shares + at, depth - at, fma(weights, weights * (1 / sum), before));
+  }
 }
 
 // Takes a vector of steps from each of a vector of rows, and stores them step by step.

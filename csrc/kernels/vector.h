@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -42,6 +43,7 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = Byte __attribute__((vector_size(kVectorBytes)));
 
 template <class T>
 constexpr T min(T a, T b) {
@@ -57,6 +59,8 @@ constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
 
 template <class T = Floats>
 INLINE T load(const void* from) {
@@ -187,6 +191,37 @@ INLINE Words dot_shorts(Words sums, Shorts a, Shorts b) {
 #else
   const auto low = [](Shorts v) { return Ints(Words(v) << 16) >> 16; };
   return sums + Words(low(a) * low(b)) + Words((Ints(a) >> 16) * (Ints(b) >> 16));
+#endif
+}
+
+// table[index] for each byte, where the table repeats 16 bytes.
+INLINE Bytes look_up(Bytes table, Bytes indexes) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indexes)));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indexes)));
+#elif defined(__aarch64__)
+  return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indexes)));
+#else
+  for (int i = 0; i < kVectorBytes; ++i) indexes[i] = table[indexes[i]];
+  return indexes;
+#endif
+}
+
+// A byte for each lane of `Shorts` or `Ints`. GCC would widen them piece by piece.
+template <class V>
+INLINE V load_signed_bytes(const Byte* from) {
+  [[maybe_unused]] constexpr bool kShorts = std::is_same_v<V, Shorts>;
+#if defined(__AVX512F__)
+  if constexpr (kShorts) return V(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+  else return V(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from)));
+#elif defined(__AVX2__)
+  if constexpr (kShorts) return V(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+  else return V(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  using Eight = int8_t __attribute__((vector_size(8)));
+  using Four = int8_t __attribute__((vector_size(4)));
+  return __builtin_convertvector(load<std::conditional_t<kShorts, Eight, Four>>(from), V);
 #endif
 }
 

@@ -16,7 +16,8 @@ class Embedding final : public Op {
         positions_(std::move(positions)),
         types_(std::move(token_types)),
         first_token_(first_token) {
-    for (const Table& table : {positions_, types_}) {
+    for (const Table& table : {tokens_, positions_, types_}) {
+      require(!table || table->has_weight_rows(), "an embedding table holds codes");
       require(!table || table->depth() == tokens_->depth(), "embedding tables differ in width");
     }
   }

@@ -11,16 +11,6 @@ constexpr Index kBandBytes = 256 << 10;
 // With fewer, as in a pruned or heavily padded matrix, patching costs more than squeezing saves.
 constexpr Index kWeightsPerPatch = 128;
 
-StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
-  for (const StoredMatrix& part : parts) {
-    if (row >= 0 && row < part.rows) {
-      return {part.data + row * part.row_stride, part.stride, part.type};
-    }
-    row -= part.rows;
-  }
-  return {};
-}
-
 // Memory delivers more to a core that reads several panels at once, if the tasks still come even.
 int choose_streams(Index panels, int most, int threads) {
   const auto longest_share = [&](int streams) {
@@ -34,7 +24,8 @@ int choose_streams(Index panels, int most, int threads) {
 }  // namespace
 
 Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
-               std::span<const float> bias, Activation activation, bool gated, Clamp clamp)
+               std::span<const float> bias, Activation activation, bool gated, Clamp clamp,
+               const Codebook* codebook)
     : Op(std::move(owner)), kernels_(machine->kernels.weights[int(format)]) {
   Index rows = 0;
   for (const StoredMatrix& part : parts) {
@@ -46,19 +37,25 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
   require(!gated || (parts.size() == 2 && parts[0].rows == parts[1].rows),
           "a gate differs in size from what it gates");
   require(gated || !clamp.limit, "only a gate can be clamped");
+  require(!codebook == has_weight_rows(), "the weights are not of their format");
+  depth_ = check_inputs(parts, codebook);
 
   const Index lanes = machine->kernels.lanes, depth = parts[0].depth;
   const Index width = gated ? rows / 2 : rows;
-  const Index panel_bytes = kernels_.panel_bytes(depth);
   panel_count_ = ceil_div(rows, 2 * lanes);
   if (!bias.empty()) bias_.resize(panel_count_ * 2 * lanes);
   panels_ = {.depth = depth,
              .width = width,
-             .panel_bytes = panel_bytes,
              .bias = bias.empty() ? nullptr : bias_.data(),
              .activation = activation,
              .gated = gated,
              .clamp = clamp};
+  if (codebook) codebook_ = *codebook, panels_.coding = &codebook_.coding;
+  if (format == Format::kInt4) {
+    balance_ = find_balance(*machine, parts, rows);
+    panels_.balance = balance_.data();
+  }
+  const Index panel_bytes = panels_.panel_bytes = kernels_.panel_bytes(panels_);
 
   const auto pack = [&](Index panel, Byte* to) {
     StoredRow stored[2 * kMaxLanes] = {};
@@ -69,7 +66,7 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
       stored[i] = find_row(parts, row);
       if (!bias.empty()) bias_[panel * 2 * lanes + i] = bias[row];
     }
-    kernels_.pack_panel(stored, depth, to);
+    kernels_.pack_panel(panels_, stored, to);
   };
   if (!kernels_.squeeze_panel || !try_squeezing(pack)) {
     memory_ = machine->weights.allocate(panel_count_ * panel_bytes);
@@ -116,15 +113,27 @@ void Linear::run(const Step&, Operands in, Operands out) {
   apply(in[0], out[0]);
 }
 
+void Linear::pack_row(const float* x, Index row, Index rows, Index tile_rows, Byte* tiles) const {
+  const std::vector<int32_t>& order = codebook_.order;
+  if (!order.empty() || panels_.balance) {
+    thread_local std::vector<float> own;
+    if (std::ssize(own) < panels_.depth) own.resize(panels_.depth);
+    float* inputs = own.data();
+    if (panels_.balance) machine->kernels.multiply_each(x, panels_.balance, depth_, inputs);
+    for (size_t i = 0; i < order.size(); ++i) inputs[i] = order[i] < 0 ? 0 : x[order[i]];
+    x = inputs;
+  }
+  const Index first = row / tile_rows * tile_rows;
+  kernels_.pack_row(panels_, x,
+                    {.tile = tiles + first * kernels_.tile_row_bytes(panels_),
+                     .row = int(row - first),
+                     .rows = int(std::min(tile_rows, rows - first))});
+}
+
 void Linear::apply_here(const float* x, Index stride, Matrix out, Byte* scratch) const {
   const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, kernels_.tile_rows));
-  Byte* packed = scratch + kernels_.panel_bytes(depth());
-  for (Index first = 0; first < out.rows; first += tile_rows) {
-    const Index count = std::min(tile_rows, out.rows - first);
-    const float* rows[kMaxTileRows];
-    for (Index r = 0; r < count; ++r) rows[r] = x + (first + r) * stride;
-    kernels_.pack_tile(rows, count, depth(), packed + first * kernels_.tile_row_bytes(depth()));
-  }
+  Byte* packed = scratch + kernels_.expanded_bytes(panels_);
+  for (Index r = 0; r < out.rows; ++r) pack_row(x + r * stride, r, out.rows, tile_rows, packed);
   const Index columns = ceil_div(panel_count_, std::min<Index>(2, kernels_.tile_rows / tile_rows));
   for (Index panel = 0; panel < columns; ++panel) {
     kernels_.multiply(panels_, {.tiles = packed,
@@ -144,26 +153,23 @@ void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
   const int threads = machine->pool.size(), most_rows = kernels_.tile_rows;
   const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, most_rows));
   const Index tiles = ceil_div(out.rows, tile_rows);
-  const Index row_bytes = kernels_.tile_row_bytes(depth());
+  const Index row_bytes = kernels_.tile_row_bytes(panels_);
 
   Byte* packed = machine->tiles.get<Byte>(out.rows * row_bytes);
-  machine->pool.run(tiles, [&](Index tile, int) {
-    const Index first = tile * tile_rows, count = std::min(tile_rows, out.rows - first);
-    const float* rows[kMaxTileRows];
-    for (Index r = 0; r < count; ++r) rows[r] = x[picked ? picked[first + r] : first + r];
-    kernels_.pack_tile(rows, count, depth(), packed + first * row_bytes);
+  machine->for_rows(out.rows, depth_, [&](Index r) {
+    pack_row(x[picked ? picked[r] : r], r, out.rows, tile_rows, packed);
   });
 
   // A task is a band of tiles times a few panels. Those lie far apart, so that each of its streams
   // carries on where that of the task before it left off.
   const Index band_tiles = std::max<Index>(4, kBandBytes / (tile_rows * row_bytes));
   Index bands = ceil_div(tiles, band_tiles);
-  if (tiles >= 8 * threads) bands = ceil_div(bands, threads) * threads;  // each keeps to its rows
-  const int useful = panels_.patches && is_amd() ? 2 : kMaxStreams;      // more were slower on Zen
+  if (tiles >= 8 * threads) bands = ceil_div(bands, threads) * threads;   // each keeps to its rows
+  const int useful = panels_.patches && is_amd() ? 2 : kernels_.streams;  // more were slower on Zen
   const int streams =
       choose_streams(panel_count_, std::min<int>(useful, most_rows / tile_rows), threads);
   const Index columns = ceil_div(panel_count_, streams);
-  const Index spare_bytes = kernels_.panel_bytes(depth());
+  const Index spare_bytes = kernels_.expanded_bytes(panels_);
   Byte* spare = machine->per_thread.get<Byte>(threads * spare_bytes);
   machine->pool.run(bands * columns, [&](Index task, int thread) {
     const Index band = task / columns, panel = task % columns;

@@ -4,25 +4,20 @@
 #include <functional>
 
 #include "ops/op.h"
+#include "ops/stored_matrix.h"
 
 namespace hpu_runner {
-
-// A checkpoint's [rows, depth] weights. Strides are in bytes.
-struct StoredMatrix {
-  const Byte* data;
-  Index rows, depth, row_stride, stride;
-  Stored type;
-};
 
 class Linear final : public Op {
  public:
   // The outputs are those of all `parts`, side by side. With `gated`, there are two parts, and the
   // outputs are activation(first) * second. `bias` is empty, or has a value for each row of them.
-  // A `clamp` gates in place of the activation.
+  // A `clamp` gates in place of the activation. Parts that hold codes come with their `codebook`.
   Linear(std::shared_ptr<Machine> owner, Format format, std::span<const StoredMatrix> parts,
-         std::span<const float> bias, Activation activation, bool gated, Clamp clamp = {});
+         std::span<const float> bias, Activation activation, bool gated, Clamp clamp = {},
+         const Codebook* codebook = nullptr);
 
-  Index depth() const { return panels_.depth; }
+  Index depth() const { return depth_; }
   Index width() const { return panels_.width; }
   Index sums() const { return width() << panels_.gated; }  // for each row, before any gating
 
@@ -34,9 +29,10 @@ class Linear final : public Op {
   // The same on the calling thread, for rows of x that lie `stride` values apart.
   void apply_here(const float* x, Index stride, Matrix out, Byte* scratch) const;
   Index scratch_bytes(Index rows) const {
-    return kernels_.panel_bytes(depth()) + rows * kernels_.tile_row_bytes(depth());
+    return kernels_.expanded_bytes(panels_) + rows * kernels_.tile_row_bytes(panels_);
   }
 
+  bool has_weight_rows() const { return kernels_.add_weight_row; }
   void add_weight_row(Index row, float* out) const { kernels_.add_weight_row(panels_, row, out); }
 
   // If set, `apply` adds what this makes of x to the sums: [rows, sums()], or null for nothing.
@@ -46,12 +42,14 @@ class Linear final : public Op {
   using Pack = std::function<void(Index panel, Byte* to)>;
 
   bool try_squeezing(const Pack& pack);
+  void pack_row(const float* x, Index row, Index rows, Index tile_rows, Byte* tiles) const;
 
   const WeightKernels& kernels_;
-  Index panel_count_;
+  Index depth_, panel_count_;
   Panels panels_;
+  Codebook codebook_;
   std::shared_ptr<Byte> memory_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, balance_;
   std::vector<Patch> patches_;
   std::vector<Index> first_patches_;
 };

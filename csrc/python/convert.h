@@ -44,6 +44,19 @@ inline StoredMatrix stored_matrix(const Weights& weights) {
           type};
 }
 
+// The codes of a `codes.Codes`. Its arrays are never converted, so it keeps them alive.
+inline StoredMatrix stored_codes(nb::handle part) {
+  const auto codes = nb::cast<In<Byte, nb::ndim<2>>>(part.attr("codes"), false);
+  const auto scales = nb::cast<In<float, nb::ndim<2>>>(part.attr("scales"), false);
+  const auto zero_points = nb::cast<In<int8_t, nb::ndim<2>>>(part.attr("zero_points"), false);
+  require(scales.shape(0) == codes.shape(0) && zero_points.shape(0) == codes.shape(0) &&
+              zero_points.shape(1) == scales.shape(1),
+          "the scales do not fit their codes");
+  const Index rows = codes.shape(0), depth = codes.shape(1), groups = scales.shape(1);
+  return {codes.data(),      rows, depth, depth, 1, Stored::kCodes, groups, scales.data(),
+          zero_points.data()};
+}
+
 // Reads array fields by name, and keeps the arrays alive. None is an empty array.
 class Fields {
  public:

@@ -66,7 +66,11 @@ void bind_machine(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("bfloat16", Format::kBfloat16)
-      .value("int8", Format::kInt8);
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4)
+      .value("nibbles", Format::kNibbles)
+      .value("coded_float32", Format::kCodedFloat32)
+      .value("coded_bfloat16", Format::kCodedBfloat16);
 
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
@@ -101,16 +105,26 @@ void bind_machine(nb::module_& m) {
 void bind_ops(nb::module_& m) {
   nb::class_<Op>(m, "Op");
 
+  nb::class_<Codebook>(m, "Codebook")
+      .def(nb::init<Index, bool, std::array<int8_t, 16>, Index, std::vector<int32_t>>());
+
   nb::class_<Linear, Op>(m, "Linear")
-      .def("__init__", [](Linear* self, const Shared<Machine>& machine, Format format,
-                          const std::vector<Weights>& weights, const In<float>& bias,
-                          Activation activation, bool gated, std::array<float, 2> clamp) {
-        std::vector<StoredMatrix> parts;
-        for (const Weights& part : weights) parts.push_back(stored_matrix(part));
-        Exclusive scope(*machine);
-        new (self)
-            Linear(machine, format, parts, span_of(bias), activation, gated, {clamp[0], clamp[1]});
-      });
+      .def(
+          "__init__",
+          [](Linear* self, const Shared<Machine>& machine, Format format, const nb::list& weights,
+             const In<float>& bias, Activation activation, bool gated, std::array<float, 2> clamp,
+             const Codebook* codebook) {
+            std::vector<StoredMatrix> parts;
+            for (nb::handle part : weights) {
+              parts.push_back(codebook ? stored_codes(part)
+                                       : stored_matrix(nb::cast<Weights>(part, false)));
+            }
+            Exclusive scope(*machine);
+            new (self) Linear(machine, format, parts, span_of(bias), activation, gated,
+                              {clamp[0], clamp[1]}, codebook);
+          },
+          "machine"_a, "format"_a, "weights"_a, "bias"_a, "activation"_a, "gated"_a, "clamp"_a,
+          "codebook"_a.none() = nb::none());
 
   nb::class_<Embedding, Op>(m, "Embedding")
       .def(nb::init<Shared<Linear>, Index, Shared<Linear>, Shared<Linear>>(), "tokens"_a,

@@ -128,7 +128,8 @@ def _ways_to_shrink(config: RunnerConfig) -> list[list[Remedy]]:
     narrow: Remedy = {} if config.dtype == "bfloat16" else {"dtype": "bfloat16"}
     ways = [[narrow]] if narrow else []
     if not config.quantization:
-        ways.append([{"quantization": "int8"}, narrow | {"quantization": "int8"}])
+        widths: list[Remedy] = [{"quantization": "int8"}, {"quantization": "int4"}]
+        ways.append([way for width in widths for way in (width, narrow | width)])
     return ways
 
 

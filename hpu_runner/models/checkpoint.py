@@ -152,6 +152,7 @@ class Checkpoint:
         config = self._config
         generation = SpecialTokens.read_optional(self.folder / "generation_config.json")
         end_tokens = dict.fromkeys(config.eos_token_id + generation.eos_token_id)
+        narrowest = {kind.format for kind in read.quantized} & {"int4", "fp4"}
         start = None
         if self._architecture.has_encoder_and_decoder:
             start = generation.decoder_start_token_id
@@ -161,7 +162,7 @@ class Checkpoint:
             job="generate",
             vocab_size=config.vocab_size,
             max_positions=0,
-            stored_dtype=read.counts.most_common(1)[0][0],
+            stored_dtype=min(narrowest, default=read.counts.most_common(1)[0][0]),
             eos_token_ids=tuple(token for token in end_tokens if 0 <= token < config.vocab_size),
             decoder_start_token_id=start,
         )

@@ -27,7 +27,7 @@ class ModelInfo:
     job: Job  # the one that it is made for; see `require` for others
     vocab_size: int
     max_positions: int  # most tokens in a request, or those that a pooling model was tuned on
-    stored_dtype: str  # "bfloat16", "float16" or "float32"
+    stored_dtype: str  # "bfloat16", "float16" or "float32"; or "int4" or "fp4", if it has them
     eos_token_ids: tuple[int, ...] = ()
     num_experts: int = 0
     decoder_start_token_id: int | None = None  # set for an encoder-decoder model

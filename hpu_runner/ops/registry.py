@@ -35,8 +35,11 @@ def default_block_size(name: str) -> int:
 
 
 def default_dtype(name: str, stored: str) -> Dtype:
-    """float16 weights widen to float32, which loses nothing. A card computes in bfloat16 alone."""
-    return "bfloat16" if stored == "bfloat16" or name in ON_A_CARD else "float32"
+    """float16 weights widen to float32, which loses nothing. A card computes in bfloat16 alone,
+    and `cpu` has its fast kernels for 4-bit codes in bfloat16.
+    """
+    narrow = stored == "bfloat16" or (name == "cpu" and stored in ("int4", "fp4"))
+    return "bfloat16" if narrow or name in ON_A_CARD else "float32"
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:

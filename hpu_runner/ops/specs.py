@@ -74,6 +74,7 @@ class EmbeddingSpec:
     positions: Weights | None = None  # [at least max_model_len, H]
     token_types: Weights | None = None  # [types, H]
     vocab_size: int | None = None  # of all ranks together; None if `tokens` is all there are
+    untied: bool = False  # known to serve no head, so it may be rounded as any other matrix is
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,8 @@ def test_an_option_that_a_back_end_does_not_list_is_composed(monkeypatch, name, 
 @pytest.mark.parametrize("name", ["reference", "cpu", "sim"])
 @pytest.mark.parametrize("case", ["head", "MLP: gated silu", "attention: no rotary, biases"])
 def test_a_packed_format_gives_the_results_of_its_floats(monkeypatch, name, case):
+    dtype = "float32" if name == "cpu" else "bfloat16"  # or it would round activations to int8
+
     def results(packed):
         def projection(bench, outputs, inputs, **_):
             levels = bench.random.integers(0, 16, (outputs, inputs), np.uint8)
@@ -112,7 +114,7 @@ def test_a_packed_format_gives_the_results_of_its_floats(monkeypatch, name, case
 
         monkeypatch.setattr(Bench, "projection", projection)
         [run] = (each.run for each in CASES if each.name == case)
-        return [values for _, values in run(Bench(create(name), padded=False))]
+        return [values for _, values in run(Bench(create(name, dtype), padded=False))]
 
     for got, wanted in zip(results(packed=True), results(packed=False), strict=True):
         np.testing.assert_array_equal(got, wanted)

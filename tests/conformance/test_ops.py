@@ -17,6 +17,7 @@ PRECISIONS = [("float32", None), ("bfloat16", None), ("bfloat16", "int8")]
 TARGETS = [
     ("sim", None, "bfloat16", None),
     *(("cpu", path, *precision) for precision in PRECISIONS for path in _native.supported_paths()),
+    ("cpu", None, "bfloat16", "int4"),
 ]
 BY_NAME = {case.name: case for case in CASES}
 

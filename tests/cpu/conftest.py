@@ -14,10 +14,10 @@ def every_path(request, monkeypatch):
 
 @pytest.fixture
 def make():
-    """`make(width)` is a back end with float32, bfloat16 or int8 weights."""
+    """`make(width)` is a back end with float32, bfloat16, int8 or int4 weights."""
 
     def backend(width="float32", *, threads=2, block_size=16, cache="auto"):
-        dtype, quantization = ("bfloat16", width) if width == "int8" else (width, None)
+        dtype, quantization = ("bfloat16", width) if "int" in width else (width, None)
         limits = Limits(1024, 16, 512, block_size)
         return cpu.create(
             BackendOptions(limits, dtype, quantization, threads, kv_cache_dtype=cache)

@@ -7,7 +7,7 @@ from tests.support import cpu
 from tests.support.cpu import assert_same_bits, normal, projection, run
 
 pytestmark = pytest.mark.usefixtures("every_path")
-WIDTHS = ["float32", "bfloat16", "int8"]
+WIDTHS = ["float32", "bfloat16", "int8", "int4"]
 SIZES = [(n, 1 + 7 * n % 67) for n in range(1, 67)] + [(130, 1025), (257, 2100)]
 
 
@@ -17,10 +17,13 @@ def test_products_of_any_size(make, rng, width):
     for outputs, inputs in SIZES:
         spec = projection(rng, outputs, inputs, bias=outputs % 3 == 0)
         x = normal(rng, 1 + outputs % 14, inputs)
-        error = run(backend, backend.head(spec), x) - cpu.project(spec, x, cpu.rounding_of(backend))
+        error = run(backend, backend.linear(spec), x) - cpu.project(
+            spec, x, cpu.rounding_of(backend)
+        )
         # Rounding each side to 255 levels over about 7 deviations errs by 1% of a typical product.
+        # 16 levels err by 7.5%.
         typical = np.outer(*(np.linalg.norm(m, axis=1) for m in (x, spec.weight))) / inputs**0.5
-        bound = 0.06 * typical if width == "int8" else 2e-5 * (typical + 1)
+        bound = {"int8": 0.06, "int4": 0.45}.get(width, 2e-5) * (typical + ("float" in width))
         assert (abs(error) <= bound).all(), (outputs, inputs)
 
 
@@ -28,11 +31,11 @@ def test_products_of_any_size(make, rng, width):
 def test_a_row_has_the_same_bits_in_any_batch(make, rng, width):
     spec, x = projection(rng, 421, 1100, bias=True), normal(rng, 300, 1100)
     single = make(width, threads=1)
-    head = single.head(spec)
+    head = single.linear(spec)
     alone = np.concatenate([run(single, head, row[None]) for row in x])
     for threads in (1, 3):
         backend = make(width, threads=threads)
-        head = backend.head(spec)
+        head = backend.linear(spec)
         for rows in [*range(1, 27), 300]:
             assert_same_bits(run(backend, head, x[:rows]), alone[:rows])
 
@@ -41,7 +44,7 @@ def test_a_row_has_the_same_bits_in_any_batch(make, rng, width):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_spoils_itself_alone(make, rng, width, poison):
     backend, x = make(width), normal(rng, 3, 70)
-    head = backend.head(projection(rng, 40, 70))
+    head = backend.linear(projection(rng, 40, 70))
     clean = run(backend, head, x)
     x[1, 66] = poison
     spoilt = run(backend, head, x)
@@ -53,6 +56,36 @@ def test_int8_sums_do_not_saturate(make):
     """Mixed, a lone 1 is a whole run of the largest magnitude, on both sides at once."""
     backend, ones = make("int8"), np.eye(64, dtype=np.float32)
     np.testing.assert_allclose(run(backend, backend.head(Projection(ones)), ones), ones, atol=0.01)
+
+
+def read_back(backend, weights):
+    """The weights as an MLP multiplies by them. A head would keep more bits."""
+    return run(backend, backend.linear(Projection(weights)), np.eye(weights.shape[1])).T
+
+
+def test_int4_errs_less_than_16_even_levels_for_each_32_weights(make, rng):
+    weights = normal(rng, 64, 1152)
+    blocks = weights.reshape(-1, 32)
+    step = np.take_along_axis(blocks, abs(blocks).argmax(1)[:, None], 1) / -8
+    q4_0 = np.clip(np.round(blocks / step), -8, 7) * step  # at 4.5 bits
+    error = read_back(make("int4"), weights) - weights
+    assert np.mean(error**2) < 0.8 * np.mean((q4_0 - blocks) ** 2)
+
+
+def test_int4_fits_blocks_whose_weights_are_all_alike(make):
+    """Mixed, a lone weight is a run of one magnitude, and at some inputs, of one sign."""
+    ones = np.eye(64, dtype=np.float32)
+    np.testing.assert_allclose(read_back(make("int4"), ones), ones, atol=0.03)
+
+
+def test_int4_keeps_the_small_weights_of_an_input(make, rng):
+    weights = normal(rng, 64, 128)
+    weights[:, 5] /= 20
+    weights[:, 6], weights[7] = 0, 0
+    error = read_back(make("int4"), weights) - weights
+    assert np.std(error[:, 5]) < 0.12 * np.std(weights[:, 5])  # unbalanced, it would be 1.5
+    assert abs(error[:, 6]).max() < 0.02
+    assert abs(error[7]).max() < 1e-20
 
 
 def test_int8_keeps_small_inputs_beside_an_outlier(make, rng):
@@ -72,9 +105,8 @@ def test_weights_of_any_type_and_stride_convert_exactly(make, rng, stored, width
     weights.flags.writeable = False
     backend = make(width)
     for weight in (weights, weights.T, weights[3:40, 5:50], weights[::-2, ::3]):
-        read_back = run(backend, backend.head(Projection(weight)), np.eye(weight.shape[1])).T
         expected = cpu.to_bfloat16(weight) if width == "bfloat16" else np.float32(weight)
-        np.testing.assert_array_equal(read_back, expected)
+        np.testing.assert_array_equal(read_back(backend, weight), expected)
 
 
 @pytest.mark.parametrize("activation", cpu.ACTIVATIONS)

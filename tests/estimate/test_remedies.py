@@ -112,6 +112,7 @@ def test_on_the_cpu(checkpoint, monkeypatch):
     for remedy in remedies:
         with Engine.from_pretrained(model, **settings | remedy) as engine:
             assert engine.generate([[1, 2]])[0].token_ids
-    with pytest.raises(ConfigError, match="No setting makes it fit"):
-        monkeypatch.setattr(cpu, "memory_for_rank", lambda ranks: weights // 5)
-        Engine.from_pretrained(model, **settings)
+    for share, message in [(5, "fits with quantization int4"), (9, "No setting makes it fit")]:
+        monkeypatch.setattr(cpu, "memory_for_rank", lambda ranks, share=share: weights // share)
+        with pytest.raises(ConfigError, match=message):
+            Engine.from_pretrained(model, **settings)

@@ -44,20 +44,22 @@ KERNEL void sweep_squeezed(const Sweep sweep, Pair* out) {
 }
 
 struct Bfloat16 {
+  using Expanded = Bfloat16;
   static constexpr bool kInDots = kBfloat16Dots;
   static constexpr Index kStepInputs = kInDots ? 2 : 1, kStepBytes = kStepInputs * kVectorBytes;
-  static constexpr int kTileRows = kFloatTileRows;
+  static constexpr int kTileRows = kFloatTileRows, kStreams = kMaxStreams;
   static constexpr auto squeeze_panel = kSqueezes ? squeeze_bfloat16 : nullptr;
 
   static INLINE Pair load_step(const Byte* from) {
     return kInDots ? load_pair(from) : widen_pair(from);
   }
 
-  static constexpr Index panel_bytes(Index depth) {
-    return count_chunks<Bfloat16>(depth) * kChunkSteps * kStepBytes;
+  static constexpr Index panel_bytes(const Panels& weights) {
+    return count_chunks<Bfloat16>(weights.depth) * kChunkSteps * kStepBytes;
   }
 
-  static void pack_panel(const StoredRow* rows, Index depth, Byte* panel) {
+  static void pack_panel(const Panels& weights, const StoredRow* rows, Byte* panel) {
+    const Index depth = weights.depth;
     for (Index step = 0; step < count_chunks<Bfloat16>(depth) * kChunkSteps; step += kLanes) {
       const auto read = [&](int r, Index later = 0) {
         return read_stored(rows[r], step * kStepInputs + later, depth);
@@ -95,18 +97,16 @@ struct Bfloat16 {
     }
   }
 
-  static constexpr Index tile_row_bytes(Index depth) {
-    return count_chunks<Bfloat16>(depth) * kChunkBytes;
+  static constexpr Index tile_row_bytes(const Panels& weights) {
+    return count_chunks<Bfloat16>(weights.depth) * kChunkBytes;
   }
 
-  static void pack_tile(const float* const* rows, int count, Index depth, Byte* tile) {
-    if constexpr (!kInDots) return Float32::pack_tile(rows, count, depth, tile);
-    for (int r = 0; r < count; ++r) {
-      const float* x = rows[r];
-      Byte* words = tile + r * kChunkBytes;
-      for (Index at = 0; at < depth; at += 2 * kChunkSteps, words += count * kChunkBytes) {
-        store(words, narrow_first(x + at, depth - at));
-      }
+  static INLINE void pack_row(const Panels& weights, const float* x, TileRow to) {
+    if constexpr (!kInDots) return Float32::pack_row(weights, x, to);
+    const Index depth = weights.depth;
+    Byte* words = to.tile + to.row * kChunkBytes;
+    for (Index at = 0; at < depth; at += 2 * kChunkSteps, words += to.rows * kChunkBytes) {
+      store(words, narrow_first(x + at, depth - at));
     }
   }
 
@@ -119,6 +119,10 @@ struct Bfloat16 {
   // As a format of the cache. A word has two neighbouring values.
 
   static constexpr Index kWordValues = 2;
+
+  static void pack_tile(const float* const* rows, int count, Index depth, Byte* tile) {
+    for (int r = 0; r < count; ++r) pack_row({.depth = depth}, rows[r], {tile, r, count});
+  }
 
   static INLINE Words to_words(const float* x, Index n) { return narrow_first(x, n); }
 

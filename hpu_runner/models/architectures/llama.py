@@ -159,6 +159,7 @@ class Llama(DecoderOnly[LlamaLikeConfig]):
             self.read.vocabulary("model.embed_tokens.weight", vocab_size, hidden),
             first_token=split_vocabulary(vocab_size, self.ranks.tensor).start,
             vocab_size=vocab_size,
+            untied=not self.config.tie_word_embeddings,
         )
 
     def block(self, index: int) -> BlockSpec:

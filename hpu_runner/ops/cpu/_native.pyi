@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
 from hpu_runner.forward_meta.sampling import Samples, SamplingMeta
+from hpu_runner.ops.cpu.codes import Codes
 
 def supported_paths() -> list[str]:
     """The instruction-set paths that this CPU can run, fastest first."""
@@ -26,6 +27,10 @@ class Format(Enum):
     float32 = ...
     bfloat16 = ...
     int8 = ...
+    int4 = ...
+    nibbles = ...  # this and the two below hold a checkpoint's codes
+    coded_float32 = ...
+    coded_bfloat16 = ...
 
 class Activation(Enum):
     none = ...
@@ -46,21 +51,29 @@ class KvCache:
 
 class Op: ...
 
+class Codebook:
+    """How codes are read: `levels` are the values of nibbles, and `order` the columns' inputs."""
+
+    def __init__(
+        self, group: int, fp8: bool, levels: Sequence[int], inputs: int, order: Sequence[int], /
+    ) -> None: ...
+
 class Linear(Op):
     """A projection. `weights` are stacked, or with `gated`, (gate, up). bfloat16 is uint16.
 
-    `clamp` is the (limit, slope) of a clamped gate, or zeros.
+    `clamp` is the (limit, slope) of a clamped gate, or zeros. `Codes` come with a `codebook`.
     """
 
     def __init__(
         self,
         machine: Machine,
         format: Format,
-        weights: Sequence[NDArray[Any]],
+        weights: list[NDArray[Any] | Codes],
         bias: Floats,
         activation: Activation,
         gated: bool,
         clamp: tuple[float, float],
+        codebook: Codebook | None = None,
         /,
     ) -> None: ...
 

@@ -51,7 +51,7 @@ class CpuBackend(ComposingBackend):
     )
 
     def __init__(self, options: BackendOptions, beside: CpuBackend | None = None) -> None:
-        options.require_served("cpu", weights=["int8"], caches=["int8"])
+        options.require_served("cpu", weights=["int8", "int4"], caches=["int8"])
         if options.cache_dtype == "int8" and options.limits.block_size % _INT8_BUNDLE:
             raise ConfigError(
                 f"kv_cache_dtype int8 needs a block size that is a multiple of {_INT8_BUNDLE}, "
@@ -81,7 +81,8 @@ class CpuBackend(ComposingBackend):
 
     def embedding(self, spec: specs.EmbeddingSpec) -> Embedding:
         self._widest_head = max(self._widest_head, len(spec.tokens))
-        tokens = self._pack.linear([specs.Projection(spec.tokens)])
+        format = None if spec.untied else self._pack.head_format
+        tokens = self._pack.linear([specs.Projection(spec.tokens)], format=format)
         op = self._pack.embedding(spec, tokens)
         return layers.Embedding(self._launcher, op, tokens, spec.tokens.shape)
 
@@ -105,7 +106,8 @@ class CpuBackend(ComposingBackend):
 
     def head(self, spec: specs.Projection) -> RowOp:
         self._widest_head = max(self._widest_head, spec.shape[0])
-        return layers.Head(self._launcher, self._pack.linear([spec]), spec.shape[0])
+        op = self._pack.linear([spec], format=self._pack.head_format)
+        return layers.Head(self._launcher, op, spec.shape[0])
 
     def activation(self, name: specs.Activation) -> RowOp:
         op = _native.Activate(self._machine, _native.Activation[name])
@@ -142,6 +144,9 @@ class CpuBackend(ComposingBackend):
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._multiply(x, y)
 
+    def _fuses(self, spec: object) -> bool:
+        return super()._fuses(spec) and self._pack.can_join(spec)
+
     def attention(self, spec: specs.AttentionSpec) -> PassOp:
         if not self._fuses(spec):
             return super().attention(spec)
@@ -177,6 +182,10 @@ class CpuBackend(ComposingBackend):
 
     def block_bytes(self, layout: CacheLayout) -> int:
         return self._cache.block_bytes(self._native_groups(layout))
+
+    def narrow_bytes(self, spec: specs.Projection) -> int | None:
+        layout = self._pack.layout_of(spec)
+        return spec.shape[0] * layout.row_bytes() if layout else None
 
     def free_memory(self) -> int:
         limits = self.options.limits

@@ -11,6 +11,7 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu import _native
+from hpu_runner.ops.cpu.codes import CodeLayout, are_alike
 from hpu_runner.ops.cpu.lora import Seats
 from hpu_runner.ops.specs import Projection, Weights
 
@@ -22,10 +23,28 @@ class Packer:
         self, machine: _native.Machine, cache: _native.KvCache, options: BackendOptions
     ) -> None:
         self._machine, self._cache = machine, cache
+        self._options = options
         self._format = _native.Format[options.weight_dtype]
+        # Logits suffer most from rounding, and a head is a small share of a model.
+        self.head_format = _native.Format.int8 if options.quantization else self._format
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
         self.seats = Seats(options)
+
+    def layout_of(self, spec: Projection) -> CodeLayout | None:
+        """None for floats, and for codes that `quantization` has rounded anew."""
+        keeps = spec.scales and not self._options.quantization
+        return CodeLayout(spec, self._options.dtype) if keeps else None
+
+    def can_join(self, spec: object) -> bool:
+        """Whether the projections of `spec` that share an input can be packed as one."""
+        if self._options.quantization:
+            return True
+        if isinstance(spec, specs.AttentionSpec):
+            return are_alike(_projections_of_input(spec))
+        if isinstance(spec, specs.MlpSpec):
+            return not spec.gate or are_alike([spec.gate, spec.up])
+        return not isinstance(spec, Sequence) or all(map(self.can_join, spec))
 
     def linear(
         self,
@@ -41,14 +60,16 @@ class Packer:
             bias = np.concatenate(
                 [np.zeros(p.shape[0]) if p.bias is None else _floats(p.bias) for p in parts]
             )
+        layout = self.layout_of(parts[0])
         linear = _native.Linear(
             self._machine,
-            self._format if format is None else format,
-            [_stored(part.widened()) for part in parts],
+            layout.format if layout else self._format if format is None else format,
+            [layout.arrange(part) if layout else _stored(part.widened()) for part in parts],
             _floats(bias),
             _native.Activation[activation],
             gated,
             clamp or (0.0, 0.0),
+            layout.codebook() if layout else None,
         )
         self.seats.attach(linear, parts)
         return linear
@@ -100,7 +121,7 @@ class Packer:
     def attention(self, spec: specs.AttentionSpec) -> _native.Attention:
         own = spec.key_value
         return _native.Attention(
-            self.linear([spec.query, own.key, own.value] if own else [spec.query]),
+            self.linear(_projections_of_input(spec)),
             query_norm=self.norm(spec.query_norm) if spec.query_norm else None,
             key_norm=self.norm(own.key_norm) if own and own.key_norm else None,
             rotary=self.rotary(spec.rotary) if spec.rotary else None,
@@ -113,6 +134,11 @@ class Packer:
             tables = (spec.cos, spec.sin, spec.interleaved, spec.unrotated)
             self._rotaries[spec] = _native.Rotary(self._machine, *tables)
         return self._rotaries[spec]
+
+
+def _projections_of_input(spec: specs.AttentionSpec) -> list[Projection]:
+    own = spec.key_value
+    return [spec.query, own.key, own.value] if own else [spec.query]
 
 
 def _floats(weights: Weights | None) -> Floats:
