@@ -26,6 +26,7 @@ def wave(dice):
                 {"temperature": 1, "top_p": 0.9},
                 {"frequency_penalty": 1, "logprobs": 2},
                 {"num_beams": 2},
+                {"allowed_token_ids": [5, 6]},  # a text that n-grams can draft
                 {"temperature": 1, **dice.choice(CONSTRAINTS)},
             ]
         )
@@ -38,21 +39,27 @@ def main(folder):
     model, dice = write_checkpoint("llama", folder), random.Random(0)
     adapters = write_adapters(model, model)
     limits |= {"lora_modules": adapters, "max_loras": 2}
-    engine = Engine.from_pretrained(
-        model, backend="cpu", max_num_seqs=6, enable_overlap=True, **limits
-    )
+    limits |= {"backend": "cpu", "max_num_seqs": 6, "enable_overlap": True}
+    methods = ({}, {"speculative_method": "ngram"}, {"speculative_model": model})
+    engines = [Engine.from_pretrained(model, **limits, **method) for method in methods]
+
+    def total(key):
+        return sum(engine.stats()[key] for engine in engines)
+
     for report in range(1, REPORTS + 1):
-        while engine.stats()["steps"] < report * STEPS // REPORTS:
+        while total("steps") < report * STEPS // REPORTS:
+            engine = dice.choice(engines)
             stream = engine.stream(*zip(*wave(dice), strict=True))
             for _ in zip(range(dice.randrange(2000)), stream, strict=False):
                 pass
             engine.load_lora(dice.choice([*adapters]), dice.choice([*adapters.values()]))
             stream.close()  # often with requests still running
-        stats, rss = engine.stats(), psutil.Process().memory_info().rss / 2**20
-        print(f"{stats['steps']} steps, {stats['preemptions']} preemptions, {rss:.1f} MiB")
+        counts = (f"{total(key)} {key}" for key in ("steps", "preemptions", "accepted_tokens"))
+        print(*counts, f"{psutil.Process().memory_info().rss / 2**20:.1f} MiB", sep=", ")
     # Only with every block free again can a request as large as the cache run.
-    (whole,) = engine.generate([[7] * (BLOCKS * BLOCK_SIZE)], SamplingParams(max_tokens=1))
-    print("a prompt that fills the whole cache:", whole.error or "ran")
+    for engine in engines:
+        (whole,) = engine.generate([[7] * (BLOCKS * BLOCK_SIZE)], SamplingParams(max_tokens=1))
+        print("a prompt that fills the whole cache:", whole.error or "ran")
 
 
 if __name__ == "__main__":

@@ -161,7 +161,7 @@ def main(model, draft, quantization, threads, methods, only, tuning, llama_cpp, 
         cells.append(f"{using['accepted_tokens']} of {using['draft_tokens']}")
         cells.append(f"{peer(method, case):.1f}" if llama_cpp and case.aims_to_gain else "")
         a_step = (using[key] / using["steps"] for key in ("draft_tokens", "tokens"))
-        gains = calculated_gain(method, *a_step) if len(case.batches[0]) == 1 else None
+        gains = calculated_gain(method, *a_step) if case.aims_to_gain else None
         cells.append("" if gains is None else "{:.2f} ({:.2f}, {:.2f})".format(*gains))
         print("| " + " | ".join(cells) + " |", flush=True)
 

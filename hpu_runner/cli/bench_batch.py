@@ -42,6 +42,8 @@ def bench_batch(
     checkpoint = Checkpoint.open(config.model, config.revision)
     info = checkpoint.info
     info.require("generate", config.model)
+    if config.speculative_method or config.speculative_model:
+        raise ConfigError("drafts need real text: time speculation with --workload")
     length = prompt_len + (info.decoder_start_token_id is not None)
     if length + 1 + new_tokens > info.max_positions:
         raise ConfigError(

@@ -77,7 +77,8 @@ class DraftModel:
             BackendOptions(
                 limits,
                 options.dtype,
-                None if options.quantization == "fp8" else options.quantization,  # no scales for it
+                # A small model guesses badly in int4, and has no scales for fp8.
+                "int8" if options.quantization in ("int8", "int4") else None,
                 threads=options.threads,
                 local_ranks=options.local_ranks,
                 device_id=options.device_id,

@@ -97,7 +97,7 @@ def place_drafts(table: RequestTable, batch: CheckedBatch, wanted_on_host: bool)
             table.put_drafts(slots.item(row), start, np.maximum(tokens, 0))
             counts[row], to_fill[row] = len(tokens), FROM_DRAFT_MODEL in tokens
             room -= len(tokens)
-    decoding = np.count_nonzero(batch.decoding)
+    decoding = int(batch.decoding.sum())
     return (
         Drafts(slots, starts, counts, to_fill, decoding, wanted_on_host) if counts.any() else None
     )

@@ -272,7 +272,9 @@ class ModelRunner:
             return self._ready().sample(launched, late)
 
         drafts, table = launched.prepared.drafts, self._ready().table
-        return LaunchedStep(sample, drafts and drafts.by_request(table, launched.prepared.req_ids))
+        return LaunchedStep(
+            sample, drafts.by_request(table, launched.prepared.req_ids) if drafts else {}
+        )
 
     def not_need_stop(self) -> bool:
         """True while a request is running."""

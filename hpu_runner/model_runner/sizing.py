@@ -118,7 +118,8 @@ def step_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
     """A decode step's time, as the bytes that the back end could read in it."""
     layout, experts = checkpoint.cache_layout(ranks), checkpoint.info.num_experts
     layers = len(layout.places) or layout.num_pages
-    read = weight_bytes(checkpoint, ranks, backend) // (_SPARSITY if experts else 1)
+    own = weight_bytes(checkpoint, ranks, backend) - seat_bytes(checkpoint, ranks, backend.options)
+    read = own // _SPARSITY if experts else own
     return max(read, layers * backend.least_layer_bytes)
 
 

@@ -8,6 +8,7 @@ from hpu_runner import ModelRunner, SamplingParams
 from hpu_runner.model_runner.retention import Retention
 from tests.engine.test_invariance import MAX_LEN, random_request, random_settings
 from tests.oracle import expected
+from tests.support.adapters import write_adapters
 from tests.support.byte_tokenizer import VOCAB_SIZE
 from tests.support.checkpoints_dense import write_dense
 from tests.support.driving import finish, make_runner, prompt_of, request
@@ -117,16 +118,19 @@ def test_any_schedule_gives_the_bits_of_one_table(engine_for, tmp_path, monkeypa
     stems = [rng.choices(range(VOCAB_SIZE), k=36) for _ in range(3)]
     requests = [random_request(rng, stems, causal=True) for _ in range(30)]
     requests += [(stem[:21], greedy(12, num_beams=2)) for stem in stems]
+    model = {"max_model_len": MAX_LEN, "lora_modules": write_adapters(folder, tmp_path / "loras")}
     with monkeypatch.context() as patch:
         from_config = ModelRunner.from_config
         patch.setattr(ModelRunner, "from_config", lambda config, **_: from_config(config))
-        alone = engine_for(folder, max_model_len=MAX_LEN, enable_prefix_caching=False)
+        alone = engine_for(folder, **model, enable_prefix_caching=False)
     assert pool_of(alone).retention.windows == (None,)
     wanted = [alone.generate([prompt], params)[0] for prompt, params in requests]
 
+    # With a draft model, one whose every layer has a window would keep all its blocks.
+    drafters = [{"speculative_model": folder}] * (name != "mistral")
     seen = set()
     for _ in range(SCHEDULES):
-        settings = random_settings(rng, causal=True)
+        settings = random_settings(rng, True, drafters, block_sizes=[1, 3, 8, 16])
         windows = (window,) if name == "mistral" else (None, window, window)
         retention = Retention(settings["block_size"], windows)
         blocks = settings["num_blocks"] = retention.blocks_for(MAX_LEN) * rng.choice([1, 1, 2, 4])
@@ -134,10 +138,11 @@ def test_any_schedule_gives_the_bits_of_one_table(engine_for, tmp_path, monkeypa
         possible = [
             i for i, (_, params) in enumerate(requests) if beams_fit or params.num_beams == 1
         ]
-        engine = engine_for(folder, max_model_len=MAX_LEN, **settings)
+        engine = engine_for(folder, **model, **settings)
+        engine._intake._compiler = alone._intake._compiler  # or each would start processes
         poison_free_blocks(engine)
         chosen = rng.choices(possible, k=10)
         results = engine.generate(*zip(*(requests[i] for i in chosen), strict=True))
         assert results == [wanted[i] for i in chosen], settings
         seen |= {key for key, count in engine.stats().items() if count}
-    assert seen >= {"preemptions", "mixed_steps", "prefix_cache_hit_tokens"}
+    assert seen >= {"preemptions", "mixed_steps", "prefix_cache_hit_tokens", "accepted_tokens"}

@@ -1,13 +1,20 @@
 """Speculation on the simulated card: right tokens, nothing compiled, and one wait a step."""
 
+import random
+
 import pytest
 
 from hpu_runner import SamplingParams
+from tests.hpu.test_traffic import STEPS, random_request, tokens
+from tests.support.adapters import write_adapter
+from tests.support.constraints import CONSTRAINTS
 from tests.support.driving import prompt_of
 from tests.support.on_card import (
+    NEAR_TIE,
     assert_compiled_nothing,
     assert_greedy_as_reference,
     card_engine,
+    disagreements,
     reference_engine,
 )
 
@@ -47,15 +54,28 @@ def test_a_draft_model_feeds_the_model_on_the_card(checkpoint):
     assert_compiled_nothing(engine)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [("llama", {"speculative_method": "ngram"}), ("qwen3", {"speculative_model": "llama3"})],
-)
-def test_rejected_drafts_leave_no_trace(checkpoint, name, settings):
-    if "speculative_model" in settings:
-        settings = {"speculative_model": checkpoint(settings["speculative_model"])}
-    engine = card_engine(checkpoint(name), enable_overlap=True, **LIMITS | settings)
-    results, steps, waits, drafted, accepted = counted(engine, PROMPTS, GREEDY)
-    assert_greedy_as_reference(reference_engine(checkpoint(name)), PROMPTS, results)
-    assert waits <= steps and drafted > accepted
+@pytest.mark.parametrize("draft", [None, "llama3"])
+def test_random_traffic_with_drafts_grammars_and_adapters(checkpoint, tmp_path, draft):
+    rng, folder = random.Random(draft or "ngram"), checkpoint("llama")
+    loras = {"lora_modules": {"plain": write_adapter("plain", folder, tmp_path)}}
+    method = {"speculative_model": checkpoint(draft)} if draft else {"speculative_method": "ngram"}
+    engine = card_engine(folder, num_blocks=16, enable_overlap=True, **loras | method)
+    stems = [tokens(rng, 5) * 12 for _ in range(3)]
+    prompts, params = [], []
+    for _ in range(STEPS // 10):
+        prompt, own = random_request(rng, stems)
+        if own.num_beams == 1 and rng.random() < 0.2:
+            own = SamplingParams(max_tokens=12, temperature=1, seed=0, **rng.choice(CONSTRAINTS))
+        elif own.num_beams == 1 and rng.random() < 0.3:  # a text that n-grams can draft
+            own = SamplingParams(max_tokens=12, allowed_token_ids=tokens(rng, 2), logprobs=0)
+        prompts.append(prompt)
+        params.append(own.replace(lora=rng.choice([None, "plain"])))
+
+    results, _, _, drafted, accepted = counted(engine, prompts, params)
+    assert [result.error for result in results] == [None] * len(results)
+    scored = [
+        (p, r, own.lora) for p, r, own in zip(prompts, results, params, strict=True) if r.logprobs
+    ]
+    errors, _ = disagreements(reference_engine(folder, **loras), *zip(*scored, strict=True))
+    assert errors.max() < NEAR_TIE and drafted > accepted + 10 and (draft or accepted)
     assert_compiled_nothing(engine)

@@ -5,6 +5,7 @@ import pytest
 
 from hpu_runner import ModelForwardBatch, Request, RequestError, SamplingParams
 from hpu_runner.forward_meta.sampling import bitmask_of
+from tests.support.checkpoints import MODELS, Tensors, write_json, write_weights
 from tests.support.driving import finish, make_runner, prompt_of, request, step, tokens_of
 
 PROMPT = prompt_of(6)
@@ -107,6 +108,19 @@ def test_a_position_that_fails_does_so_in_a_step_of_its_own(runner):
     output = runner.execute_model(drafting({"a": [7] * 4}))
     assert (tokens_of(output), output.errors) == ({"a": [7, 7]}, {})
     assert runner.execute_model(drafting({"a": [7]})).finish_reasons == {"a": "error"}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "sim"])
+def test_a_rejected_draft_that_is_not_finite_does_no_harm(tmp_path, monkeypatch, backend):
+    monkeypatch.setenv("HPU_WARMUP_BUCKET", "0")
+    tensors = Tensors(seed="llama")
+    write_json(tmp_path / "config.json", MODELS["llama"](tensors))
+    tensors["model.embed_tokens.weight"][9] = np.nan
+    write_weights(tensors, tmp_path, "float32", shards=1)
+    runner = make_runner(tmp_path, backend=backend, dtype="bfloat16")
+    tokens, _ = started(runner)
+    assert tokens_of(runner.execute_model(drafting({"a": [tokens[1], 9, 9]}))) == {"a": tokens[1:3]}
+    assert finish(runner).tokens["a"] == tokens[3:]
 
 
 def test_an_encoder_decoder_model_verifies_drafts(checkpoint):

@@ -73,7 +73,7 @@ def test_the_runner_follows_its_model(checkpoint):
     alone = cache(lambda name: finish(oracle, original(name)).tokens[name])
     runner = make_runner(checkpoint("llama"), max_num_batched_tokens=BUDGET, **LIMITS)
     some = st.sets(st.sampled_from(NAMES), max_size=1)
-    outcomes = {"refused": 0, "ended": 0}
+    outcomes = {"refused": 0, "ended": 0, "accepted": 0}
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -108,6 +108,28 @@ def test_the_runner_follows_its_model(checkpoint):
                 stuck = {name for name in model.running if not model.ready(name)}
                 run = {name: min(chunk, model.ready(name)) for name in model.running.keys() - stuck}
                 self.send(set(), set(), stuck, dict(sorted(run.items())))
+
+        @rule(name=st.sampled_from(NAMES), count=st.integers(1, 4), wrong=st.integers(0, 4))
+        def draft(self, name, count, wrong):
+            """The drafts before the one at `wrong` are right."""
+            known = self.model.running.get(name)
+            if not (known and known.output and known.computed + 1 == self.model.length(name)):
+                return
+            if not (room := known.blocks * BLOCK - known.computed):
+                return
+            rest = alone(name)[len(known.output) :]
+            drafts = [token ^ (at == wrong) for at, token in enumerate(rest[:count])]
+            batch = ModelForwardBatch(
+                num_scheduled_tokens={name: 1 + len(drafts)}, draft_token_ids={name: drafts}
+            )
+            new = rest[: min(1 + count, 1 + wrong, room)]
+            assert tokens_of(runner.execute_model(batch)) == {name: new}
+            outcomes["accepted"] += len(new) - 1
+            self.model.running[name] = Known(
+                (*known.output, *new), known.computed + len(new), known.blocks
+            )
+            if new == rest:
+                del self.model.running[name]
 
         def send(self, leave, join, grow, run):
             before = self.model

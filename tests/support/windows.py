@@ -1,6 +1,7 @@
 """Tiny models with sliding windows, and an engine whose unused blocks hold NaN."""
 
 import json
+from functools import partial
 
 from tests.support.byte_tokenizer import write_tokenizer
 from tests.support.checkpoints import write_json
@@ -23,15 +24,17 @@ def pool_of(engine):
 def poison_free_blocks(engine):
     """Before each step, fill with NaN the blocks that were given up or have changed hands."""
     pool, runner, taken = pool_of(engine), engine._loop.runner, []
-    allocate, submit = pool.allocate, runner.submit
+    allocate = pool.allocate
 
     def allocate_and_note():
         taken.append(allocate())
         return taken[-1]
 
-    def poison_and_submit(batch):
+    def poison_and(launch, batch):
         runner.backend.fill_blocks([*taken, *pool._empty], float("nan"))
         taken.clear()
-        return submit(batch)
+        return launch(batch)
 
-    pool.allocate, runner.submit = allocate_and_note, poison_and_submit
+    pool.allocate = allocate_and_note
+    runner.submit = partial(poison_and, runner.submit)
+    runner.forward = partial(poison_and, runner.forward)

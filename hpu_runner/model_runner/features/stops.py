@@ -74,7 +74,7 @@ class Stops(Feature):
                     continue
                 if why := self._why(slots.item(i), token, positions.item(i)):
                     results.end(place, why)
-                    if results.drafts and (later := np.count_nonzero(places[i + 1 :] == place)):
+                    if results.drafts and (later := places[i + 1 :].tolist().count(place)):
                         results.drop_last(place, later)
 
     def _why(self, slot: int, token: int, position: int) -> FinishReason | None:

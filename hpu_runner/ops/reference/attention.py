@@ -94,8 +94,12 @@ class Attend:
         for part, first in ((meta.prefill, 0), (meta.decode, meta.prefill.num_tokens)):
             for row in range(len(part.slots)):
                 start = first + part.token_starts[row]
-                tokens = slice(start, start + part.token_counts[row])
-                attended[tokens] = self._attend(by_head[tokens], meta.positions[tokens], part, row)
+                count = part.token_counts[row]
+                # Drafts go one by one, or a NaN of theirs would reach the tokens before them.
+                each = 1 if part is meta.decode else count
+                for tokens in (slice(at, at + each) for at in range(start, start + count, each)):
+                    positions = meta.positions[tokens]
+                    attended[tokens] = self._attend(by_head[tokens], positions, part, row)
         return floats(attended.reshape(len(attended), -1))
 
     def _attend(self, queries: np.ndarray, positions: Ints, part: Part, row: int) -> np.ndarray:

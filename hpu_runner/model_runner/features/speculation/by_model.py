@@ -117,7 +117,7 @@ class ModelDrafts(Proposer):
             if lag > 2 or crowded:
                 for first in range(computed, start - 1, limits.max_num_batched_tokens):
                     count = min(limits.max_num_batched_tokens, start - 1 - first)
-                    chunk = Rows(np.array([slot]), np.int32([first]), np.int32([count]))
+                    chunk = Rows(np.array([slot]), *np.array([[first], [count]], np.int32))
                     yield DraftPass(self._model.lay_out(self._tables, chunk, _NO_ROWS))
                 self._computed[slot] = start - 1
 
@@ -132,7 +132,8 @@ class ModelDrafts(Proposer):
             meta.token_ids[:] = 0
             meta.feed_rows = np.full_like(meta.token_ids, -1)
             meta.feed_rows[: len(slots)] = places + index - 1
-        sampling = self._sampling.draws(slots, ends, model.shapes.fit_outputs(len(slots)))
+        size = model.shapes.fit_outputs(len(slots))
+        sampling = self._sampling.draws(slots, ends.astype(np.intp), size)
         return DraftPass(meta, model.output(rows.counts.cumsum() - 1, places + index, sampling))
 
     def _read(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import Indices
 
-Chances = NDArray[np.float64]
+Chances = NDArray[np.floating[Any]]
 
 _LEAST_GAIN = 1.05  # the costs are rough, and a step with drafts cannot overlap with the next
 
