@@ -149,6 +149,12 @@ class RunnerConfig(Settings):
         min_length=1,
         description="A Jinja file, or its text, in place of the checkpoint's chat template.",
     )
+    nnodes: Int = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="Machines that the ranks are divided over, under vLLM or your own engine.",
+    )
 
     def __hash__(self) -> int:
         """pydantic's own would fail on the one mapping."""
@@ -161,6 +167,8 @@ class RunnerConfig(Settings):
                 "data_parallel_size needs enable_expert_parallel; "
                 "for independent replicas, start several runners"
             )
+        if (ranks := self.tensor_parallel_size * self.data_parallel_size) % self.nnodes:
+            raise ValueError(f"nnodes is {self.nnodes}, and must divide the {ranks} ranks")
         if self.speculative_method == "draft_model" and not self.speculative_model:
             raise ValueError("speculative_method draft_model needs a speculative_model")
         if self.speculative_method == "ngram" and self.speculative_model:

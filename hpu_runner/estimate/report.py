@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hpu_runner.config import RunnerConfig
 from hpu_runner.estimate.serving import Speed
 from hpu_runner.estimate.workload import Workload
-from hpu_runner.model_runner.remedies import CARDS_IN_A_MACHINE, Remedy
+from hpu_runner.model_runner.remedies import Remedy, no_room_on_cards
 from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.sizing import limits_of
 from hpu_runner.ops.sim.figures import Figures
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _SETTINGS = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "block_size"),
     *("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel", "enable_overlap"),
+    "nnodes",
 )
 
 
@@ -86,11 +87,12 @@ class Estimate:
     def _verdict(self) -> list[str]:
         config = self.config
         cards = _count(config.tensor_parallel_size * config.data_parallel_size, "Gaudi 2 card")
+        cards += f" in {config.nnodes} machines" if config.nnodes > 1 else ""
         if self.problem is None:
             return [f"{self.model} fits on {cards}."]
         lines = [f"{self.model} does not fit on {cards}: {self.problem}."]
         if not self.remedies:
-            return [*lines, f"No setting makes it fit on a machine's {CARDS_IN_A_MACHINE} cards."]
+            return [*lines, f"{no_room_on_cards(config)}."]
         first, *others = map(_as_flags, self.remedies)
         return [*lines, f"It fits {first}", *(f"     or {other}" for other in others)]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -33,7 +35,7 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
     checkpoint = ConfigOnlyCheckpoint.open(config.model, config.revision)
     workload = make_workload(config, checkpoint.info, **sizes)
     model, config = config.model, config.replace(backend="sim", device_id=0)
-    config = config_for(workload, config, checkpoint.info)
+    config = config_for(workload, _on_enough_nodes(config), checkpoint.info)
     config = config.replace(model=checkpoint.folder, revision=None)  # to ask the hub only once
     check_options(sizing.backend_options(config, 0))
     backend = dry_backend(sizing.backend_options(config, 0))
@@ -78,18 +80,30 @@ def estimate(config: RunnerConfig, figures: Figures, **sizes: int) -> Estimate:
     return replace(result, problem=problem, remedies=found)
 
 
+def _on_enough_nodes(config: RunnerConfig) -> RunnerConfig:
+    """Unless more are asked for, the fewest machines that hold its cards in equal shares."""
+    cards = config.tensor_parallel_size * config.data_parallel_size
+    least = max(config.nnodes, math.ceil(cards / remedies.CARDS_IN_A_MACHINE))
+    return config.replace(nnodes=next(n for n in range(least, cards + 1) if cards % n == 0))
+
+
 def _room_by_cards(config: RunnerConfig, checkpoint: Checkpoint, room: Room) -> dict[int, int]:
     """The KV blocks that fit, for each number of cards that the model can be split over."""
-    data, blocks = config.data_parallel_size, {}
-    sizes = {*range(1, remedies.CARDS_IN_A_MACHINE // data + 1), config.tensor_parallel_size}
-    for size in sorted(sizes):
-        other = config.replace(tensor_parallel_size=size)
-        try:
-            checkpoint.cache_layout(first_rank(other))
-        except ConfigError:
-            continue
-        blocks[size * data] = room(other)
-    return blocks
+    data, single = config.data_parallel_size, config.replace(nnodes=1)
+
+    def rooms(layouts: Iterable[RunnerConfig]) -> Iterator[tuple[int, int]]:
+        for other in layouts:
+            try:
+                checkpoint.cache_layout(first_rank(other))
+            except ConfigError:
+                continue
+            yield other.tensor_parallel_size * data, room(other)
+
+    sizes = range(1, remedies.CARDS_IN_A_MACHINE // data + 1)
+    blocks = dict(rooms([*(single.replace(tensor_parallel_size=size) for size in sizes), config]))
+    if config.nnodes > 1 or not any(blocks.values()):
+        blocks |= rooms(config.replace(**more) for more in remedies.more_nodes(single))
+    return dict(sorted(blocks.items()))
 
 
 def _lack_of_room(result: Estimate, room: int) -> str | None:

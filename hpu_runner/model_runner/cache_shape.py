@@ -14,7 +14,7 @@ from hpu_runner.ops.groups import Ranks
 
 def first_rank(config: RunnerConfig) -> Ranks:
     sizes = config.tensor_parallel_size, config.data_parallel_size
-    return Ranks.laid_out(0, *sizes, config.enable_expert_parallel)
+    return Ranks.laid_out(0, *sizes, config.enable_expert_parallel, config.nnodes)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class _DryRendezvous(Rendezvous):
         super().__init__(None)
         self._card = card
 
-    def connect(self, layout: Ranks, backend: str) -> Ranks:
+    def connect(self, layout: Ranks, backend: str, terms: object = None) -> Ranks:
         from hpu_runner.ops.sim.dry import dry_ranks
 
         return dry_ranks(layout, self._card)

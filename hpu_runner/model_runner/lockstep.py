@@ -20,12 +20,21 @@ def launched_rank() -> int | None:
     )
 
 
+def require_one_node(config: RunnerConfig) -> None:
+    if config.nnodes > 1:
+        raise ConfigError(
+            f"nnodes is {config.nnodes}, and nothing here starts ranks on other machines: run "
+            "`vllm serve --nnodes`, or give each ModelRunner its rank and rendezvous"
+        )
+
+
 def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) -> Ranks:
     tensor, data = config.tensor_parallel_size, config.data_parallel_size
     size = tensor * data
     if size == 1:
         rank = 0
     elif rank is None or rendezvous is None:
+        require_one_node(config)
         rank = launched_rank()
         if rank is None or rendezvous is not None:
             raise ConfigError(
@@ -39,7 +48,7 @@ def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) ->
             )
     if not 0 <= rank < size:
         raise ConfigError(f"rank is {rank}, and must be from 0 to {size - 1}")
-    return Ranks.laid_out(rank, tensor, data, config.enable_expert_parallel)
+    return Ranks.laid_out(rank, tensor, data, config.enable_expert_parallel, config.nnodes)
 
 
 class Lockstep:

@@ -16,7 +16,8 @@ from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.registry import ON_A_CARD
 
-CARDS_IN_A_MACHINE = 8  # a Gaudi server's. All ranks must share one
+CARDS_IN_A_MACHINE = 8  # a Gaudi server's
+MOST_NODES = 4  # that are tried
 LOWEST_LIMITS: Mapping[str, int] = {
     "max_model_len": 128,
     "max_num_seqs": 1,
@@ -113,15 +114,28 @@ def find_remedies(
     if not any(found):
         combined = (lowered(changes) for way in ways for changes in reversed(way))
         found = [next(filter(None, combined), None)]
+    if not any(found) and config.backend in ON_A_CARD:
+        larger = (more if works(more) else lowered(more) for more in more_nodes(config))
+        found = [next(filter(None, larger), None)]
     return [with_cache(remedy) for remedy in found if remedy]
+
+
+def more_nodes(config: RunnerConfig) -> list[Remedy]:
+    """The layouts that fill more machines than `config` has."""
+    data = config.data_parallel_size
+    return [
+        {"tensor_parallel_size": nodes * CARDS_IN_A_MACHINE // data, "nnodes": nodes}
+        for nodes in range(config.nnodes + 1, MOST_NODES + 1)
+        if nodes * CARDS_IN_A_MACHINE % data == 0
+    ]
 
 
 def _ways_to_shrink(config: RunnerConfig) -> list[list[Remedy]]:
     """What makes a rank's weights smaller on this back end. Each list starts with its mildest."""
     if config.backend in ON_A_CARD:
-        most = CARDS_IN_A_MACHINE // config.data_parallel_size
-        sizes = range(config.tensor_parallel_size + 1, most + 1)
-        return [[{"tensor_parallel_size": size} for size in sizes]]
+        data, nodes = config.data_parallel_size, config.nnodes
+        sizes = range(config.tensor_parallel_size + 1, CARDS_IN_A_MACHINE * nodes // data + 1)
+        return [[{"tensor_parallel_size": size} for size in sizes if size * data % nodes == 0]]
     if config.backend != "cpu":  # `reference` holds float32, whatever the dtype
         return []
     # More ranks would share the same memory.
@@ -155,8 +169,13 @@ def advise(config: RunnerConfig, remedies: Sequence[Remedy]) -> str:
     if remedies:
         return f"It fits with {'; or with '.join(map(_spelled, remedies))}"
     if config.backend in ON_A_CARD:
-        return f"No setting makes it fit on the {CARDS_IN_A_MACHINE} cards of one machine"
+        return no_room_on_cards(config)
     return "No setting makes it fit: it needs more free memory"
+
+
+def no_room_on_cards(config: RunnerConfig) -> str:
+    nodes = max(config.nnodes, MOST_NODES)
+    return f"No setting makes it fit on up to {nodes} machines of {CARDS_IN_A_MACHINE} cards"
 
 
 def _spelled(remedy: Remedy) -> str:

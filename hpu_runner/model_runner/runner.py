@@ -32,6 +32,7 @@ from hpu_runner.model_runner.request_check import RequestChecker
 from hpu_runner.model_runner.requests import RequestTable
 from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.shape_guard import ShapeGuard
+from hpu_runner.model_runner.terms import terms_of
 from hpu_runner.model_runner.warmup import warm_up
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
@@ -109,7 +110,9 @@ class ModelRunner:
         )
         if world.size > 1:  # only now: a back end may have to come before Paddle's import
             meeting = rendezvous if isinstance(rendezvous, Rendezvous) else Rendezvous(rendezvous)
-            self._ranks = meeting.connect(self._ranks, config.backend)
+            models = self._checkpoint, self._draft_checkpoint
+            terms = partial(terms_of, config, *models, self.backend, self.buckets)
+            self._ranks = meeting.connect(self._ranks, config.backend, terms)
         self._lockstep = Lockstep(self._ranks)
         self._ops = self.backend
         self._measuring: MeasuringBackend | None = None

@@ -78,13 +78,14 @@ def limits_of(resolved: RunnerConfig) -> Limits:
 def backend_options(resolved: RunnerConfig, rank: int) -> BackendOptions:
     assert resolved.dtype != "auto"
     seats, lora_rank = resolved.max_loras, resolved.max_lora_rank
+    local_ranks = resolved.tensor_parallel_size * resolved.data_parallel_size // resolved.nnodes
     return BackendOptions(
         limits=limits_of(resolved),
         dtype=resolved.dtype,
         quantization=resolved.quantization,
         threads=resolved.threads,
-        local_ranks=resolved.tensor_parallel_size * resolved.data_parallel_size,
-        device_id=resolved.device_id + rank,
+        local_ranks=local_ranks,
+        device_id=resolved.device_id + rank % local_ranks,
         kv_cache_dtype=resolved.kv_cache_dtype,
         calibration=resolved.calibration,
         lora=LoraLimits(seats, lora_rank) if seats and lora_rank else None,

@@ -15,6 +15,7 @@ import ml_dtypes
 from hpu_runner.errors import ConfigError, ModelError
 from hpu_runner.models.architectures import BY_MODEL_TYPE
 from hpu_runner.models.architectures.base import Architecture, DecoderOnly
+from hpu_runner.models.files.digest import sampled_digest
 from hpu_runner.models.files.hub import find_folder
 from hpu_runner.models.files.json_file import read_with_nulls
 from hpu_runner.models.files.tensor_files import read_headers
@@ -104,6 +105,10 @@ class Checkpoint:
         samples = (tokens[:: max(len(tokens) // 64, 1)], whole.final_norm().weight)
         bits = b"".join(each.astype(ml_dtypes.bfloat16).tobytes() for each in samples)
         return hashlib.sha256(bits).hexdigest()[:16]
+
+    def digest(self) -> str:
+        """Tells whether two folders hold the same model, from its config and a few small reads."""
+        return sampled_digest(self.folder, self._tensors)
 
     def specs(self, ranks: Ranks, max_model_len: int) -> Architecture[Any]:
         """This rank's specs, whose weights are read as they are touched."""

@@ -19,13 +19,15 @@ from paddle import Tensor
 from paddle.base import core
 
 from hpu_runner import environment
-from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.errors import DeviceError
+from hpu_runner.forward_meta.meta import Floats, Ints
 from hpu_runner.ops.groups import Group, Ranks, free_port
 from hpu_runner.ops.mesh import Mesh
 from hpu_runner.ops.sim.card import Card
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE as SIM_DEVICE_TYPE
 
 _STORE_SECONDS = 300
+_TRIAL_VALUES = 2**12
 _card_groups = itertools.count(1_000_000)  # a host engine numbers its own groups from 0
 
 
@@ -34,32 +36,32 @@ def connect_groups(layout: Ranks, mesh: Mesh, backend: str) -> Ranks:
     size, stride = layout.world.size, layout.tensor.size
     first = layout.data.rank * stride
 
-    def joined(members: range) -> Group:
+    def joined(group: Group, members: range) -> Group:
         if len(members) == 1:
             return Group()
         if backend == "hpu":
-            return _CardGroup(mesh, members, "intel_hpu")
+            return _CardGroup(mesh, members, group.nodes, "intel_hpu")
         if backend != "sim":
-            return HostGroup(mesh, members)
+            return HostGroup(mesh, members, group.nodes)
         # Only on request, since Paddle's group listens on all interfaces until the process ends.
         if environment.SIM_PROCESS_GROUP.read():
-            return _CardGroup(mesh, members, SIM_DEVICE_TYPE)
-        return _SimGroup(mesh, members)
+            return _CardGroup(mesh, members, group.nodes, SIM_DEVICE_TYPE)
+        return _SimGroup(mesh, members, group.nodes)
 
-    world = joined(range(size))
+    world = joined(layout.world, range(size))
     return replace(
         layout,
         world=world,
-        tensor=world if stride == size else joined(range(first, first + stride)),
-        data=world if stride == 1 else joined(range(layout.tensor.rank, size, stride)),
+        tensor=world if stride == size else joined(layout.tensor, range(first, first + stride)),
+        data=world if stride == 1 else joined(layout.data, range(layout.tensor.rank, size, stride)),
     )
 
 
 class HostGroup(Group):
     """A group whose tensors are in host memory: a CPU's, or the simulated card's."""
 
-    def __init__(self, mesh: Mesh, members: range) -> None:
-        super().__init__(members.index(mesh.rank), len(members))
+    def __init__(self, mesh: Mesh, members: range, nodes: int) -> None:
+        super().__init__(members.index(mesh.rank), len(members), nodes)
         self._mesh, self._members = mesh, members
 
     def all_reduce(self, x: Tensor) -> None:
@@ -97,12 +99,12 @@ class _SimGroup(HostGroup):
     """A group of simulated cards, whose collectives are priced as those of `_CardGroup` are."""
 
     def all_reduce(self, x: Tensor) -> None:
-        Card.in_use.collective("all_reduce", _memory_of(x).nbytes, self.size)
+        Card.in_use.collective("all_reduce", _memory_of(x).nbytes, self.size, self.nodes)
         super().all_reduce(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         x = x.contiguous()
-        Card.in_use.collective("all_gather", _memory_of(x).nbytes, self.size)
+        Card.in_use.collective("all_gather", _memory_of(x).nbytes, self.size, self.nodes)
         return super().all_gather(x)
 
 
@@ -111,18 +113,18 @@ class _CardGroup(HostGroup):
     device and the default group of the engine that embeds the runner.
     """
 
-    def __init__(self, mesh: Mesh, members: range, device_type: str) -> None:
-        super().__init__(mesh, members)
+    def __init__(self, mesh: Mesh, members: range, nodes: int, device_type: str) -> None:
+        super().__init__(mesh, members, nodes)
         os.environ["PADDLE_TRAINER_ID"] = str(mesh.rank)  # Paddle's process groups read it
         # Paddle never frees a group's number, so it must be new to every member.
         number = int(self.host_max(np.array([next(_card_groups)], np.int32))[0])
         while next(_card_groups) < number:
             pass
-        port = int(self.broadcast(str(free_port())))
+        host, port = self.broadcast(f"{mesh.host} {free_port(mesh.host)}").split()
         try:
             # The store listens on all interfaces, whatever the address. A world size of 0 keeps
             # it from waiting for the others.
-            store = core.TCPStore("127.0.0.1", port, self.rank == 0, 0, _STORE_SECONDS)
+            store = core.TCPStore(host, int(port), self.rank == 0, 0, _STORE_SECONDS)
             self._cards = core.ProcessGroupCustom.create(
                 store, device_type, self.rank, self.size, number
             )
@@ -136,6 +138,18 @@ class _CardGroup(HostGroup):
         gathered = _room_for(self.size, x)
         self._run(self._cards.all_gather_into_tensor_on_calc_stream, gathered, x)
         return gathered
+
+    def check_links(self, upload: Callable[[Floats], Tensor]) -> None:
+        """The vendor's plugin only prints the errors of Intel's library, and reports success."""
+        if self.nodes == 1:
+            return
+        ones = upload(np.ones(_TRIAL_VALUES, np.float32))
+        self.all_reduce(ones)
+        if self.host_max(np.array([(ones.numpy() != self.size).any()], np.int32))[0]:
+            raise DeviceError(
+                f"a trial sum over the cards of {self.nodes} nodes came out wrong. Look for HCCL's "
+                "errors above, and check the cards' scale-out ports and HCCL_SOCKET_IFNAME"
+            )
 
     def _run(self, collective: Callable[..., Any], *arguments: object) -> None:
         """On the compute stream. On another, Paddle would ask after an event, and since the

@@ -11,12 +11,15 @@ import select
 import socket
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 from hpu_runner.errors import DeviceError
 
+SILENT_SECONDS = 20  # after which another machine counts as lost
+_PROBE_SECONDS = 4
 _LENGTH = struct.Struct("<Q")
+_LONGEST = 2**36  # bytes. Anything longer is noise
 
 
 class Peer(NamedTuple):
@@ -30,14 +33,19 @@ class Mesh:
     """One rank's connections to all the others, by world rank.
 
     No wait has a time limit. A rank that dies closes its sockets, which ends the wait for it.
+    A machine that dies closes nothing, so the kernel probes the links that leave this one.
     """
 
     def __init__(self, rank: int, peers: dict[int, Peer]) -> None:
         self.rank, self._peers = rank, peers
         self._closed_because: str | None = None
-        for peer in peers.values():
+        self.host: str = next(iter(peers.values())).link.getsockname()[0]  # as the others know it
+        self._hosts = {other: peer.link.getpeername()[0] for other, peer in peers.items()}
+        for other, peer in peers.items():
             peer.link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             peer.link.setblocking(False)
+            if self._hosts[other] != self.host:
+                _end_when_silent(peer.link)
         _meshes.add(self)
 
     def all_gather(self, members: Sequence[int], mine: bytes) -> list[bytes | bytearray]:
@@ -62,18 +70,32 @@ class Mesh:
     def fail(self, error: BaseException | str) -> NoReturn:
         """Raise a failure to communicate as a `DeviceError`, naming the ranks that are gone."""
         if not self._closed_because:
-            gone = [
-                f"{rank} (process {peer.pid})"
-                for rank, peer in sorted(self._peers.items())
-                if _has_hung_up(peer.link)
-            ]
-            self.close(f"rank {', '.join(gone)} has ended" if gone else str(error))
+            gone = [rank for rank, peer in sorted(self._peers.items()) if has_hung_up(peer.link)]
+            self.close(self._loss_of(gone) if gone else str(error))
         self._fail(str(self._closed_because))
+
+    def check(self, ranks: Iterable[int]) -> None:
+        """Raise if one of `ranks` is lost. It reads nothing, so any thread may call it."""
+        poll, links = select.poll(), {self._peers[rank].link.fileno(): rank for rank in ranks}
+        for link in links.keys() - {-1}:
+            poll.register(link, select.POLLRDHUP)
+        gone = sorted(links[link] for link, _ in poll.poll(0))
+        if gone or self._closed_because:
+            self._fail(self._closed_because or self._loss_of(gone))
 
     def close(self, because: str = "its runner is closed") -> None:
         self._closed_because = self._closed_because or because
         for peer in self._peers.values():
             peer.link.close()
+
+    def _loss_of(self, ranks: Sequence[int]) -> str:
+        if all(self._hosts[rank] == self.host for rank in ranks):
+            named = (f"{rank} (process {self._peers[rank].pid})" for rank in ranks)
+            return f"rank {', '.join(named)} has ended"
+        named = (
+            f"{rank} (process {self._peers[rank].pid} at {self._hosts[rank]})" for rank in ranks
+        )
+        return f"rank {', '.join(named)} has ended, or has been out of reach for {SILENT_SECONDS} s"
 
     def _fail(self, cause: str) -> NoReturn:
         raise DeviceError(f"rank {self.rank} cannot go on: {cause}") from None
@@ -101,7 +123,10 @@ class _Transfer:
                     raise EOFError("a connection was closed")
                 self._unfilled = self._unfilled[count:]
                 if not self._unfilled and not self._has_length:
-                    self.received = bytearray(*_LENGTH.unpack(self.received))
+                    (length,) = _LENGTH.unpack(self.received)
+                    if length > _LONGEST:
+                        raise ConnectionError("a rank sent something that is no message")
+                    self.received = bytearray(length)
                     self._has_length, self._unfilled = True, memoryview(self.received)
         except BlockingIOError:
             pass
@@ -118,10 +143,18 @@ def _complete(transfers: list[_Transfer]) -> None:
         transfers = list(waiting)
 
 
-def _has_hung_up(link: socket.socket) -> bool:
+def _end_when_silent(link: socket.socket) -> None:
+    """The other kernel answers the probes, so a rank that is only slow is still waited for."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS)
+
+
+def has_hung_up(link: socket.socket) -> bool:
     """Reads past whatever the peer sent before it went."""
     try:
-        while link.recv(2**20):
+        while link.recv(2**20, socket.MSG_DONTWAIT):
             pass
     except BlockingIOError:
         return False

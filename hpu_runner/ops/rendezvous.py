@@ -5,45 +5,54 @@ from __future__ import annotations
 import itertools
 import os
 import socket
-import struct
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
 
 from hpu_runner.errors import ConfigError, DeviceError
+from hpu_runner.ops.greeting import Address, Answer, Greeting, Terms, receive, send
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.mesh import Mesh, Peer
+from hpu_runner.ops.reception import Guests, Reception
 
 LOOPBACK = "127.0.0.1"
 _JOIN_SECONDS = 300
 _POLL_SECONDS = 0.02
-_MAGIC = b"hpurank1"
-_GREETING = struct.Struct("<8sIIII")  # the magic, rank, world size, process id, listening port
 _launched_meetings = itertools.count()  # these share the launcher's store; all ranks count alike
 
 
 class Rendezvous:
     """The place where ranks meet: "host:port", or None for the ranks of Paddle's launcher.
 
-    A rank listens on that host's address alone, and only until the others have called.
+    Rank 0 listens there, and any other on the address from which it reached rank 0, only until the
+    others have called. A caller without the `key` is turned away. The key travels in the clear.
     """
 
-    def __init__(self, address: str | None) -> None:
-        self._address = address
+    def __init__(self, address: str | None, key: str = "") -> None:
+        self._address, self._key = address, key
 
-    def connect(self, layout: Ranks, backend: str) -> Ranks:
-        """`layout` with its groups connected, once every rank has come."""
+    def connect(self, layout: Ranks, backend: str, terms: Callable[[], Terms] = dict) -> Ranks:
+        """`layout` with its groups connected, once every rank has come with the same terms."""
         from hpu_runner.ops.distributed import connect_groups  # imports Paddle
 
-        return connect_groups(layout, self.meet(layout.world.rank, layout.world.size), backend)
+        mesh = self.meet(layout.world.rank, layout.world.size, terms())
+        return connect_groups(layout, mesh, backend)
 
-    def meet(self, rank: int, size: int) -> Mesh:
+    def meet(self, rank: int, size: int, terms: Terms) -> Mesh:
+        def greeting(listener: socket.socket) -> Greeting:
+            host, port = listener.getsockname()
+            address = Address(pid=os.getpid(), host=host, port=port)
+            return Greeting(rank=rank, size=size, address=address, key=self._key, terms=dict(terms))
+
+        place = self._address or (_launched_address() if rank else f"{LOOPBACK}:0")
         try:
             with ExitStack() as links:
-                mesh = self._visit(rank, size, links) if rank else self._host(size, links)
+                guests = (self._visit if rank else self._host)(_split(place), greeting, links)
+                peers = {other: Peer(at.pid, link) for other, (at, link) in guests.items()}
+                mesh = Mesh(rank, peers)
                 links.pop_all()
         except OSError as error:
-            raise DeviceError(f"rank {rank} cannot meet the others: {error}") from None
+            raise DeviceError(f"rank {rank} cannot meet the others at {place}: {error}") from None
         return mesh
 
     def announce(self, address: str) -> None:
@@ -56,76 +65,74 @@ class Rendezvous:
     def check_others(self) -> None:
         """Called while a rank waits. Whoever knows that another will never come raises here."""
 
-    def _host(self, size: int, links: ExitStack) -> Mesh:
-        host, port = _split(self._address or f"{LOOPBACK}:0")
-        with socket.create_server((host, port), backlog=size) as listener:
-            self.announce(f"{host}:{listener.getsockname()[1]}")
-            peers, greetings = self._accept(listener, range(1, size), size, links)
-        greetings[0] = _greeting(0, size, port)
-        for rank, peer in peers.items():
-            peer.link.sendall(b"".join(greetings[lower] for lower in range(rank)))
-        return Mesh(0, peers)
+    def _host(
+        self,
+        place: tuple[str, int],
+        greeting: Callable[[socket.socket], Greeting],
+        links: ExitStack,
+    ) -> Guests:
+        with socket.create_server(place, backlog=socket.SOMAXCONN) as listener:
+            mine = greeting(listener)
+            self.announce(f"{mine.address.host}:{mine.address.port}")
+            guests = self._accept(listener, mine, links)
+        addresses = [mine.address, *(guests[rank][0] for rank in sorted(guests))]
+        for rank, (_, link) in guests.items():
+            send(link, Answer(lower_ranks=addresses[:rank]))
+        return guests
 
-    def _visit(self, rank: int, size: int, links: ExitStack) -> Mesh:
+    def _visit(
+        self,
+        place: tuple[str, int],
+        greeting: Callable[[socket.socket], Greeting],
+        links: ExitStack,
+    ) -> Guests:
         """Call rank 0 and every other rank below this one, and be called by those above."""
-        host, port = _split(self._address or _launched_address())
-        first = links.enter_context(self._call(host, port))
-        with socket.create_server((host, 0), backlog=size) as listener:
-            mine = _greeting(rank, size, listener.getsockname()[1])
-            first.sendall(mine)
-            peers = {}
-            for lower in range(rank):
-                theirs = first.recv(_GREETING.size, socket.MSG_WAITALL)
-                if len(theirs) < _GREETING.size or not theirs.startswith(_MAGIC):
-                    raise ConnectionError(f"rank 0 has ended, or is not at {host}:{port}")
-                *_, pid, their_port = _GREETING.unpack(theirs)
-                link = first
-                if lower:
-                    link = links.enter_context(socket.create_connection((host, their_port)))
-                    link.sendall(mine)
-                peers[lower] = Peer(pid, link)
-            higher, _ = self._accept(listener, range(rank + 1, size), size, links)
-        return Mesh(rank, peers | higher)
+        first = links.enter_context(self._call(place))
+        own_host = first.getsockname()[0]
+        with socket.create_server((own_host, 0), backlog=socket.SOMAXCONN) as listener:
+            mine = greeting(listener)
+            send(first, mine)
+            zero, *others = self._lower_ranks(first, mine.rank)
+            guests = {0: (zero, first)}
+            for rank, address in enumerate(others, 1):
+                link = links.enter_context(socket.create_connection((address.host, address.port)))
+                send(link, mine)
+                guests[rank] = address, link
+            return guests | self._accept(listener, mine, links)
 
-    def _call(self, host: str, port: int) -> socket.socket:
+    def _call(self, place: tuple[str, int]) -> socket.socket:
         for _ in self._patiently():
             with suppress(ConnectionRefusedError):
-                link = socket.create_connection((host, port))
+                link = socket.create_connection(place)
                 link.settimeout(None)  # whatever default the program has set
                 return link
-        raise TimeoutError(f"rank 0 did not listen at {host}:{port} within {_JOIN_SECONDS} s")
+        raise TimeoutError(f"rank 0 did not listen within {_JOIN_SECONDS} s")
 
-    def _accept(
-        self, listener: socket.socket, ranks: range, size: int, links: ExitStack
-    ) -> tuple[dict[int, Peer], dict[int, bytes]]:
-        """The connections and the greetings of `ranks`. A caller that is no rank is ignored."""
-        peers: dict[int, Peer] = {}
-        greetings: dict[int, bytes] = {}
-        callers: list[socket.socket] = []
-        listener.setblocking(False)
-        try:
+    def _lower_ranks(self, first: socket.socket, rank: int) -> list[Address]:
+        for _ in self._patiently():
+            try:
+                answer = receive(first, Answer)
+            except ConnectionError:
+                raise ConnectionError("rank 0 has ended, or something else listens there") from None
+            if answer is None:
+                continue
+            if answer.refusal or len(answer.lower_ranks) != rank:
+                raise ConfigError(f"rank 0 turned rank {rank} away: {answer.refusal}")
+            return answer.lower_ranks
+        raise TimeoutError(f"rank 0 did not answer within {_JOIN_SECONDS} s")
+
+    def _accept(self, listener: socket.socket, mine: Greeting, links: ExitStack) -> Guests:
+        """The ranks above this one."""
+        with closing(Reception(listener, mine, links)) as reception:
             for _ in self._patiently():
-                with suppress(BlockingIOError, ConnectionAbortedError):
-                    while True:
-                        callers.append(listener.accept()[0])
-                for link in list(callers):
-                    if not (greeting := _read_greeting(link)):
-                        continue
-                    _, rank, their_size, pid, _ = _GREETING.unpack(greeting)
-                    if their_size != size or rank not in ranks or rank in peers:
-                        raise ConfigError(
-                            f"process {pid} came as rank {rank} of {their_size}, but this "
-                            f"rendezvous is for {size} ranks, each of them once"
-                        )
-                    callers.remove(link)
-                    peers[rank], greetings[rank] = Peer(pid, links.enter_context(link)), greeting
-                if len(peers) == len(ranks):
-                    return peers, greetings
-        finally:
-            for stranger in callers:
-                stranger.close()
-        missing = ", ".join(str(rank) for rank in ranks if rank not in peers)
-        raise TimeoutError(f"rank {missing} did not come within {_JOIN_SECONDS} s")
+                reception.attend()
+                if not reception.missing:
+                    return reception.guests
+        missing = ", ".join(map(str, reception.missing))
+        raise TimeoutError(
+            f"rank {missing} did not come to {mine.address.host} within {_JOIN_SECONDS} s"
+            + (f". It turned away {reception.last_refusal}" if reception.last_refusal else "")
+        )
 
     def _patiently(self) -> Iterator[None]:
         """Turns of a wait. They are counted, not clocked, so that a pause uses up none."""
@@ -133,20 +140,6 @@ class Rendezvous:
             yield
             self.check_others()
             time.sleep(_POLL_SECONDS)
-
-
-def _greeting(rank: int, size: int, port: int) -> bytes:
-    return _GREETING.pack(_MAGIC, rank, size, os.getpid(), port)
-
-
-def _read_greeting(link: socket.socket) -> bytes | None:
-    """A rank's greeting, if a whole one has arrived."""
-    link.settimeout(None)
-    with suppress(OSError):
-        arrived = link.recv(_GREETING.size, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        if len(arrived) == _GREETING.size and arrived.startswith(_MAGIC):
-            return link.recv(_GREETING.size)
-    return None
 
 
 def _split(address: str) -> tuple[str, int]:

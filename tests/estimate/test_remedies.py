@@ -88,11 +88,24 @@ def test_a_warmup_that_finds_no_workspace(estimate, llama, tmp_path):
 
 
 def test_nothing_is_offered_when_nothing_works(estimate, llama):
-    model = llama(**WIDE, num_hidden_layers=60)
+    model = llama(**WIDE | {"num_attention_heads": 6, "head_dim": 128}, num_hidden_layers=60)
     result = estimate(model)
     assert (result["fits"], result["remedies"]) == (False, [])
-    with pytest.raises(ConfigError, match="No setting makes it fit on the 8 cards"):
+    with pytest.raises(ConfigError, match="No setting makes it fit on up to 4 machines of 8 cards"):
         start_dry(model, {})
+
+
+def test_more_machines_are_the_last_resort(estimate, llama):
+    model = llama(intermediate_size=2**24, num_hidden_layers=2)  # 768 GiB
+    settings = LIMITS | {"tensor_parallel_size": 8, "new_tokens": 1}
+    result = estimate(model, **settings)
+    assert result["remedies"] == [{"tensor_parallel_size": 16, "nnodes": 2}]
+    assert [cards for cards, room in result["room_by_cards"].items() if room] == ["16", "32"]
+
+    settings["tensor_parallel_size"] = 16
+    on_two, on_four = estimate(model, **settings), estimate(model, **settings, nnodes=4)
+    assert on_two["fits"] and on_two["settings"]["nnodes"] == 2
+    assert on_two["tpot_ms"] < on_four["tpot_ms"]
 
 
 def test_on_the_cpu(checkpoint, monkeypatch):

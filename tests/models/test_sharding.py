@@ -58,7 +58,7 @@ def on_threads(folder, backend, work, tensor, data=1, experts=False):
     everyone = Table(tensor * data)
 
     class AtTables(Rendezvous):
-        def connect(self, layout, backend):
+        def connect(self, layout, backend, terms):
             return replace(
                 layout,
                 tensor=ThreadGroup(layout.tensor, by_data_rank[layout.data.rank]),

@@ -129,6 +129,14 @@ def test_a_sum_sends_two_shares_over_each_link():
     assert card.seconds_by_op == {"all_reduce": 21, "all_gather": 81}
 
 
+def test_between_nodes_each_card_sends_its_own_share():
+    links = {"link_bandwidth": 10, "node_bandwidth": 5, "collective_seconds": 1, "node_seconds": 2}
+    card = card_with(**links)
+    card.collective("all_reduce", 800, 32, nodes=4)  # 200 to each peer, and 2 x 3/4 of 100 outside
+    card.collective("all_gather", 800, 32, nodes=4)  # 3 x 800 outside, then 4 x 800 to each peer
+    assert card.seconds_by_op == {"all_reduce": 3 + 20 + 30, "all_gather": 3 + 480 + 320}
+
+
 def test_measured_figures_replace_the_assumptions(tmp_path, monkeypatch):
     path = tmp_path / "figures.json"
     path.write_text(json.dumps({"version": 1, "figures": {"compile_seconds": 2}}))

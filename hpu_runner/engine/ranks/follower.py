@@ -22,6 +22,7 @@ from hpu_runner.engine.ranks.channels import (
 from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
+from hpu_runner.ops.rendezvous import Rendezvous
 
 
 def follow(runner: ModelRunner) -> None:
@@ -63,7 +64,7 @@ def main() -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         config = RunnerConfig(**settings["config"])
-        rank, rendezvous = settings["rank"], settings["rendezvous"]
+        rank, rendezvous = settings["rank"], Rendezvous(settings["rendezvous"], settings["key"])
         follow(ModelRunner(config, rank=rank, rendezvous=rendezvous, table_per_group=True))
     except RunnerError as error:
         where = "" if isinstance(error, DeviceError) else f"rank {settings['rank']}: "

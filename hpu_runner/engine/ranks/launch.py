@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import weakref
@@ -32,7 +33,7 @@ class ChildRanks(Rendezvous):
     """A rendezvous whose other ranks are children of this process, started once it listens."""
 
     def __init__(self, config: RunnerConfig) -> None:
-        super().__init__(f"{LOOPBACK}:0")
+        super().__init__(f"{LOOPBACK}:0", key=secrets.token_hex(16))
         self._config = config
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self.kill = weakref.finalize(self, _kill, self._children)
@@ -50,7 +51,7 @@ class ChildRanks(Rendezvous):
             )
             assert child.stdin
             given = config.model_dump(exclude_unset=True)
-            settings = {"config": given, "rank": rank, "rendezvous": address}
+            settings = {"config": given, "rank": rank, "rendezvous": address, "key": self._key}
             with suppress(BrokenPipeError):  # `check_others` will name it
                 child.stdin.write(json.dumps(settings).encode() + b"\n")
 

@@ -26,7 +26,7 @@ from hpu_runner.engine.ranks.launch import ChildRanks
 from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
-from hpu_runner.model_runner.lockstep import launched_rank
+from hpu_runner.model_runner.lockstep import launched_rank, require_one_node
 from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
@@ -41,6 +41,7 @@ class Leader:
     """
 
     def __init__(self, config: RunnerConfig) -> None:
+        require_one_node(config)
         if launched_rank():
             follow(ModelRunner(config, table_per_group=True))
             raise SystemExit(0)

@@ -244,6 +244,8 @@ class HpuBackend(ComposingBackend):
         layout.require_served("hpu", self.options.dtype, _SERVED)
         if num_blocks:  # and not when one rank closes
             agree_on_guard(self._device, self._summing)
+            for group in self._summing:
+                group.check_links(self._device.upload)
         self._cache.allocate(layout, num_blocks)
 
     def fill_blocks(self, blocks: Sequence[int], value: float) -> None:

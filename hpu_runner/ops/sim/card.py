@@ -162,10 +162,14 @@ class Card:
         self._replays.append(launch)
         return len(self._replays) - 1
 
-    def collective(self, kind: Collective, size: int, ranks: int, stream: int = 0) -> None:
+    def collective(
+        self, kind: Collective, size: int, ranks: int, nodes: int = 1, stream: int = 0
+    ) -> None:
         """Of `size` bytes from each rank. The other ranks are taken to arrive when this does."""
         self._catch_up()
-        seconds = [prices.collective_seconds(kind, size, ranks, t.figures) for t in self._timelines]
+        seconds = [
+            prices.collective_seconds(kind, size, ranks, nodes, t.figures) for t in self._timelines
+        ]
         self._occupy(kind, stream or self._plugin.current_stream(), seconds)
         self.collectives[kind] += 1
         self._tally.waited = 0

@@ -15,24 +15,24 @@ from hpu_runner.ops.sim.card import Card
 class DryGroup(Group):
     """Its collectives take their turn on the compute stream, and never stop the host."""
 
-    def __init__(self, card: Card, rank: int, size: int) -> None:
-        super().__init__(rank, size)
+    def __init__(self, card: Card, group: Group) -> None:
+        super().__init__(group.rank, group.size, group.nodes)
         self._card = card
 
     def all_reduce(self, x: Tensor) -> None:
         if self.size > 1:
-            self._card.collective("all_reduce", _bytes(x), self.size)
+            self._card.collective("all_reduce", _bytes(x), self.size, self.nodes)
 
     def all_gather(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x
-        self._card.collective("all_gather", _bytes(x), self.size)
+        self._card.collective("all_gather", _bytes(x), self.size, self.nodes)
         return paddle.empty([self.size * x.shape[0], *x.shape[1:]], x.dtype, device=x.place)
 
 
 def dry_ranks(layout: Ranks, card: Card) -> Ranks:
     def dry(group: Group) -> Group:
-        return DryGroup(card, group.rank, group.size)
+        return DryGroup(card, group)
 
     return replace(
         layout, tensor=dry(layout.tensor), data=dry(layout.data), world=dry(layout.world)

@@ -45,10 +45,12 @@ GAUDI2: Figures = {
     "peak_fp8_flops": _published(865e12, "FP8 operations a second in matrix products"),
     "memory_bandwidth": _published(2.45e12, "bytes a second to and from the card's memory"),
     "link_bandwidth": _published(37.5e9, "bytes a second each way between two cards: 3 x 100 Gb"),
+    "node_bandwidth": _published(37.5e9, "bytes a second each way from a card to all other nodes"),
     "flops_share": _assumed(0.85, 0.9, 0.75, "of the peak, reached by a matrix product"),
     # benchmarks/simulator_fit.py checks this one against a published measurement.
     "memory_share": _assumed(0.8, 0.85, 0.75, "of the memory's bandwidth, reached by an op"),
     "link_share": _assumed(0.8, 0.9, 0.6, "of a link's bandwidth, reached by a collective"),
+    "node_share": _assumed(0.7, 0.9, 0.4, "of `node_bandwidth`, reached by a collective"),
     "score_seconds": _assumed(3e-12, 1.3e-12, 5e-12, "for one head's score of a query and a key"),
     "causal_share": _assumed(0.6, 0.5, 1, "of the time of attention under a mask, in causal mode"),
     "block_moves": _assumed(2, 1, 3, "times that the decode op moves each block of its list"),
@@ -60,6 +62,7 @@ GAUDI2: Figures = {
     "copy_seconds": _assumed(10e-6, 5e-6, 30e-6, "for an upload or download, beside its bytes"),
     "copy_bandwidth": _assumed(12e9, 16e9, 8e9, "bytes a second between the host and the card"),
     "collective_seconds": _assumed(30e-6, 15e-6, 100e-6, "for a collective, beside its bytes"),
+    "node_seconds": _assumed(30e-6, 10e-6, 100e-6, "more for a collective that spans nodes"),
     "compile_seconds": _assumed(0.14, 0.06, 0.3, "of the host to compile a recipe"),
 }
 

@@ -1,6 +1,7 @@
 """The links between simulated cards: what Paddle's `ProcessGroupCustom` calls in the plugin.
 
 Each rank is a process. Rank 0 collects the others' bytes over local sockets, and sends the result.
+The sockets are files, so they join network namespaces, as the cards' own ports join machines.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import socket
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Client, Connection
+from pathlib import Path
 
 import numpy as np
 
@@ -31,20 +33,12 @@ class _Communicator:
 
     def __init__(self, identity: bytes, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
-        address, key = b"\0hpu-runner-" + identity[:16], identity[16:]
-        self._peers = [_connect(address)] if rank else []
+        address, key = f"/tmp/hpu-runner-{identity[:16].decode()}", identity[16:]
+        self._peers = [_connect(address)] if rank else _accept(address, key, size)
         if rank:
             self._peers[0].send_bytes(key + bytes([rank]))
-            return
-        with socket.socket(socket.AF_UNIX) as server:
-            server.bind(address)
-            server.listen(size)
-            server.settimeout(_JOIN_SECONDS)
-            peers = [Connection(server.accept()[0].detach()) for _ in range(1, size)]
-        by_greeting = {peer.recv_bytes(len(key) + 1): peer for peer in peers}
-        if by_greeting.keys() != {key + bytes([other]) for other in range(1, size)}:
-            refuse("a process that is no rank has joined")
-        self._peers = [by_greeting[greeting] for greeting in sorted(by_greeting)]
+        modules = self.combine(np.array([Card.in_use.module], I32), np.concatenate)
+        self.nodes = int(np.sum(modules == modules[0]))  # a node has each module once
 
     def combine(self, mine: Array, join: Callable[[list[Array]], Array]) -> Array:
         """`join` of every rank's flat array, in rank order."""
@@ -64,12 +58,27 @@ class _Communicator:
             peer.close()
 
 
-def _connect(address: bytes) -> Connection:
+def _accept(address: str, key: bytes, size: int) -> list[Connection]:
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address)
+        try:
+            server.listen(size)
+            server.settimeout(_JOIN_SECONDS)
+            peers = [Connection(server.accept()[0].detach()) for _ in range(1, size)]
+        finally:
+            Path(address).unlink()
+    by_greeting = {peer.recv_bytes(len(key) + 1): peer for peer in peers}
+    if by_greeting.keys() != {key + bytes([other]) for other in range(1, size)}:
+        refuse("a process that is no rank has joined")
+    return [by_greeting[greeting] for greeting in sorted(by_greeting)]
+
+
+def _connect(address: str) -> Connection:
     deadline = time.monotonic() + _JOIN_SECONDS
     while True:
         try:
-            return Client(address.decode(), "AF_UNIX")
-        except ConnectionRefusedError:  # rank 0 has yet to listen
+            return Client(address, "AF_UNIX")
+        except (FileNotFoundError, ConnectionRefusedError):  # rank 0 has yet to listen
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
@@ -101,7 +110,7 @@ def _all_reduce(
                 total = _REDUCTIONS[op](total, wide(part))
             return total.astype(mine.dtype)
 
-    Card.in_use.collective("all_reduce", mine.nbytes, group.size, stream)
+    Card.in_use.collective("all_reduce", mine.nbytes, group.size, group.nodes, stream)
     view(target, [count], mine.dtype)[...] = group.combine(mine, reduced)
 
 
@@ -109,7 +118,7 @@ def _all_gather(
     source: int, target: int, count: int, dtype: int, handle: int, stream: int, *_: int
 ) -> None:
     mine, group = _values(source, count, dtype), _communicators[handle - 1]
-    Card.in_use.collective("all_gather", mine.nbytes, group.size, stream)
+    Card.in_use.collective("all_gather", mine.nbytes, group.size, group.nodes, stream)
     view(target, [group.size * count], mine.dtype)[...] = group.combine(mine, np.concatenate)
 
 

@@ -52,10 +52,21 @@ def workspace_bytes(cost: Cost, card: Values) -> int:
     return cost.workspace + int(sum(work.scores for work in cost.stages) * card["score_bytes"])
 
 
-def collective_seconds(kind: Collective, size: int, ranks: int, card: Values) -> float:
-    """`size` is each rank's bytes. Every pair of cards has links of its own, all used at once.
+def collective_seconds(kind: Collective, size: int, ranks: int, nodes: int, card: Values) -> float:
+    """`size` is each rank's bytes. Every pair of cards in a node has links of its own.
 
-    A sum sends each peer its share of the values, and then that share of the result.
+    A sum sends each peer its share of the values, and then that share of the result. Between
+    nodes, each card does the same with its like in the others, over its own outside ports, and for
+    its share alone. The two stages are taken not to overlap.
     """
-    to_each_peer = 2 * size / ranks if kind == "all_reduce" else size
-    return card["collective_seconds"] + to_each_peer / (card["link_bandwidth"] * card["link_share"])
+    local = ranks / nodes
+    if kind == "all_reduce":
+        to_each_peer, outside = 2 * size / local, 2 * size / local * (nodes - 1) / nodes
+    else:
+        to_each_peer, outside = size * nodes, size * (nodes - 1)
+    seconds = card["collective_seconds"]
+    if local > 1:
+        seconds += to_each_peer / (card["link_bandwidth"] * card["link_share"])
+    if nodes > 1:
+        seconds += card["node_seconds"] + outside / (card["node_bandwidth"] * card["node_share"])
+    return seconds
