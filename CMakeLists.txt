@@ -32,6 +32,7 @@ nanobind_add_module(_native
   csrc/ops/experts.cc
   csrc/ops/kv_cache.cc
   csrc/ops/linear.cc
+  csrc/ops/linear_tasks.cc
   csrc/ops/logit_row.cc
   csrc/ops/pass.cc
   csrc/ops/sampler.cc

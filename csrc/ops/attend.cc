@@ -3,7 +3,6 @@
 namespace hpu_runner {
 
 constexpr Index kTasksPerThread = 8;  // enough to even out their sizes
-constexpr Index kReadCost = 8;        // a key takes as long to read as to use for this many queries
 constexpr Index kFewTokens = 16;      // a row of up to this many reads its keys once
 
 Attend::Attend(std::shared_ptr<KvCache> kv_cache, KvCache::Place where, Heads sizes, float factor,
@@ -30,12 +29,11 @@ Attend::Attend(std::shared_ptr<KvCache> kv_cache, KvCache::Place where, Heads si
   require(window_ == 0 || (window_ > 0 && causal_), "a window must be positive and causal");
 }
 
-Attend::Task Attend::whole_task(const Pass::Row& row, Index kv_head, Index first_query,
-                                Index queries) const {
+Attend::Task Attend::whole_task(const Pass::Row& row, Index first_query, Index queries) const {
   const Index first = first_key(row, position_of(row, first_query)) / kSegment;
   const Index end =
       ceil_div(end_of_keys(row, position_of(row, first_query + queries - 1)), kSegment);
-  return {&row, kv_head, first_query, queries, {first, std::max(first + 1, end)}};
+  return {&row, 0, first_query, queries, {first, std::max(first + 1, end)}};
 }
 
 Upcoming Attend::keys_of(const Pass& pass, const Task& task) const {
@@ -52,44 +50,55 @@ Index Attend::cost_of(const Pass& pass, const Task& task) const {
   return (task.queries + kReadCost) * std::max<Index>(keys.end - keys.begin, 1);
 }
 
+void Attend::Plan::add_by_segment(Task task) {
+  const auto [first, end] = task.segments;
+  task.first_summary = summaries;
+  merges.push_back(task);
+  for (Index segment = first; segment < end; ++segment, summaries += task.queries) {
+    task.segments = {segment, segment + 1}, task.first_summary = summaries;
+    tasks.push_back(task);
+  }
+}
+
 // A task that would be too large a share of the whole is cut: into fewer queries if its row has
 // many tokens, and then into segments. Neighbouring tasks read the same keys.
 Attend::Plan Attend::split(const Pass& pass) const {
   const Index group = heads.query_heads / heads.kv_heads, threads = machine->pool.size();
   const Index tile = cache->kernels.tile_rows;
-  const auto for_runs = [&](const Pass::Row& row, Index kv_head, Index most, const auto& visit) {
+  const auto for_runs = [&](const Pass::Row& row, Index most, const auto& visit) {
     const Index queries = row.tokens * group;
     const Index each = ceil_div(ceil_div(queries, ceil_div(queries, most)), tile) * tile;
     for (Index first = 0; first < queries; first += each) {
-      visit(whole_task(row, kv_head, first, std::min(each, queries - first)));
+      visit(whole_task(row, first, std::min(each, queries - first)));
     }
   };
   Index total = 0;
   for (const Pass::Row& row : pass.rows) {
-    for_runs(row, 0, kMaxQueries, [&](const Task& task) { total += cost_of(pass, task); });
+    for_runs(row, kMaxQueries, [&](const Task& task) { total += cost_of(pass, task); });
   }
   const Index limit = total * heads.kv_heads / (threads > 1 ? kTasksPerThread * threads : 1);
 
   Plan plan;
+  std::vector<std::pair<Task, bool>> runs;  // of one KV head, and whether each is cut
   for (const Pass::Row& row : pass.rows) {
     const Index queries = row.tokens * group;
     Index most = kMaxQueries;
     while (row.tokens > kFewTokens && most > tile) {
       const Index count = std::min(most, queries);
-      if (cost_of(pass, whole_task(row, 0, queries - count, count)) <= limit) break;
+      if (cost_of(pass, whole_task(row, queries - count, count)) <= limit) break;
       most -= tile;
     }
+    runs.clear();
+    for_runs(row, most, [&](const Task& task) {
+      const bool cut = task.segments.end - task.segments.first > 1 && cost_of(pass, task) > limit;
+      runs.emplace_back(task, cut);
+    });
     for (Index head = 0; head < heads.kv_heads; ++head) {
-      for_runs(row, head, most, [&](Task task) {
-        const auto [first, end] = task.segments;
-        if (end - first == 1 || cost_of(pass, task) <= limit) return plan.tasks.push_back(task);
-        task.first_summary = plan.summaries;
-        plan.merges.push_back(task);
-        for (Index segment = first; segment < end; ++segment, plan.summaries += task.queries) {
-          task.segments = {segment, segment + 1}, task.first_summary = plan.summaries;
-          plan.tasks.push_back(task);
-        }
-      });
+      for (auto [task, cut] : runs) {
+        task.kv_head = head;
+        if (cut) plan.add_by_segment(task);
+        else plan.tasks.push_back(task);
+      }
     }
   }
   return plan;
@@ -168,12 +177,20 @@ void Attend::apply(const Pass& pass, Matrix queries, Matrix out) {
     kernels.attend(run, task.segments, own + own_bytes, summaries);
     if (whole) kernels.conclude(run, summaries, 1);
   };
-  machine->pool.run(plan.tasks.size(), attend);
-  machine->pool.run(plan.merges.size(), [&](Index i, int) {
+  machine->pool.run(plan.tasks.size(), attend, [&](Index i) {
+    return cost_of(pass, plan.tasks[i]) * (heads.head_dim + heads.value_dim());
+  });
+
+  const auto segments = [&](Index i) {
+    return plan.merges[i].segments.end - plan.merges[i].segments.first;
+  };
+  const auto merge = [&](Index i, int) {
     const Task& task = plan.merges[i];
     kernels.conclude(make_run(pass, task, queries, out),
-                     shared + task.first_summary * summary_bytes,
-                     task.segments.end - task.segments.first);
+                     shared + task.first_summary * summary_bytes, segments(i));
+  };
+  machine->pool.run(plan.merges.size(), merge, [&](Index i) {
+    return segments(i) * plan.merges[i].queries * heads.value_dim();
   });
 }
 

@@ -54,6 +54,8 @@ class Attend final : public Op {
   struct Plan {
     std::vector<Task> tasks, merges;
     Index summaries = 0;
+
+    void add_by_segment(Task task);
   };
 
   Index first_key(const Pass::Row& row, Index position) const {
@@ -67,7 +69,7 @@ class Attend final : public Op {
     return row.first_position + query / (heads.query_heads / heads.kv_heads);
   }
 
-  Task whole_task(const Pass::Row& row, Index kv_head, Index first_query, Index queries) const;
+  Task whole_task(const Pass::Row& row, Index first_query, Index queries) const;  // of KV head 0
   Upcoming keys_of(const Pass& pass, const Task& task) const;
   Index cost_of(const Pass& pass, const Task& task) const;
   Plan split(const Pass& pass) const;

@@ -9,6 +9,9 @@ namespace {
 // In place of a share, which is never negative.
 constexpr float kTaken = -1, kClosed = -2;
 
+// A wave of experts has no more rows than the step has tokens, or than a small one.
+constexpr Index kWaveRowsPerThread = 32, kSmallWave = 256;
+
 }  // namespace
 
 Route::Route(std::shared_ptr<Linear> router, Rule rule, std::span<const float> routing_bias)
@@ -114,20 +117,51 @@ void MixExperts::run(const Step&, Operands in, Operands out) {
     }
   }
 
-  // A token adds up its experts in their order, whatever else is in the batch.
+  // Experts run in waves, with enough rows for the threads, and few enough to stay in their caches.
+  const Index most_rows =
+      std::min(kWaveRowsPerThread * machine->pool.size(), std::max(sums.rows, kSmallWave));
+  std::vector<Share> wave;
+  Index rows = 0;
   for (Index e = 0; e < held; ++e) {
-    const std::vector<int32_t>& tokens = tokens_of[e];
-    if (tokens.empty()) continue;
+    const Index count = tokens_of[e].size();
+    if (count == 0) continue;
     require(experts_[e]->depth() == hidden && experts_[e]->width() == hidden,
             "an expert's size is not its input's");
-    const Matrix results = machine->outer.matrix(tokens.size(), hidden);
-    experts_[e]->apply(in[0], results, tokens.data());
-    machine->for_rows(results.rows, hidden, [&](Index r) {
-      const Index t = tokens[r];
-      const float weight = weights[t][first_expert_ + e];
-      machine->kernels.add_scaled(sums[t], results[r], weight, hidden, sums[t]);
-    });
+    if (rows > 0 && rows + count > most_rows) {
+      add_wave(wave, rows, in[0], weights, sums);
+      wave.clear(), rows = 0;
+    }
+    wave.push_back({e, tokens_of[e], rows});
+    rows += count;
   }
+  if (rows > 0) add_wave(wave, rows, in[0], weights, sums);
+}
+
+void MixExperts::add_wave(std::span<const Share> wave, Index rows, Matrix x, Matrix weights,
+                          Matrix sums) const {
+  Index widest = 0;
+  for (const Share& share : wave) widest = std::max(widest, experts_[share.expert]->up().width());
+  const Matrix inner = machine->inner.matrix(rows, widest);
+  const Matrix results = machine->outer.matrix(rows, sums.width);
+  std::vector<Linear::Use> ups, downs;
+  for (const auto& [expert, tokens, first_row] : wave) {
+    const Mlp& mlp = *experts_[expert];
+    const Matrix own = {inner[first_row], std::ssize(tokens), mlp.up().width()};
+    ups.push_back({&mlp.up(), x, own, tokens.data()});
+    downs.push_back({&mlp.down(), own, {results[first_row], own.rows, sums.width}});
+  }
+  Linear::apply_all(ups);
+  Linear::apply_all(downs);
+
+  // A token adds up its experts in their order, whatever else is in the batch.
+  machine->for_rows(sums.rows, ceil_div(rows * sums.width, sums.rows), [&](Index t) {
+    for (const auto& [expert, tokens, first_row] : wave) {
+      const float weight = weights[t][first_expert_ + expert];
+      if (weight == 0) continue;
+      const Index row = first_row + (std::ranges::lower_bound(tokens, t) - tokens.begin());
+      machine->kernels.add_scaled(sums[t], results[row], weight, sums.width, sums[t]);
+    }
+  });
 }
 
 }  // namespace hpu_runner

@@ -38,6 +38,16 @@ class MixExperts final : public Op {
   void run(const Step&, Operands in, Operands out) override;
 
  private:
+  // One expert's tokens, in order, and where their rows begin in its wave.
+  struct Share {
+    Index expert;
+    IntSpan tokens;
+    Index first_row;
+  };
+
+  void add_wave(std::span<const Share> wave, Index rows, Matrix x, Matrix weights,
+                Matrix sums) const;
+
   std::vector<std::shared_ptr<Mlp>> experts_;
   Index first_expert_;
 };

@@ -7,6 +7,7 @@ namespace {
 
 constexpr Index kSystemPage = 4096;
 constexpr Index kOverread = 2 * kMaxLanes * sizeof(float);  // see `weigh_values`
+constexpr Index kCopiedAtOnce = 64 << 10;
 constexpr double kMostBytes = 0x1p60;
 
 }  // namespace
@@ -85,8 +86,11 @@ void KvCache::fill(IntSpan blocks, float value) {
 
 void KvCache::copy(IntSpan pairs) {
   for (int32_t id : pairs) checked_block(id);
-  machine->pool.run(pairs.size() / 2, [&](Index i, int) {
-    std::memmove(checked_block(pairs[2 * i + 1]), checked_block(pairs[2 * i]), block_bytes_);
+  const Index pieces = ceil_div(block_bytes_, kCopiedAtOnce);
+  machine->pool.run(pairs.size() / 2 * pieces, [&](Index task, int) {
+    const Index i = task / pieces, at = task % pieces * kCopiedAtOnce;
+    std::memmove(checked_block(pairs[2 * i + 1]) + at, checked_block(pairs[2 * i]) + at,
+                 std::min(kCopiedAtOnce, block_bytes_ - at));
   });
 }
 

@@ -1,25 +1,10 @@
 #include "ops/linear.h"
 
-#include "runtime/paths.h"
-
 namespace hpu_runner {
 namespace {
 
-// Activations that a thread keeps in its second-level cache while the weights pass by.
-constexpr Index kBandBytes = 256 << 10;
-
 // With fewer, as in a pruned or heavily padded matrix, patching costs more than squeezing saves.
 constexpr Index kWeightsPerPatch = 128;
-
-// Memory delivers more to a core that reads several panels at once, if the tasks still come even.
-int choose_streams(Index panels, int most, int threads) {
-  const auto longest_share = [&](int streams) {
-    return ceil_div(ceil_div(panels, streams), threads) * streams;
-  };
-  int streams = most;
-  while (streams > 1 && 16 * longest_share(streams) > 17 * longest_share(1)) --streams;
-  return streams;
-}
 
 }  // namespace
 
@@ -145,46 +130,6 @@ void Linear::apply_here(const float* x, Index stride, Matrix out, Byte* scratch)
                                 .out = out.data,
                                 .spare = scratch});
   }
-}
-
-void Linear::apply(Matrix x, Matrix out, const int32_t* picked) const {
-  if (out.rows == 0) return;
-  const float* added = addend && !picked ? addend(x) : nullptr;
-  const int threads = machine->pool.size(), most_rows = kernels_.tile_rows;
-  const Index tile_rows = ceil_div(out.rows, ceil_div(out.rows, most_rows));
-  const Index tiles = ceil_div(out.rows, tile_rows);
-  const Index row_bytes = kernels_.tile_row_bytes(panels_);
-
-  Byte* packed = machine->tiles.get<Byte>(out.rows * row_bytes);
-  machine->for_rows(out.rows, depth_, [&](Index r) {
-    pack_row(x[picked ? picked[r] : r], r, out.rows, tile_rows, packed);
-  });
-
-  // A task is a band of tiles times a few panels. Those lie far apart, so that each of its streams
-  // carries on where that of the task before it left off.
-  const Index band_tiles = std::max<Index>(4, kBandBytes / (tile_rows * row_bytes));
-  Index bands = ceil_div(tiles, band_tiles);
-  if (tiles >= 8 * threads) bands = ceil_div(bands, threads) * threads;   // each keeps to its rows
-  const int useful = panels_.patches && is_amd() ? 2 : kernels_.streams;  // more were slower on Zen
-  const int streams =
-      choose_streams(panel_count_, std::min<int>(useful, most_rows / tile_rows), threads);
-  const Index columns = ceil_div(panel_count_, streams);
-  const Index spare_bytes = kernels_.expanded_bytes(panels_);
-  Byte* spare = machine->per_thread.get<Byte>(threads * spare_bytes);
-  machine->pool.run(bands * columns, [&](Index task, int thread) {
-    const Index band = task / columns, panel = task % columns;
-    const Index first = band * tiles / bands * tile_rows;
-    const Index end = std::min((band + 1) * tiles / bands * tile_rows, out.rows);
-    kernels_.multiply(panels_, {.tiles = packed + first * row_bytes,
-                                .rows = end - first,
-                                .tile_rows = tile_rows,
-                                .first_panel = panel,
-                                .panel_step = columns,
-                                .streams = int(ceil_div(panel_count_ - panel, columns)),
-                                .out = out[first],
-                                .spare = spare + thread * spare_bytes,
-                                .addend = added ? added + first * sums() : nullptr});
-  });
 }
 
 }  // namespace hpu_runner

@@ -24,7 +24,21 @@ class Linear final : public Op {
   void run(const Step&, Operands in, Operands out) override;
 
   // Row r of `out` comes from row `picked[r]` of x, or with none picked, from row r.
-  void apply(Matrix x, Matrix out, const int32_t* picked = nullptr) const;
+  struct Use {
+    const Linear* linear;
+    Matrix x, out;
+    const int32_t* picked = nullptr;
+    const float* added = nullptr;  // as from `addend`
+  };
+
+  // Several products on one machine, each of some rows, which the threads share out together.
+  static void apply_all(std::span<const Use> uses);
+
+  void apply(Matrix x, Matrix out) const {
+    if (out.rows == 0) return;
+    const Use use = {this, x, out, nullptr, addend ? addend(x) : nullptr};
+    apply_all({&use, 1});
+  }
 
   // The same on the calling thread, for rows of x that lie `stride` values apart.
   void apply_here(const float* x, Index stride, Matrix out, Byte* scratch) const;
@@ -41,6 +55,9 @@ class Linear final : public Op {
  private:
   using Pack = std::function<void(Index panel, Byte* to)>;
 
+  struct Split;
+
+  Split split(Index rows, Index uses) const;
   bool try_squeezing(const Pack& pack);
   void pack_row(const float* x, Index row, Index rows, Index tile_rows, Byte* tiles) const;
 

@@ -16,16 +16,14 @@ class Mlp final : public Op {
   Index depth() const { return up_->depth(); }
   Index width() const { return down_->width(); }
 
-  // As `Linear::apply`.
-  void apply(Matrix x, Matrix out, const int32_t* picked = nullptr) const {
-    const Matrix inner = machine->inner.matrix(out.rows, up_->width());
-    up_->apply(x, inner, picked);
-    down_->apply(inner, out);
-  }
+  const Linear& up() const { return *up_; }
+  const Linear& down() const { return *down_; }
 
   void run(const Step&, Operands in, Operands out) override {
     require_shapes(out, 1, width(), require_shapes(in, 1, depth()));
-    apply(in[0], out[0]);
+    const Matrix inner = machine->inner.matrix(in[0].rows, up_->width());
+    up_->apply(in[0], inner);
+    down_->apply(inner, out[0]);
   }
 
  private:

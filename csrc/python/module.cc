@@ -56,6 +56,19 @@ void bind_machine(nb::module_& m) {
              }
              require(false, "this CPU has no such path");
            })
+      .def("census",
+           [](Machine& machine, const nb::callable& work) {
+             std::vector<std::vector<Index>> jobs;
+             const auto point_at = [&](decltype(&jobs) census) {
+               Exclusive scope(machine);
+               machine.pool.census = census;
+             };
+             point_at(&jobs);
+             const nb::object result = nb::steal(PyObject_CallNoArgs(work.ptr()));
+             point_at(nullptr);
+             if (!result) throw nb::python_error();
+             return jobs;
+           })
       .def("close", [](Machine& machine) {
         Exclusive scope(machine);
         machine.pool.stop();

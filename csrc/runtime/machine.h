@@ -11,6 +11,9 @@
 
 namespace hpu_runner {
 
+// A weight or a key takes about as long to read from memory as to multiply by this many rows.
+constexpr Index kReadCost = 8;
+
 struct Machine {
   Machine(const Kernels& path, int threads) : kernels(path), pool(threads) {}
 
@@ -19,9 +22,13 @@ struct Machine {
   void for_rows(Index rows, Index width, const Work& work) {
     constexpr Index kTaskValues = 4096;
     const Index each = ceil_div(kTaskValues, std::max<Index>(width, 1));
-    pool.run(ceil_div(rows, each), [&](Index task, int) {
-      for (Index row = task * each; row < std::min(rows, (task + 1) * each); ++row) work(row);
-    });
+    const auto end = [&](Index task) { return std::min(rows, (task + 1) * each); };
+    pool.run(
+        ceil_div(rows, each),
+        [&](Index task, int) {
+          for (Index row = task * each; row < end(task); ++row) work(row);
+        },
+        [&](Index task) { return (end(task) - task * each) * width; });
   }
 
   const Kernels& kernels;

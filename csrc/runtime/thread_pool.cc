@@ -10,6 +10,7 @@ using namespace std::chrono_literals;
 
 constexpr auto kIdleSpin = 1000us;      // outlasts the host's work between two steps
 constexpr auto kStragglerSpin = 200us;  // then its thread has lost its core, and may have ours
+constexpr int kSharesPerLook = 8;       // at the count of tasks, which all threads write
 
 void relax() {
 #if defined(__x86_64__)
@@ -45,7 +46,9 @@ void ThreadPool::Signal::await(std::chrono::microseconds spin, Ready ready) {
 
 void ThreadPool::Signal::notify() {
   if (sleepers_ == 0) return;
-  { std::lock_guard past_its_last_look(mutex_); }
+  {
+    std::lock_guard past_its_last_look(mutex_);
+  }
   changed_.notify_all();
 }
 
@@ -87,6 +90,7 @@ void ThreadPool::share_out(Index tasks, const void* work, Call call) {
     return uint32_t((tasks * thread + size() - 1) / size());
   };
   for (int thread = 0; thread < size(); ++thread) {
+    if (boundary(thread) == boundary(thread + 1)) continue;  // its thread is left in peace
     Share& share = shares_[thread];
     share.call = call, share.work = work;
     share.unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
@@ -97,27 +101,35 @@ void ThreadPool::share_out(Index tasks, const void* work, Call call) {
   finished_.await(kStragglerSpin, [&] { return unfinished_ == 0; });
 }
 
-void ThreadPool::work_off(int thread) {
+// Tasks count as done share by share, so the end of a job waits for nobody's search for more.
+void ThreadPool::work_off(Share& share, bool own, int thread) {
   Index done = 0;
-  for (int distance = 0; distance < size(); ++distance) {
-    Share& share = shares_[(thread + distance) % size()];
-    const bool own = distance == 0;
-    for (Range seen = share.unclaimed; seen.begin < seen.end;) {
-      const Range rest = own ? Range{seen.begin + 1, seen.end} : Range{seen.begin, seen.end - 1};
-      if (!share.unclaimed.compare_exchange_weak(seen, rest)) continue;
-      share.call(share.work, own ? seen.begin : rest.end, thread);
-      ++done, seen = rest;
-    }
+  for (Range seen = share.unclaimed; seen.begin < seen.end;) {
+    const Range rest = own ? Range{seen.begin + 1, seen.end} : Range{seen.begin, seen.end - 1};
+    if (!share.unclaimed.compare_exchange_weak(seen, rest)) continue;
+    share.call(share.work, own ? seen.begin : rest.end, thread);
+    ++done, seen = rest;
   }
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }
 
+// The search stops with the job, or once the next job has given this thread tasks of its own.
+void ThreadPool::work_off(int thread) {
+  work_off(shares_[thread], true, thread);
+  for (int distance = 1; distance < size(); ++distance) {
+    if (distance % kSharesPerLook == 0 && (unfinished_ == 0 || has_tasks(thread))) return;
+    work_off(shares_[(thread + distance) % size()], false, thread);
+  }
+}
+
+bool ThreadPool::has_tasks(int thread) const {
+  const Range seen = shares_[thread].unclaimed;
+  return seen.begin < seen.end;
+}
+
 void ThreadPool::serve(int thread) {
   while (!stopping_) {
-    posted_.await(kIdleSpin, [&] {
-      const Range seen = shares_[thread].unclaimed;
-      return seen.begin < seen.end || stopping_;
-    });
+    posted_.await(kIdleSpin, [&] { return has_tasks(thread) || stopping_; });
     work_off(thread);
   }
 }

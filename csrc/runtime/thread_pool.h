@@ -24,9 +24,14 @@ class ThreadPool {
   int size() const { return static_cast<int>(shares_.size()); }
 
   // Calls work(task, thread) for each task below `tasks`. `work` must not throw or call `run`.
-  template <class Work>
-  void run(Index tasks, const Work& work) {
-    if (tasks <= 1 || size() == 1) {
+  // Only a census asks for size_of(task): about how many values the task reads or multiplies.
+  template <class Work, class Size = Index (*)(Index)>
+  void run(Index tasks, const Work& work, Size size_of = one) {
+    if (census && tasks > 0) {
+      std::vector<Index>& sizes = census->emplace_back();
+      for (Index task = 0; task < tasks; ++task) sizes.push_back(size_of(task));
+    }
+    if (tasks <= 1 || size() == 1 || census) {
       for (Index task = 0; task < tasks; ++task) work(task, 0);
       return;
     }
@@ -37,7 +42,13 @@ class ThreadPool {
 
   void stop();  // ends the workers; a later `run` starts new ones
 
+  // If set, each job adds its tasks' sizes to this, and runs on the calling thread. So a small
+  // machine can show how a large one would share out the work.
+  std::vector<std::vector<Index>>* census = nullptr;
+
  private:
+  static Index one(Index) { return 1; }
+
   using Call = void (*)(const void* work, Index task, int thread);
 
   // Aligned as one word, or Clang turns its atomics into calls to a library that is not linked.
@@ -67,6 +78,8 @@ class ThreadPool {
 
   void share_out(Index tasks, const void* work, Call call);
   void work_off(int thread);
+  void work_off(Share& share, bool own, int thread);
+  bool has_tasks(int thread) const;
   void serve(int thread);
   void start();
   void forget_workers();

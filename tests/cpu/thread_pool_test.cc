@@ -6,7 +6,7 @@
 
 int main() {
   using namespace std::chrono_literals;
-  for (int threads : {1, 2, 3, 8}) {
+  for (int threads : {1, 2, 3, 20}) {
     hpu_runner::ThreadPool pool(threads);
     std::vector<int> runs(40), by_thread(threads);
     for (int job = 0; job < 5000; ++job) {

@@ -3,7 +3,7 @@
 An empty array stands for an absent one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -20,6 +20,8 @@ class Machine:
     """One path's kernels, the threads, and the memory that ops share."""
 
     def __init__(self, path: str, threads: int, /) -> None: ...
+    def census(self, work: Callable[[], object], /) -> list[list[int]]:
+        """The sizes of the tasks of each job that `work` starts. They all run on its thread."""
     def close(self) -> None:
         """End the worker threads. An op that runs later starts new ones."""
 
