@@ -6,6 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <system_error>
+
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/embedding.h"
@@ -41,18 +43,26 @@ class Exclusive {
 };
 
 void bind_machine(nb::module_& m) {
-  m.def("supported_paths", [] {
-    std::vector<std::string> names;
-    for (const Path& path : supported_paths()) names.push_back(path.name);
-    return names;
-  });
+  m.def(
+      "supported_paths",
+      [](bool emulated) {
+        std::vector<std::string> names;
+        for (const Path& path : supported_paths()) {
+          if (emulated || !path.emulated) names.push_back(path.name);
+        }
+        return names;
+      },
+      "emulated"_a = false);
 
   nb::class_<Machine>(m, "Machine")
       .def("__init__",
            [](Machine* self, const std::string& name, int threads) {
              require(threads > 0, "a machine needs a thread");
              for (const Path& path : supported_paths()) {
-               if (path.name == name) return void(new (self) Machine(*path.kernels, threads));
+               if (path.name != name) continue;
+               const Kernels* kernels = path.open();
+               if (!kernels) throw std::system_error(errno, std::generic_category());
+               return void(new (self) Machine(*kernels, threads));
              }
              require(false, "this CPU has no such path");
            })

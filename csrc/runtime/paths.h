@@ -10,10 +10,11 @@ namespace hpu_runner {
 
 struct Path {
   std::string name;
-  const Kernels* kernels;
+  const Kernels* (*open)();  // null if the system refuses
+  bool emulated = false;
 };
 
-std::vector<Path> supported_paths();  // fastest first
+std::vector<Path> supported_paths();  // the default first
 bool is_amd();
 
 }  // namespace hpu_runner

@@ -34,9 +34,10 @@ def projection(rng, outputs, inputs, bias=False):
 
 
 def rounding_of(backend):
-    """What becomes of a product's inputs: one path multiplies bfloat16 by bfloat16."""
+    """What becomes of a product's inputs: some paths multiply bfloat16 by bfloat16."""
     weights = backend.options.quantization or backend.options.dtype
-    return to_bfloat16 if (backend.path, weights) == ("avx512_bf16", "bfloat16") else np.asarray
+    in_dots = backend.path in ("avx512_bf16", "amx", "amx_emulated")
+    return to_bfloat16 if in_dots and weights == "bfloat16" else np.asarray
 
 
 def project(spec, x, rounding=np.asarray):

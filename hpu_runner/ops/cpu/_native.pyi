@@ -13,11 +13,14 @@ from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
 from hpu_runner.forward_meta.sampling import Samples, SamplingMeta
 from hpu_runner.ops.cpu.codes import Codes
 
-def supported_paths() -> list[str]:
-    """The instruction-set paths that this CPU can run, fastest first."""
+def supported_paths(emulated: bool = False) -> list[str]:
+    """The instruction-set paths that this CPU can run, the default first."""
 
 class Machine:
-    """One path's kernels, the threads, and the memory that ops share."""
+    """One path's kernels, the threads, and the memory that ops share.
+
+    RuntimeError means that the system refused the path or the threads.
+    """
 
     def __init__(self, path: str, threads: int, /) -> None: ...
     def census(self, work: Callable[[], object], /) -> list[list[int]]:

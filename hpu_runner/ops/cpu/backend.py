@@ -61,7 +61,7 @@ class CpuBackend(ComposingBackend):
         self.path = host.choose_path()
         self.threads = options.threads or max(1, usable_cores() // options.local_ranks)
         self._machine: _native.Machine = (
-            beside._machine if beside else _native.Machine(self.path, self.threads)
+            beside._machine if beside else host.start_machine(self.path, self.threads)
         )
         self.description = f"{self.path}, {self.threads} thread{'s' * (self.threads != 1)}"
         self._block_size = options.limits.block_size
