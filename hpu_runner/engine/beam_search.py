@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.task import TokenRun
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.sampling import MAX_LOGPROBS
 from hpu_runner.model_runner.batch import ModelRunnerOutput, Request, TokenLogprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.text.tokenizer import Tokenizer
 
 _SUPPORTED = {
     "num_beams",

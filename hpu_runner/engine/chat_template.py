@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpu_runner.engine.limited_process import LimitedProcess
 from hpu_runner.engine.messages import Message, for_template
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ConfigError, ModelError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.files.tokenizer_config import read_chat_templates
+from hpu_runner.text.limited_process import LimitedProcess
+from hpu_runner.text.tokenizer import Tokenizer
 
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")
 

@@ -7,9 +7,9 @@ from functools import cache
 from hpu_runner.engine.results import Delta, Result
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.engine.text_stream import TextStream
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.model_runner.batch import FinishReason, ModelRunnerOutput, Request, TokenLogprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.text.tokenizer import Tokenizer
 
 
 class Generation(Task):

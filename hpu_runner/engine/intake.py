@@ -10,15 +10,15 @@ from hpu_runner.engine.adapters import AdapterNames
 from hpu_runner.engine.beam_search import BeamSearch, beam_step_params
 from hpu_runner.engine.block_pool import BlockPool
 from hpu_runner.engine.chat_template import CHAT_OPTIONS, ChatTemplate, read_own_template
+from hpu_runner.engine.constrained import ConstrainedGeneration
 from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.model_defaults import SamplingDefaults
-from hpu_runner.engine.structured.compiler import Compiler
-from hpu_runner.engine.structured.definition import Definition
-from hpu_runner.engine.structured.tasks import ConstrainedGeneration
-from hpu_runner.engine.tokenizer import Tokenizer, check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.sampling_params import SamplingParams, constraint_kind
+from hpu_runner.text.structured.compiler import Compiler
+from hpu_runner.text.structured.definition import Definition
+from hpu_runner.text.tokenizer import Tokenizer, check_text
 
 if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from hpu_runner.engine import interrupt
+from hpu_runner.engine.constrained import ConstrainedGeneration, ConstrainedTasks
 from hpu_runner.engine.ranks.replicas import Replicas
-from hpu_runner.engine.structured.tasks import ConstrainedGeneration, ConstrainedTasks
 from hpu_runner.engine.task import Task
 from hpu_runner.errors import RequestError, RunnerError
 

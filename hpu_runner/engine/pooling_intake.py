@@ -15,7 +15,6 @@ from hpu_runner.engine.intake import Intake
 from hpu_runner.engine.model_defaults import wants_sigmoid
 from hpu_runner.engine.pooling import Finish, PoolingTask, sigmoid, softmax
 from hpu_runner.engine.pooling_prompt import PoolingPrompt, pair_prompt, text_prompt
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError, RequestError
 from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.model_runner.batch import Request
@@ -28,6 +27,7 @@ from hpu_runner.models.files.sentence_files import (
     read_pooling,
 )
 from hpu_runner.models.info import ModelInfo
+from hpu_runner.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner

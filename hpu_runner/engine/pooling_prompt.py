@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from hpu_runner.engine.chat_template import ChatTemplate
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.files.sentence_files import read_answer_tokens, read_template_switches
 from hpu_runner.models.info import ModelInfo
+from hpu_runner.text.tokenizer import Tokenizer
 
 _QUERY, _TEXT = "THE_QUERY_GOES_HERE", "THE_TEXT_GOES_HERE"
 _PAIR = "query", "document"  # the roles, in sentence-transformers and in vLLM

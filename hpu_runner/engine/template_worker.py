@@ -16,7 +16,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from hpu_runner.engine.limited_worker import Answer
+from hpu_runner.text.limited_worker import Answer
 
 
 def answer(source: str, variables: dict[str, Any], max_characters: int) -> Answer:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 
-from hpu_runner.engine.tokenizer import INCOMPLETE, Tokenizer
 from hpu_runner.errors import RequestError
+from hpu_runner.text.tokenizer import INCOMPLETE, Tokenizer
 
 _SURROGATES = range(0xD800, 0xE000)
 

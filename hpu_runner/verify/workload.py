@@ -10,13 +10,13 @@ from itertools import cycle, islice
 from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.engine import Engine
 from hpu_runner.engine.results import Result
-from hpu_runner.engine.structured.spellings import speller_of
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import DeviceError
 from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
+from hpu_runner.text.structured.spellings import speller_of
+from hpu_runner.text.tokenizer import Tokenizer
 from hpu_runner.verify.predictions import REPORTED, Prediction, Transcript
 
 _NEW_TOKENS = 24

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hpu_runner import Engine, SamplingParams
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.tokenizer import Tokenizer
 
 
 def jsonl(*requests):

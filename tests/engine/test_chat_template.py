@@ -4,7 +4,7 @@ import pytest
 
 from hpu_runner import ModelError, RequestError, SamplingParams
 from hpu_runner.engine.chat_template import ChatTemplate
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.support.byte_tokenizer import write_tokenizer
 
 MESSAGES = [

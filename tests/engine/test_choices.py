@@ -3,7 +3,7 @@
 import pytest
 
 from hpu_runner import RequestError, SamplingParams
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.support.byte_tokenizer import END, START
 from tests.support.tokenizer_layouts import write_case
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import ConfigError, Engine, ModelRunner, RequestError, RunnerError, SamplingParams
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.support.byte_tokenizer import END, START, VOCAB_SIZE
 
 

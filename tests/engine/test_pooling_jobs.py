@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from hpu_runner import Engine, ModelError, Request, RequestError, SamplingParams
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.oracle import QUERY, REAL_POOLING_MODELS, TEXTS, expected
 from tests.support.checkpoints import save_tensors, write_checkpoint, write_json, write_pooling
 from tests.support.checkpoints_dense import write_dense

@@ -10,10 +10,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hpu_runner import Engine, RequestError, SamplingParams
-from hpu_runner.engine.structured import compiler, library
-from hpu_runner.engine.structured.constraint import Constraint
-from hpu_runner.engine.structured.spellings import token_spellings
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.structured import compiler, library
+from hpu_runner.text.structured.constraint import Constraint
+from hpu_runner.text.structured.spellings import token_spellings
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.support import tokenizer_layouts as layouts
 from tests.support.byte_tokenizer import END, PAD, STOP
 from tests.support.constraints import CONSTRAINTS, assert_obeys

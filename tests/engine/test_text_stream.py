@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders, models
 
 from hpu_runner.engine.text_stream import TextStream
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text.tokenizer import Tokenizer
 
 WORDS = ["ok▁E", "ND", "!", "▁the", "▁", "▁E", "a", "b", "ab"]
 PIECES = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *WORDS]

@@ -5,9 +5,9 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from hpu_runner import ModelError, SamplingParams
-from hpu_runner.engine import tokenizer as tokenizer_module
 from hpu_runner.engine.chat_template import ChatTemplate
-from hpu_runner.engine.tokenizer import Tokenizer
+from hpu_runner.text import tokenizer as tokenizer_module
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.oracle import expected
 from tests.support.chats import CHATS, write_chat_case
 from tests.support.tokenizer_layouts import CASES, TEXTS, byte_level, write_case

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from hpu_runner import ModelRunner, SamplingParams
 from hpu_runner.engine.chat_template import ChatTemplate
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError
 from hpu_runner.models.checkpoint import Checkpoint, read_config
 from hpu_runner.ops.groups import Ranks
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.models.test_refusals import LFS_POINTER, assert_refused
 from tests.models.test_sharding import on_threads
 from tests.oracle import expected

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import ModelError
 from hpu_runner.models.checkpoint import Checkpoint
+from hpu_runner.text.tokenizer import Tokenizer
 from tests.support.checkpoints import write_json
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"

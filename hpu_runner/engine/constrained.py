@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hpu_runner.engine.generation import Generation
-from hpu_runner.engine.structured.constraint import Constraint
 from hpu_runner.engine.task import Task, TokenRun
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
+from hpu_runner.text.structured.constraint import Constraint
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

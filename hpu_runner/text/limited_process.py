@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hpu_runner.engine.limited_worker import MAX_ERROR_CHARACTERS, MAX_SECONDS, Answer
 from hpu_runner.errors import RequestError
+from hpu_runner.text.limited_worker import MAX_ERROR_CHARACTERS, MAX_SECONDS, Answer
 
 _DEATHS = {
     -signal.SIGPROF: f"ran for more than {MAX_SECONDS:g} seconds, the limit",

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLTokenizer
 
-from hpu_runner.engine.limited_worker import Answer
-from hpu_runner.engine.structured.library import make_matcher, make_vocabulary, translate
+from hpu_runner.text.limited_worker import Answer
+from hpu_runner.text.structured.library import make_matcher, make_vocabulary, translate
 
 _STACK_BYTES = 2**20  # less than any thread of the engine has
 

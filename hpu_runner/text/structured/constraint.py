@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hpu_runner.engine.limited_worker import MAX_ERROR_CHARACTERS
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.forward_meta.sampling import bitmask_of
+from hpu_runner.text.limited_worker import MAX_ERROR_CHARACTERS
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from hpu_runner.engine.tokenizer import SPACE_MARK, Tokenizer
 from hpu_runner.errors import RequestError
+from hpu_runner.text.tokenizer import SPACE_MARK, Tokenizer
 
 _RAW_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

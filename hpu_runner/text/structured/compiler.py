@@ -8,12 +8,12 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from hpu_runner.engine.limited_process import LimitedProcess
-from hpu_runner.engine.structured.constraint import explain
-from hpu_runner.engine.structured.definition import Definition
-from hpu_runner.engine.structured.spellings import token_spellings
-from hpu_runner.engine.tokenizer import Tokenizer
 from hpu_runner.errors import RequestError
+from hpu_runner.text.limited_process import LimitedProcess
+from hpu_runner.text.structured.constraint import explain
+from hpu_runner.text.structured.definition import Definition
+from hpu_runner.text.structured.spellings import token_spellings
+from hpu_runner.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -56,7 +56,7 @@ class Compiler:
         self._kept: dict[Definition, Future[LLMatcher]] = {}  # the last used is the last
 
     def _compile(self, definition: Definition) -> LLMatcher:
-        from hpu_runner.engine.structured.library import make_matcher, make_vocabulary
+        from hpu_runner.text.structured.library import make_matcher, make_vocabulary
 
         with self._lock:
             if self._vocabulary is None:

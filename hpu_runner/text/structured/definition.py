@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import NamedTuple
 
-from hpu_runner.engine.tokenizer import check_text
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.text.tokenizer import check_text
 
 MAX_CHARACTERS = 2**20
 

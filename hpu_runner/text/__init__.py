@@ -1,0 +1,1 @@
+"""What needs a tokenizer and no scheduler, and so serves any engine: text, and its grammars."""
