@@ -62,12 +62,12 @@ class Contenders:
             peer = (self.ctranslate2, "ctranslate2", models / "ct2-int8", workload)
             yield "CTranslate2", partial(self._python_peer, *peer)
 
-    def _output(self, *command: object) -> str:
+    def _output(self, *command: object, with_log: bool = False) -> str:
         environment = os.environ | HUGE_PAGES | (_HOLD_TO_AVX2 if self.avx2 else {})
         done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=environment)
         if done.returncode:
             raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
-        return done.stdout
+        return done.stdout + done.stderr * with_log
 
     def _ours(self, workload: str, width: int) -> float:
         work = WORKLOADS[workload]
@@ -95,6 +95,7 @@ class Contenders:
             *("-c", max(work.batch * (work.prompt_len + 2 * work.new_tokens), 512)),
             *("-npp", work.prompt_len, "-ntg", work.new_tokens),
             *("-npl", ",".join([str(work.batch)] * self.repeat)),
+            with_log=True,  # where ik_llama.cpp prints its table
         )
         heading, _, *rows = (
             [cell.strip() for cell in line.split("|")]
