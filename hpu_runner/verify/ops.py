@@ -46,7 +46,7 @@ def check_op(
 ) -> Check:
     """`case` on a new back end, at exact sizes and then padded."""
     options = replace(options, lora=case.lora)
-    if case.in_float32 or (case.lora and options.quantization == "fp8"):
+    if case.in_float32:
         options = replace(options, quantization=None)
     if not case.has_keys_and_values:
         options = replace(options, kv_cache_dtype="auto")

@@ -61,13 +61,20 @@ class FusedAttention:
             )
         self._attend = MaskedAttention(spec, cache, self._scale, self.output, attention_scales)
         self.kind = ("fused", self._attend.kind)  # layers of one kind need the same inputs
+        self.claim_recipes(spec)
 
-    def without_projections(self, spec: AttentionSpec) -> FusedAttention:
-        """All that lies between `qkv.project` and `output`. The ops get identities as weights."""
+    def claim_recipes(self, spec: AttentionSpec) -> None:
+        """For the weights as they are now."""
+        self.qkv.claim_recipes(self._device, spec, self.output.weight.shape[1])
+
+    def up_to_heads(self, spec: AttentionSpec, qkv_weight: Tensor) -> FusedAttention:
+        """The same with another input weight, and an identity for the output projection."""
         inner = copy.copy(self)
-        inner.qkv = self.qkv.after_projection(self._device, spec)
+        inner.qkv = copy.copy(self.qkv)
+        inner.qkv.weight = qkv_weight
         inner.output = Identity(self._device, self._heads * self._head_dim)
         inner._attend = MaskedAttention(spec, self._cache, self._scale, inner.output)
+        inner.claim_recipes(spec)
         return inner
 
     def request(self, inputs: PassInputs) -> list[object]:

@@ -122,7 +122,7 @@ class HpuBackend(ComposingBackend):
 
     def linear(self, spec: specs.Projection) -> RowOp:
         self._step_memory.note_width(spec.shape[0])
-        return self._seats.linear(layers.Linear(self._device, spec), [spec])
+        return self._seats.linear(layers.Linear(self._device, spec), spec)
 
     def head_linear(self, weights: specs.Weights) -> RowOp:
         self._step_memory.note_width(len(weights) * max(weights.shape[1:]))
@@ -185,8 +185,6 @@ class HpuBackend(ComposingBackend):
         if not (self._fuses(spec) and layers.is_swiglu(spec)):
             return super().mlp(spec)
         self._step_memory.note_width(spec.up.shape[0])
-        if spec.up.fp8:
-            return layers.fused_fp8_mlp(self._device, spec)
         return self._seats.mlp(layers.FusedMlp(self._device, spec), spec)
 
     def experts(self, spec: specs.ExpertsSpec) -> RowOp:
@@ -210,8 +208,6 @@ class HpuBackend(ComposingBackend):
         """Only the fused ops have scales."""
         if isinstance(spec, specs.ExpertsSpec):
             return self._fuses_experts(spec)
-        if self.options.lora:  # a step with adapters needs the dense products on their own
-            return False
         if isinstance(spec, specs.MlpSpec):
             return self._fuses(spec) and layers.is_swiglu(spec)
         fused = self._fuses(spec) and FusedAttention.takes(spec)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import dataclass
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -38,6 +41,11 @@ class Linear:
     def add_bias(self, y: Tensor) -> Tensor:
         """Add the bias alone, after a fused op that took the weight and has no place for it."""
         return y if self._bias is None else paddle.add(y, self._bias)
+
+    def take_bias(self) -> RowOp:
+        """`add_bias`, which from now on is the caller's to run."""
+        add_bias, self._bias = copy.copy(self).add_bias, None
+        return add_bias
 
 
 class Identity(Linear):
@@ -129,28 +137,35 @@ def is_swiglu(spec: MlpSpec) -> bool:
     )
 
 
+@dataclass
+class _GateUp:
+    weight: Tensor
+    scales: fp8.Scales = (None, None)
+
+
 class FusedMlp:
-    """The vendor's MLP. `gate_up` and `down` are its two projections on their own."""
+    """The vendor's MLP. Gate and up are one matrix, or in FP8 two, so that each has its scale."""
 
     def __init__(self, device: Device, spec: MlpSpec) -> None:
+        assert spec.gate
         self._device, self.down = device, Linear(device, spec.down)
-        self._gate_up = device.put(pack_gate_up(spec, spec.up.shape[0]))
+        self.gate_up: list[Linear | _GateUp] = (
+            [Linear(device, spec.gate), Linear(device, spec.up)]
+            if spec.up.fp8
+            else [_GateUp(device.put(pack_gate_up(spec, spec.up.shape[0])))]
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        fused = self._device.vendor.fused_mlp_bf16
-        return self.down.add_bias(fused(x, self._gate_up, None, self.down.weight))
-
-    def gate_up(self, x: Tensor) -> Tensor:
-        product: Tensor = paddle.matmul(x, self._gate_up)
-        return product
-
-
-def fused_fp8_mlp(device: Device, spec: MlpSpec) -> RowOp:
-    """Gate and up stay apart, so that each has its own scale."""
-    assert spec.gate
-    gate, up, down = (Linear(device, each) for each in (spec.gate, spec.up, spec.down))
-    arguments = (gate.weight, up.weight, down.weight, *gate.scales, up.scales[1], *down.scales)
-    return lambda x: down.add_bias(device.vendor.fused_mlp(x, *arguments, False))
+        vendor, down = self._device.vendor, self.down
+        if len(self.gate_up) == 1:
+            return down.add_bias(
+                vendor.fused_mlp_bf16(x, self.gate_up[0].weight, None, down.weight)
+            )
+        gate, up = self.gate_up
+        scales = (*gate.scales, up.scales[1], *down.scales)
+        return down.add_bias(
+            vendor.fused_mlp(x, gate.weight, up.weight, down.weight, *scales, False)
+        )
 
 
 def weigh(device: Device, column: int) -> PairOp:

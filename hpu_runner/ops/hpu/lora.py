@@ -1,13 +1,13 @@
 """LoRA on the card. Every token is multiplied by all seats' factors, and a mask keeps its own.
 
-So no shape depends on which adapters run. A step without any runs the fused ops as they are.
-T: tokens in a pass. S: seats. K: the highest rank, times the projections that share an input.
+So no shape depends on which adapters run. In bfloat16, a step without any runs the fused ops as
+they are. FP8 products exist only within the fused ops, so those always run on widened weights.
+T: tokens in a pass. S: seats. K: a seat's rows or columns, as in factors.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -18,12 +18,10 @@ from hpu_runner.forward_meta.meta import ForwardMeta, Ints
 from hpu_runner.ops.contract import PassOp, RowOp
 from hpu_runner.ops.hpu.attention import FusedAttention
 from hpu_runner.ops.hpu.device import Array, Device, Field, Packet, bfloat16
-from hpu_runner.ops.hpu.layers import FusedMlp
+from hpu_runner.ops.hpu.factors import Fold, InputFactors, Matrix, OutputFactors
+from hpu_runner.ops.hpu.layers import FusedMlp, Linear
 from hpu_runner.ops.lora import Adapter, LoraLimits
 from hpu_runner.ops.specs import AttentionSpec, MlpSpec, Projection
-
-# Does to a part's [out, rank] what packing did to its weights.
-Fold: TypeAlias = Callable[[int, Array], Array]
 
 
 class Seats:
@@ -31,9 +29,9 @@ class Seats:
 
     def __init__(self, device: Device, limits: LoraLimits | None) -> None:
         self._device, self._limits = device, limits or LoraLimits(0, 0)
-        self._factors = WeakSet[_StackedFactors]()  # they go with the model's ops
+        self._factors = WeakSet[InputFactors | OutputFactors]()  # they go with the model's ops
         self._of_tokens: Field | None = None  # [T] 0 is no seat, and 1 the first
-        self._masks: dict[int, Tensor] = {}  # this step's, by K
+        self._by_token: dict[Hashable, Tensor] = {}  # this step's rows of the seats' tables
 
     def put(self, seat: int, adapter: Adapter) -> None:
         for factors in self._factors:
@@ -41,30 +39,24 @@ class Seats:
 
     def request(self, packet: Packet, seats: Ints | None) -> None:
         """Add the seat of each token to the step's upload."""
-        self._of_tokens, self._masks = None if seats is None else packet.ints(seats + 1), {}
+        self._of_tokens, self._by_token = None if seats is None else packet.ints(seats + 1), {}
 
-    def linear(self, base: RowOp, parts: Sequence[Projection], fold: Fold | None = None) -> RowOp:
-        """`base`, whose outputs are those of `parts` side by side, and their updates."""
-        if not any(part.lora for part in parts):
+    def linear(self, base: Linear, spec: Projection) -> RowOp:
+        if not spec.lora:
             return base
-        factors = _StackedFactors(self._device, self._limits, parts, fold)
-        self._factors.add(factors)
-
-        def project(x: Tensor) -> Tensor:
-            if self._of_tokens is None:
-                return base(x)
-            inner = paddle.matmul(x, factors.a, transpose_y=True)
-            own = paddle.multiply(inner, self._mask(factors.each))
-            return paddle.add(base(x), paddle.matmul(own, factors.b))
-
-        return project
+        product = self._product([spec], base)
+        return lambda x: base(x) if self._of_tokens is None else base.add_bias(product(x))
 
     def mlp(self, fused: FusedMlp, spec: MlpSpec) -> RowOp:
         assert spec.gate
-        if not (spec.gate.lora or spec.up.lora or spec.down.lora):
+        parts = [spec.gate, spec.up]
+        if not any(part.lora for part in (*parts, spec.down)):
             return fused
-        gate_up = self.linear(fused.gate_up, [spec.gate, spec.up])
-        down = self.linear(fused.down, [spec.down])
+        if spec.up.fp8:
+            widen = self._widen(self._inputs(parts, fused.gate_up), fused.gate_up)
+            narrow = self._narrow(spec.down, fused.down)
+            return lambda x: narrow(fused(widen(x)))
+        gate_up, down = self._product(parts, *fused.gate_up), self.linear(fused.down, spec.down)
         # Its public name differs between Paddle's releases.
         swiglu: Callable[..., Tensor] = paddle._C_ops.swiglu
         return lambda x: fused(x) if self._of_tokens is None else down(swiglu(gate_up(x), None))
@@ -74,53 +66,85 @@ class Seats:
         parts = [spec.query, spec.key_value.key, spec.key_value.value]
         if not any(part.lora for part in (*parts, spec.output)):
             return fused
-        qkv = self.linear(fused.qkv.project, parts, fused.qkv.fold)
-        attend, output = fused.without_projections(spec), self.linear(fused.output, [spec.output])
+        factors = self._inputs(parts, [fused.qkv], fused.qkv.fold)
+        if spec.query.fp8:
+            widen, narrow = (
+                self._widen(factors, [fused.qkv]),
+                self._narrow(spec.output, fused.output),
+            )
+            fused.claim_recipes(spec)
+            return lambda x, meta: narrow(fused(widen(x), meta))
+        heads, output = (
+            fused.up_to_heads(spec, *factors.weights),
+            self.linear(fused.output, spec.output),
+        )
 
         def attention(x: Tensor, meta: ForwardMeta) -> Tensor:
-            return fused(x, meta) if self._of_tokens is None else output(attend(qkv(x), meta))
+            if self._of_tokens is None:
+                return fused(x, meta)
+            return output(heads(self._beside(x, factors), meta))
 
         return attention
 
-    def _mask(self, each: int) -> Tensor:
-        """[T, S * K]: ones in the K columns of each token's seat."""
-        if each not in self._masks:
+    def _inputs(
+        self, parts: Sequence[Projection], matrices: Sequence[Matrix], fold: Fold | None = None
+    ) -> InputFactors:
+        factors = InputFactors(self._device, self._limits, parts, matrices, fold)
+        self._factors.add(factors)
+        return factors
+
+    def _product(self, parts: Sequence[Projection], matrix: Matrix) -> RowOp:
+        """With the matrix and its updates, and without a bias."""
+        factors = self._inputs(parts, [matrix])
+        return lambda x: paddle.matmul(self._beside(x, factors), factors.weights[0])
+
+    def _widen(self, factors: InputFactors, matrices: Sequence[Matrix]) -> RowOp:
+        """Give the matrices their rows for good. Returns what makes their input."""
+        for matrix, weight in zip(matrices, factors.weights, strict=True):
+            matrix.weight = weight
+        return lambda x: self._beside(x, factors)
+
+    def _beside(self, x: Tensor, factors: InputFactors) -> Tensor:
+        """[T, in] -> [T, in + S * K]"""
+        if self._of_tokens is None:
+            return paddle.concat([x, self._device.zeros([x.shape[0], factors.a.shape[0]])], axis=1)
+        mask = self._looked_up(("mask", factors.each), lambda: bfloat16(self._own(factors.each)))
+        inner = paddle.matmul(x, factors.a, transpose_y=True)
+        return paddle.concat([x, paddle.multiply(inner, mask)], axis=1)
+
+    def _narrow(self, spec: Projection, linear: Linear) -> RowOp:
+        """Give `linear` its columns for good. Returns what finishes its [T, out + S * K]."""
+        factors, add_bias = (
+            OutputFactors(self._device, self._limits, spec, linear),
+            linear.take_bias(),
+        )
+        self._factors.add(factors)
+        width, each = factors.outputs, factors.each
+
+        def columns() -> Array:
+            """Others' seats read the column of zeros, so one launch both cuts and masks."""
+            own = self._own(each)
+            every = width + np.arange(own.shape[1], dtype=np.int32)
+            return np.where(own, every, every[-1])
+
+        def narrow(wide: Tensor) -> Tensor:
+            result = wide[:, :width].contiguous()
+            if self._of_tokens is not None:
+                inner = paddle.index_sample(wide, self._looked_up(("columns", width), columns))
+                result = paddle.add(result, paddle.matmul(inner, factors.b))
+            return add_bias(result)
+
+        return narrow
+
+    def _own(self, each: int) -> Array:
+        """[1 + S, S * K]: ones in the K columns of each seat, after a row for no seat."""
+        seats = self._limits.seats
+        return np.eye(seats + 1, seats, -1, np.float32).repeat(each, axis=1)
+
+    def _looked_up(self, name: Hashable, table: Callable[[], Array]) -> Tensor:
+        """Each token's row of a table by seat."""
+        if name not in self._by_token:
             assert self._of_tokens
-            seats = self._limits.seats
-            table = self._device.constant(
-                ("seat masks", each),
-                lambda: bfloat16(np.eye(seats + 1, seats, -1, np.float32).repeat(each, axis=1)),
-            )
-            self._masks[each] = paddle.index_select(table, self._of_tokens.tensor)
-        return self._masks[each]
-
-
-class _StackedFactors:
-    """All seats' factors for projections that share an input. Zeros fill what an adapter lacks."""
-
-    def __init__(
-        self, device: Device, limits: LoraLimits, parts: Sequence[Projection], fold: Fold | None
-    ) -> None:
-        self._device, self._rank, self._fold = device, limits.rank, fold
-        self._targets = [part.lora for part in parts]
-        self._starts = np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()
-        self.each = len(parts) * limits.rank  # K
-        self._by_seat = [
-            paddle.full([limits.seats, self.each, width], 0.0, "bfloat16", device=device.place)
-            for width in (parts[0].shape[1], self._starts[-1])
-        ]
-        # Views: [S * K, in] and [S * K, out].
-        self.a, self.b = (stack.reshape([-1, stack.shape[2]]) for stack in self._by_seat)
-
-    def put(self, seat: int, adapter: Adapter) -> None:
-        a, b = (np.zeros(stack.shape[1:], np.uint16) for stack in self._by_seat)
-        for at, target in enumerate(self._targets):
-            if factors := target and adapter.get(target):
-                rows = slice(at * self._rank, at * self._rank + len(factors.a))
-                scaled = factors.scaled_b()
-                packed = self._fold(at, scaled) if self._fold else bfloat16(scaled)
-                a[rows] = bfloat16(factors.a)
-                b[rows, self._starts[at] : self._starts[at + 1]] = packed.T
-        device, index = self._device, self._device.number(seat, "int32", rank=1)
-        for stack, values in zip(self._by_seat, (a, b), strict=True):
-            device.vendor.index_copy_(stack, index, device.upload(values[None]), 0)
+            rows = self._device.constant(("by seat", name), table)
+            self._by_token[name] = paddle.index_select(rows, self._of_tokens.tensor)
+        return self._by_token[name]

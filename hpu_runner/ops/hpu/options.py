@@ -13,5 +13,3 @@ def check_options(options: BackendOptions) -> None:
             "bfloat16 alone. Use --dtype bfloat16, or --backend cpu"
         )
     options.require_served("hpu", weights=["fp8"], caches=["fp8"])
-    if options.quantization == "fp8" and options.lora:
-        raise ConfigError("a Gaudi cannot run LoRA adapters with quantization fp8")

@@ -7,14 +7,12 @@ whatever differs is folded into its weights.
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Hashable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from hpu_runner.errors import ConfigError
@@ -64,25 +62,13 @@ class PackedQkv:
                 for at, p in enumerate(projections)
             ]
             self.bias = device.put(np.concatenate(biases))
-        self._claim_recipes(device, spec)
 
     def fold(self, part: int, values: Array) -> Array:
         """Rows of the query (0), key (1) or value (2) projection, as they are packed."""
         return _folded(values, *self._folds[part])
 
-    def project(self, x: Tensor) -> Tensor:
-        """The product with the weight alone."""
-        product: Tensor = paddle.matmul(x, self.weight)
-        return product
-
-    def after_projection(self, device: Device, spec: AttentionSpec) -> PackedQkv:
-        """The same bias and norms, for an op whose input is the result of `project`."""
-        rest = copy.copy(self)
-        rest.weight = device.identity(self.weight.shape[1])
-        rest._claim_recipes(device, spec)
-        return rest
-
-    def _claim_recipes(self, device: Device, spec: AttentionSpec) -> None:
+    def claim_recipes(self, device: Device, spec: AttentionSpec, outputs: int) -> None:
+        """Refuse what the recipes' keys would confuse. `outputs` is the decode op's width."""
         (hidden, width), size = self.weight.shape, spec.head_dim
         variant = (hidden, self.bias is None, self.key_norm is None)
         grouped = spec.num_heads != spec.num_kv_heads
@@ -94,6 +80,7 @@ class PackedQkv:
             modes = (spec.query.fp8, spec.cache_maxima)
             weight, cache = ("FP8" if mode else "bfloat16" for mode in modes)
             _claim(device.vendor, (*decode, "dtypes"), f"{weight} weights and a {cache} KV cache")
+            _claim(device.vendor, (*decode, "outputs"), f"{outputs} outputs of attention")
 
 
 def rotary_table(rotary: Rotary | None, positions: int, head_dim: int) -> Array:
