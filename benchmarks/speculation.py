@@ -21,6 +21,7 @@ NGRAM, DRAFT = "ngram", "draft_model"
 GREEDY = SamplingParams(max_tokens=96)
 # So hot that no draft can guess the tokens.
 HOT = GREEDY.replace(temperature=2.5, seed=0, ignore_eos=True)
+_TURN_SECONDS = 0.3
 _PATH = click.Path(exists=True, path_type=Path)
 _LLAMA_CPP_FORMS = {
     NGRAM: [
@@ -64,30 +65,45 @@ def chat_of(prompt):
     return [{"role": "user", "content": prompt}]
 
 
-def decode(engine, prompts, params):
-    """The tokens, and the counts from the first of them on. A draft model's prefill is timed."""
-    began, tokens = None, {}
-    for delta in engine.stream(map(chat_of, prompts), params):
-        if began is None:
-            before, began = engine.stats(), time.perf_counter()
-        if delta.result:
-            tokens[delta.index] = delta.result.token_ids
-    seconds, stats = time.perf_counter() - began, engine.stats()
-    counts = Counter({key: stats[key] - before[key] for key in before})
-    counts.update(seconds=seconds, tokens=sum(len(own) - 1 for own in tokens.values()))
-    return tokens, counts
+class Decoding:
+    """One batch on one engine, timed from its first token. So a draft model's prefill is timed."""
+
+    def __init__(self, engine, prompts, params):
+        self._engine, self._deltas = engine, engine.stream(map(chat_of, prompts), params)
+        self.tokens = [[] for _ in prompts]
+        self._take(next(self._deltas))
+        self._before, self._seconds, self.done = engine.stats(), 0.0, False
+
+    def advance(self):
+        began = time.perf_counter()
+        while not self.done and time.perf_counter() - began < _TURN_SECONDS:
+            self._take(next(self._deltas, None))
+        self._seconds += time.perf_counter() - began
+
+    def count(self):
+        return sum(len(own) - 1 for own in self.tokens)
+
+    def totals(self):
+        since = {key: total - self._before[key] for key, total in self._engine.stats().items()}
+        return since | {"seconds": self._seconds, "tokens": self.count()}
+
+    def _take(self, delta):
+        self.done = delta is None
+        if delta:
+            self.tokens[delta.index] += delta.token_ids
 
 
 def compare(plain, drafting, case):
-    """The two take turns, so that they meet the same noise."""
+    """The two take short turns, so that they meet the same noise."""
     without, using = Counter(), Counter()
     for prompts in case.batches:
-        expected, counts = decode(plain, prompts, case.params)
-        without.update(counts)
-        tokens, counts = decode(drafting, prompts, case.params)
-        using.update(counts)
-        if tokens != expected:
+        runs = [Decoding(engine, prompts, case.params) for engine in (plain, drafting)]
+        while going := [run for run in runs if not run.done]:
+            min(going, key=Decoding.count).advance()
+        if runs[0].tokens != runs[1].tokens:
             raise SystemExit(f"{case.title}: speculation changed the tokens")
+        without.update(runs[0].totals())
+        using.update(runs[1].totals())
     return without, using
 
 

@@ -71,7 +71,7 @@ class DraftModel:
         """`step_bytes` is the `sizing.step_bytes` of the model that it drafts for."""
         from hpu_runner.models.loader import load_model  # imports Paddle
 
-        options, self.checkpoint = beside.options, checkpoint
+        options, self.checkpoint, self._beside = beside.options, checkpoint, beside
         self._limits = limits = options.limits
         self.backend = beside.beside(
             BackendOptions(
@@ -130,6 +130,7 @@ class DraftModel:
     def run(self, passes: Sequence[DraftPass]) -> list[Any]:
         """Launch the passes, after one upload for them all. Returns their samples' handles."""
         backend, handles = self.backend, []
+        self._beside.synchronize()  # it has been read, unless its last step had nothing to read
         metas = {str(at): meta for at, (meta, _) in enumerate(passes)}
         backend.upload(Step(metas, [output for _, output in passes if output], chained=True))
         for meta, output in passes:

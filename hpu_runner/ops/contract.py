@@ -249,7 +249,7 @@ class Backend(OpMaker):
         """A back end for a second model, with ops and a cache of its own.
 
         It shares this one's device, threads and token feed, and needs no `close`. Upload to it only
-        when every step of this one has been read.
+        while this one is idle.
         """
 
     # Ops that have nothing to be made of, and so run at once.

@@ -265,4 +265,5 @@ def test_a_draft_that_is_accepted_wrongly_fails(checkpoint, monkeypatch):
         return drafts.verify(table, slots, positions, table.tables.token_ids[slots, positions])
 
     monkeypatch.setattr(results, "verify", accept_all)
+    monkeypatch.setattr(run.Workload, "exercise", lambda self: None)  # its regex would tell first
     assert verified()["greedy tokens"] == "failed"

@@ -77,9 +77,11 @@ def test_the_draft_model_does_not_run_a_cached_prefix_again(engine_for, checkpoi
 
 def test_a_draft_model_that_fails_is_seldom_asked(engine_for, checkpoint):
     engine = engine_for("llama", speculative_model=checkpoint("llama3"))
-    engine.generate([prompt_of(5)], GREEDY.replace(max_tokens=200))
-    drafted, accepted = drafts_of(engine)
-    assert accepted <= 1 and 5 < drafted < 20
+    so_far = [
+        drafts_of(engine) for _ in engine.stream([prompt_of(5)], GREEDY.replace(max_tokens=200))
+    ]
+    (early, _), (drafted, accepted) = so_far[20], so_far[-1]
+    assert accepted <= 1 and 0 < early < drafted < 15
 
 
 def test_a_draft_model_may_have_fewer_tokens(engine_for, small):

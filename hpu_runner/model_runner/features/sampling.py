@@ -139,7 +139,7 @@ class Sampling(Feature):
             column[places] = tokens
             output.sampled_token_ids = column[:, None].tolist()
             if results.drafts:
-                for place in np.unique(places).tolist():
+                for place in set(places.tolist()):
                     output.sampled_token_ids[place] = tokens[places == place].tolist()
             if len(silent := (column == FAILED).nonzero()[0]):
                 for place in silent.tolist():

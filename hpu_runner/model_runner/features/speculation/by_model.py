@@ -27,7 +27,7 @@ from hpu_runner.model_runner.results import Results
 # A request starts as if this many drafts had been accepted at the usual rate.
 _USUAL_RATE, _FIRST_TRIALS = 0.7, 3.0
 _KEPT = 0.96  # of the earlier trials' weight, at each new one
-_IDLE_TRIALS = 0.02  # at the usual rate, for a step without drafts: so they are tried again
+_IDLE_TRIALS = 0.01  # at the usual rate, for a step without drafts: so they are tried again
 _CATCH_UP_SHARE = 0.25  # of the time that a request has left, which catching up may take
 _NO_ROWS = Rows()
 
