@@ -43,7 +43,7 @@ def beam_step_params(
             f"num_beams and the tokens that end a request come to {needed}; "
             f"the limit is {MAX_LOGPROBS}"
         )
-    top = min(max(needed, params.logprobs or 0), vocab_size)
+    top = -1 if params.logprobs == -1 else min(max(needed, params.logprobs or 0), vocab_size)
     return SamplingParams(
         max_tokens=params.max_tokens, ignore_eos=True, logprobs=top, lora=params.lora
     )

@@ -57,7 +57,7 @@ class Generation(Task):
         if sampled:
             run.tokens += sampled
             self._output += sampled
-            if self.params.logprobs is not None:
+            if self.params.num_logprobs is not None:
                 accepted = output.accepted_logprobs.get(runner_id, ())
                 self._logprobs += [*accepted, output.logprobs[runner_id]][: len(sampled)]
         return None if reason is None else self._finish(reason)
@@ -87,7 +87,7 @@ class Generation(Task):
     def _result(self, reason: FinishReason | None) -> Result | None:
         if reason is None:
             return None
-        logprobs, top = _unzip(self._logprobs, self.params.logprobs)
+        logprobs, top = _unzip(self._logprobs, self.params.num_logprobs)
         prompt_logprobs, prompt_top = _unzip(self._prompt_logprobs, self.params.prompt_logprobs)
         return Result(
             token_ids=self._output,
@@ -115,5 +115,6 @@ def _unzip(
 ) -> tuple[list[float] | None, list[dict[int, float]] | None]:
     if alternatives is None:
         return None, None
-    top = [dict(list(entry.top.items())[:alternatives]) for entry in entries]
+    most = None if alternatives == -1 else alternatives
+    top = [dict(list(entry.top.items())[:most]) for entry in entries]
     return [entry.logprob for entry in entries], top if alternatives else None

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
 
 from hpu_runner.forward_meta.meta import Floats, Ints
 
-MAX_LOGPROBS = 64  # most top log-probabilities of one token
+MAX_LOGPROBS = 64  # the most top log-probabilities that a sampler reports of one token
 FAILED = -1  # the "token" of a row that has nothing to sample from
+
+
+def sampler_alternatives(wanted: int | None, vocab_size: int) -> int:
+    """How many of a request's alternatives a sampler reports; -1 if it wants no report at all."""
+    return -1 if wanted is None else min(max(wanted, 0), MAX_LOGPROBS, vocab_size)
 
 
 def bitmask_words(vocab_size: int) -> int:
@@ -24,6 +29,14 @@ def bitmask_of(tokens: Sequence[int], vocab_size: int) -> Ints:
     allowed = np.zeros(32 * bitmask_words(vocab_size), np.bool_)
     allowed[list(tokens)] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)
+
+
+def masked(logits: Floats, bitmask: Ints | None) -> Floats:
+    """[R, V] with -inf for the tokens that `bitmask`, [R, W], forbids."""
+    if bitmask is None:
+        return logits
+    allowed = np.unpackbits(bitmask.view(np.uint8), 1, logits.shape[1], "little")
+    return np.where(allowed, logits, np.float32(-np.inf))
 
 
 def stack_bitmasks(by_row: Mapping[int, Ints], rows: int) -> Ints | None:
@@ -117,3 +130,6 @@ class Samples:
     ranks: Ints | None = None  # [R] 1 + the number of larger logits
     top_tokens: Ints | None = None  # [R, num_logprobs] likeliest first, then lowest id
     top_logprobs: Floats | None = None  # [R, num_logprobs]
+    # Not the sampler's: the logits of an output that reads them, and what was picked from those.
+    logits: Floats | None = None  # [R, V]
+    alternatives: dict[int, dict[int, float]] = field(default_factory=dict)  # by row

@@ -28,6 +28,7 @@ class Output:
     feeds: bool = False  # its tokens stay on the device, for the next step's `feed_rows`
     # [real rows] the `feed_rows` that will name them, if not their own. Other places keep theirs.
     feed_places: Ints | None = None
+    reads_logits: bool = False  # for "tokens": the head's result is read as well as the samples
     device: Any = field(default=None, repr=False)  # `Backend.upload` may fill it
     result: Any = field(default=None, repr=False)  # once read: `Samples`, or [R, width] float32
 

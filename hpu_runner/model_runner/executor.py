@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from hpu_runner.errors import RunnerError
 from hpu_runner.forward_meta.build import Rows, build_forward_meta
+from hpu_runner.forward_meta.sampling import masked
 from hpu_runner.forward_meta.shapes import StepShape
+from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
 from hpu_runner.model_runner.batch_check import BatchChecker
 from hpu_runner.model_runner.batch_forms import AnyBatch, check_any_form
@@ -49,6 +51,7 @@ class Launched:
     late_sampling: bool
     states: dict[str, Tensor] = field(default_factory=dict)  # each pass's result, until `sample`
     handles: list[Any] = field(default_factory=list)  # what to read, for each output
+    logits: list[tuple[Output, Tensor]] = field(default_factory=list)  # those to read as well
 
 
 class Executor:
@@ -120,6 +123,8 @@ class Executor:
                     rows = backend.gather_rows(launched.states[output.of_pass], output)
                 with timer.stage(stages.COMPUTE_LOGITS):
                     result = getattr(self._model, output.head)(rows)
+                if output.reads_logits:
+                    launched.logits.append((output, result))
                 if output.kind == "tokens":
                     with timer.stage(stages.SAMPLER):
                         result = backend.sample(result, output)
@@ -135,6 +140,9 @@ class Executor:
                 for output, handle in zip(prepared.step.outputs, launched.handles, strict=True):
                     read = backend.read_samples if output.kind == "tokens" else backend.to_host
                     output.result = read(handle)
+                for output, logits in launched.logits:
+                    assert output.sampling
+                    output.result.logits = masked(backend.to_host(logits), output.sampling.bitmask)
             results = Results(self.table, prepared, number)
             for feature in launched.features:
                 feature.record(results)

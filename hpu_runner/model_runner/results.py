@@ -97,8 +97,8 @@ class Results:
 
 def token_logprobs(samples: Samples, row: int, alternatives: int) -> TokenLogprobs:
     assert samples.logprobs is not None and samples.ranks is not None
-    top = {}
-    if alternatives:
+    top = samples.alternatives.get(row, {})
+    if alternatives and not top:
         assert samples.top_tokens is not None and samples.top_logprobs is not None
         tokens, values = samples.top_tokens[row, :alternatives], samples.top_logprobs[row]
         top = dict(zip(tokens.tolist(), values.tolist(), strict=False))

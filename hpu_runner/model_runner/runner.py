@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
@@ -338,6 +339,24 @@ class ModelRunner:
     def device_seconds(self) -> float:
         """Wall time since warmup spent launching ops or waiting for them."""
         return self._ready().stats.on_device.seconds
+
+    @property
+    def missed_shapes(self) -> int:
+        """How many steps have had to compile a shape that warmup missed."""
+        return self._ready().stats.missed_shapes
+
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        """The host's time in each of a step's six stages, since warmup."""
+        return {stage: spent / 1e9 for stage, spent in self._profiler.total_ns.items()}
+
+    def start_profile(self, folder: str | os.PathLike[str], steps: range | None = None) -> None:
+        """Trace and log the coming steps into `folder`: all until `stop_profile`, or `steps`."""
+        self._profiler.start_session(Path(folder), steps or range(sys.maxsize))
+
+    def stop_profile(self) -> None:
+        """Write out what `start_profile` began. Without one, it does nothing."""
+        self._profiler.stop_session()
 
     def _ready(self) -> Executor:
         if self._executor is None:

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.sampling import MAX_LOGPROBS
 from hpu_runner.validation import Float, Int, Settings
 
 MAX_BEAMS = 16
@@ -84,15 +83,21 @@ class SamplingParams(Settings):
     ignore_eos: bool = Field(default=False, description="Carry on past the model's end tokens.")
     logprobs: Int | None = Field(
         default=None,
-        ge=0,
-        le=MAX_LOGPROBS,
-        description="Report each new token's log-probability, and this many alternatives.",
+        ge=-1,
+        lt=2**31,
+        description="Report each new token's log-probability, and this many others; -1 is all.",
     )
     prompt_logprobs: Int | None = Field(
         default=None,
-        ge=0,
-        le=MAX_LOGPROBS,
+        ge=-1,
+        lt=2**31,
         description="The same for each prompt token after the first.",
+    )
+    logprob_token_ids: tuple[TokenId, ...] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=_MAX_TOKENS_LISTED,
+        description="Report these tokens as each new token's alternatives, not the likeliest.",
     )
     num_beams: Int = Field(default=1, ge=1, le=MAX_BEAMS, description="Above 1, beam search.")
     length_penalty: Float = Field(
@@ -128,6 +133,11 @@ class SamplingParams(Settings):
         default=None, min_length=1, description="The name of the LoRA adapter to run with."
     )
 
+    @property
+    def num_logprobs(self) -> int | None:
+        """The alternatives to report with each new token. -1 is all, and None is no report."""
+        return len(self.logprob_token_ids) if self.logprob_token_ids else self.logprobs
+
     @model_validator(mode="after")
     def _check_together(self) -> SamplingParams:
         if self.min_tokens > self.max_tokens:
@@ -157,3 +167,4 @@ class PoolingParams(SamplingParams):
     """Asks a model that generates for a pooled vector instead. Other models give one anyway."""
 
     answer_tokens: tuple[TokenId, ...] = ()  # the vector is their logits after the prompt
+    normalize: bool = True  # False leaves out the model's own scaling to unit length

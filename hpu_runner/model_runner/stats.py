@@ -54,12 +54,14 @@ class Stats:
         self.on_device = Stopwatch()  # launching ops and waiting for them; the rest is host work
         self._steps = self._mixed = self._scheduled = self._padded = 0
         self._drafted = self._accepted = 0
+        self.missed_shapes = 0  # steps that had to compile
 
     def count(self, prepared: PreparedStep, scheduled: int) -> None:
         if prepared.drafts:
             scheduled += prepared.drafts.total
         self._steps += 1
         self._mixed += _kind(prepared.need) == "mixed"
+        self.missed_shapes += prepared.new_shape
         self._scheduled += scheduled
         self._padded -= scheduled
         for meta in prepared.step.passes.values():

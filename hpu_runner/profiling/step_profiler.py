@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from multiprocessing.util import Finalize
+from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
 from hpu_runner.profiling.facts import MODEL, STAGES, StepFacts
 from hpu_runner.profiling.flags import Flags
 from hpu_runner.profiling.record import OpTime, Run, TimedStep
+from hpu_runner.profiling.session import Session
 from hpu_runner.profiling.trace import Trace
 from hpu_runner.profiling.writer import ProfileWriter
 
@@ -22,7 +24,7 @@ _NOTHING = nullcontext()
 
 
 class StepTimer:
-    """Times one step. This base, which does nothing, serves while profiling is off."""
+    """Times one step. This base, which does nothing, serves warmup while profiling is off."""
 
     def stage(self, name: str) -> AbstractContextManager[None]:
         """A stage may be entered many times. Only another step's stages may run within it."""
@@ -39,6 +41,31 @@ class StepTimer:
 _OFF = StepTimer()
 
 
+class _Totals(StepTimer):
+    """Adds up each stage's time, and no more. One serves all steps while profiling is off."""
+
+    def __init__(self, total_ns: dict[str, int]) -> None:
+        self._total_ns = total_ns
+        self._entered: list[str] = []  # the last is running
+        self._mark_ns = 0
+
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        self._stage = name
+        return self
+
+    def __enter__(self) -> None:
+        now = perf_counter_ns()
+        if self._entered:
+            self._total_ns[self._entered[-1]] += now - self._mark_ns
+        self._entered.append(self._stage)
+        self._mark_ns = now
+
+    def __exit__(self, *_: object) -> None:
+        now = perf_counter_ns()
+        self._total_ns[self._entered.pop()] += now - self._mark_ns
+        self._mark_ns = now
+
+
 class StepProfiler:
     """One runner's profiler: it hands out a timer for each step, and stores what they measured."""
 
@@ -47,6 +74,9 @@ class StepProfiler:
     ) -> None:
         self.times_ops = flags.ops
         self._wait = wait if flags.sync else None
+        self.total_ns = dict.fromkeys(STAGES, 0)  # of the serving steps
+        self._totals = _Totals(self.total_ns)
+        self._session: Session | None = None
         self._counters = counters if flags.log and counters and counters() is not None else None
         self._flags, self._run = flags, run
         self._open()
@@ -91,12 +121,24 @@ class StepProfiler:
         return cls(flags, run, wait, counters)
 
     def begin_step(self, warmup: bool = False) -> StepTimer:
-        if not self._closers:
-            return _OFF
+        if not (self._closers or self._session):
+            return _OFF if warmup else self._totals
         if self._run.pid != os.getpid():  # a fork: the writer's thread and queue are the parent's
             self._run = replace(self._run, pid=os.getpid())
+            self._session = None
             self._open()
         return _Timer(self, warmup)
+
+    def start_session(self, folder: Path, steps: range) -> None:
+        """Trace and log these steps, of which the next to begin is 0. Ends an earlier session."""
+        self.stop_session()
+        steps = range(self._launched + steps.start, self._launched + steps.stop)
+        self._session = Session(folder, steps, self._run, self._flags)
+
+    def stop_session(self) -> None:
+        if session := self._session:
+            self._session = None
+            session.close()
 
     def op_range(self, name: str) -> AbstractContextManager[Any]:
         """A named range in the trace, if the running stage is being traced."""
@@ -110,11 +152,17 @@ class StepProfiler:
 
     def close(self) -> None:
         """Write out all that is left. Later steps run unprofiled."""
+        self.stop_session()
         while self._closers:
             self._closers.pop()()
 
     def _finish(self, step: TimedStep) -> None:
         self._ended[step.warmup] += 1
+        if not step.warmup:
+            for stage, spent in step.stage_ns.items():
+                self.total_ns[stage] += spent
+            if self._session and self._session.record(step):
+                self.stop_session()
         if self._writer:
             self._writer.put(step)
         if self._trace and self._ended[False] == self._trace.steps.stop:
@@ -126,7 +174,7 @@ class _Timer(StepTimer):
         self._profiler = profiler
         self._warmup = warmup
         self._launched = warmup
-        trace = profiler._trace
+        trace = profiler._session.trace if profiler._session else profiler._trace
         self.trace = trace if trace and not warmup and trace.covers(profiler._launched) else None
         self.ops: list[OpTime] | None = [] if profiler.times_ops and not warmup else None
         self._stage_ns = dict.fromkeys(STAGES, 0)

@@ -120,7 +120,7 @@ def test_a_missed_shape_is_logged_once_or_is_an_error(checkpoint, monkeypatch, c
         assert not caplog.messages
         for name in "ab":
             finish(lenient, request(name, prompt_of(72), range(12), max_tokens=1))
-    assert len(caplog.messages) == 1
+    assert len(caplog.messages) == lenient.missed_shapes == 1
     assert "queries=24, strip=12" in caplog.messages[0]
     assert lenient.stats()["device"]["recipes_after_warmup"] > 0
 

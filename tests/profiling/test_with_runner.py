@@ -235,3 +235,20 @@ def test_rounding_leaves_no_overlap_for_perfetto_to_drop():
     trace = {"traceEvents": [event("a[1.400 us]", 0.2, 1.6), event("b[2.0 us]", 1.7, 3.7), {}]}
     events = for_perfetto(trace)["traceEvents"]
     assert [(e["name"], e["ts"], e["dur"]) for e in events] == [("a", 1000, 1), ("b", 1001, 2)]
+
+
+@pytest.mark.parametrize(("steps", "kinds"), [(None, "pddd"), (range(1, 3), "dd")])
+def test_a_profile_can_be_asked_for_while_serving(runner, tmp_path, steps, kinds):
+    serving, folder = runner({}), tmp_path / "asked"
+    finish(serving, request("before", prompt_of(9), max_tokens=2))
+    unprofiled = serving.stage_seconds
+    serving.start_profile(folder, steps)
+    finish(serving, request("during", prompt_of(9), max_tokens=4))
+    serving.stop_profile()
+    assert all(0 < unprofiled[stage] < serving.stage_seconds[stage] for stage in STAGES)
+    serve(serving)
+
+    (log,), (trace,) = folder.glob("*.jsonl"), folder.glob("*.paddle_trace.json")
+    assert "".join(step["kind"][0] for step in read_records(log)) == kinds
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert sum(event["name"] == "Model" for event in events) == len(kinds)

@@ -8,9 +8,11 @@ from hpu_runner.model_runner.features.sampling import Sampling
 from hpu_runner.model_runner.features.source_text import SourceText
 from hpu_runner.model_runner.features.stops import Stops
 from hpu_runner.model_runner.features.token_types import TokenTypes
+from hpu_runner.model_runner.features.wide_logprobs import WideLogprobs
 
 # Each hook is called in this order.
 FEATURES: tuple[type[Feature], ...] = (
+    WideLogprobs,
     Sampling,
     Stops,
     PromptLogprobs,

@@ -36,6 +36,7 @@ class Pooling(Feature):
         self._states = _SUMMED if self._mode == "mean" and not self.info.has_source else _POOLED
         self._use = np.full(self.table.limits.max_num_seqs, "", object)
         self._answers: dict[int, list[int]] = {}  # by slot
+        self._normalizes = np.zeros(self.table.limits.max_num_seqs, np.bool_)
         self._sums: dict[int, Floats | float] = {}
 
     def check(self, request: Request, checked: CheckedRequest) -> None:
@@ -57,6 +58,7 @@ class Pooling(Feature):
     def join(self, slot: int, request: CheckedRequest) -> bool:
         self._use[slot] = self._use_of(request.params)
         self._answers[slot], self._sums[slot] = _answer_tokens(request.params), 0.0
+        self._normalizes[slot] = getattr(request.params, "normalize", True)
         return request.pools
 
     def add_outputs(self, prepared: PreparedStep) -> None:
@@ -78,11 +80,12 @@ class Pooling(Feature):
                     if use == _ANSWER:
                         _give(results, place, values[row, self._answers[slot]])
                     elif use == _POOLED:
-                        _give(results, place, self._scaled(values[row].copy()))
+                        _give(results, place, self._scaled(slot, values[row].copy()))
                     else:
                         total = self._sums[slot] = self._sums[slot] + values[row].astype(float)
                         if count == self.table.lengths.prompt[slot]:
-                            _give(results, place, self._scaled((total / count).astype(np.float32)))
+                            mean = (total / count).astype(np.float32)
+                            _give(results, place, self._scaled(slot, mean))
 
     def warmup(self) -> Iterator[tuple[int, SamplingParams]]:
         if self._mode and self.info.job == "generate":
@@ -111,9 +114,10 @@ class Pooling(Feature):
             some = tokens[at : at + size]
             _add(prepared, _SUMMED, _states(some.astype(np.int32)), owners.where(some))
 
-    def _scaled(self, vector: Floats) -> Floats:
+    def _scaled(self, slot: int, vector: Floats) -> Floats:
         assert self.info.pooling
-        return unit_length(vector) if self.info.pooling.normalize else vector
+        scales = self.info.pooling.normalize and self._normalizes[slot]
+        return unit_length(vector) if scales else vector
 
 
 def unit_length(vector: Floats) -> Floats:

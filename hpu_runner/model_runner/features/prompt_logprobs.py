@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpu_runner.errors import RequestError
-from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta
+from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta, sampler_alternatives
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
@@ -16,7 +16,7 @@ from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import NOT_FINITE, Results, token_logprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams, ScoringParams
 
-_SCORED = "scored"
+SCORED = "scored"  # the use of this feature's outputs
 
 
 class PromptLogprobs(Feature):
@@ -44,7 +44,7 @@ class PromptLogprobs(Feature):
             if isinstance(params, ScoringParams)
             else (0, -1)
         )
-        self._alternatives[slot] = -1 if wanted is None else min(wanted, self.info.vocab_size)
+        self._alternatives[slot] = sampler_alternatives(wanted, self.info.vocab_size)
         return wanted is not None
 
     def add_outputs(self, prepared: PreparedStep) -> None:
@@ -58,9 +58,9 @@ class PromptLogprobs(Feature):
         size = self.table.limits.max_output_rows
         for at in range(0, len(tokens), size):
             some = tokens[at : at + size]
-            prepared.add_output(_SCORED, Output(some.astype(np.int32)), owners.where(some))
+            prepared.add_output(SCORED, Output(some.astype(np.int32)), owners.where(some))
         # Not in `add_sampling`: that may come late, and each output would then take an upload.
-        for output, (slots, _, positions) in prepared.outputs.get(_SCORED, ()):
+        for output, (slots, _, positions) in prepared.outputs.get(SCORED, ()):
             in_prompt = positions < self.table.lengths.prompt[slots]
             known = self.table.tables.token_ids[slots, positions * in_prompt]
             targets = np.where(in_prompt, known, self._last_token[slots])
@@ -70,7 +70,7 @@ class PromptLogprobs(Feature):
 
     def record(self, results: Results) -> None:
         output = results.output
-        for samples, rows, (slots, places, _) in results.of(_SCORED):
+        for samples, rows, (slots, places, _) in results.of(SCORED):
             for row, slot, place in zip(
                 rows.tolist(), slots.tolist(), places.tolist(), strict=True
             ):

@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Floats, Indices
-from hpu_runner.forward_meta.sampling import COLUMNS, FAILED, SamplingMeta, stack_bitmasks
+from hpu_runner.forward_meta.sampling import (
+    COLUMNS,
+    FAILED,
+    SamplingMeta,
+    sampler_alternatives,
+    stack_bitmasks,
+)
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
@@ -108,7 +114,7 @@ class Sampling(Feature):
         until = _FOREVER if rules.always_edits else request.num_prompt + params.min_tokens
         self._edits_until[slot] = min(until, _FOREVER)
         self._reads_output[slot] = rules.reads_output
-        self._logprobs[slot] = -1 if params.logprobs is None else min(params.logprobs, vocab_size)
+        self._logprobs[slot] = sampler_alternatives(params.num_logprobs, vocab_size)
         return not request.pools  # whose row is sampled only beside others, and never read
 
     def add_outputs(self, prepared: PreparedStep) -> None:
