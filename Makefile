@@ -3,7 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-VLLM_VENV := .venv-vllm
+NEWEST_VLLM := 0.36.0
+VLLM := $(NEWEST_VLLM)
+VLLM_VENV := .venv-vllm$(if $(filter $(NEWEST_VLLM),$(VLLM)),,-$(VLLM))
 
 .PHONY: setup demo test lint sanitize test-lm-eval test-clang setup-vllm test-vllm
 
@@ -41,10 +43,11 @@ test-clang:
 
 setup-vllm: $(VLLM_VENV)/.installed
 
+# vLLM comes first, as in an environment that already has it.
 $(VLLM_VENV)/.installed: pyproject.toml scripts/install_vllm.py $(NATIVE)
 	test -d $(VLLM_VENV) || $(PYTHON) -m venv $(VLLM_VENV)
-	$(VLLM_VENV)/bin/pip install --quiet --no-compile --editable . pytest pytest-timeout
-	$(VLLM_VENV)/bin/python scripts/install_vllm.py
+	$(VLLM_VENV)/bin/python scripts/install_vllm.py $(VLLM)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-warn-conflicts --editable . pytest pytest-timeout
 	touch $@
 
 # Without cached bytecode, each of vLLM's processes takes several times as long to start.

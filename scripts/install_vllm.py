@@ -1,4 +1,6 @@
-"""Install vLLM, less its GPU libraries, for the Python that runs this. Install hpu-runner first.
+"""Install a release of vLLM, less its GPU libraries, for the Python that runs this.
+
+    python scripts/install_vllm.py 0.36.0
 
 vLLM's wheel asks for several GB of CUDA packages that never run over hpu-runner, and has no extra
 that leaves them out. So the wheel goes in alone, and then the device-neutral part of what it asks.
@@ -9,10 +11,8 @@ import itertools
 import subprocess
 import sys
 
-from hpu_runner.integrations.vllm import VLLM_VERSION
-
-# vLLM imports xgrammar whether or not it is used, and xgrammar would bring Triton.
-WITHOUT_DEPENDENCIES = [f"vllm=={VLLM_VERSION}", "xgrammar==0.2.9", "apache-tvm-ffi==0.1.11"]
+TORCH = "torch==2.13.0"  # whichever the wheel names: none of vLLM's compiled kernels is loaded
+WITHOUT_DEPENDENCIES = ["xgrammar==0.2.9", "apache-tvm-ffi==0.1.11"]  # they would bring Triton
 FIRST_FOR_CUDA = "numba"  # the wheel lists its common requirements, then those for CUDA
 
 
@@ -22,14 +22,15 @@ def install(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *arguments], check=True)
 
 
-def main() -> None:
-    install("--no-deps", *WITHOUT_DEPENDENCIES)
+def main(release: str) -> None:
+    install("--no-deps", f"vllm=={release}", *WITHOUT_DEPENDENCIES)
     importlib.invalidate_caches()
     required = importlib.metadata.requires("vllm")
     common = itertools.takewhile(lambda line: not line.startswith(FIRST_FOR_CUDA), required)
-    torch = next(line for line in required if line.startswith("torch=="))
-    install(torch, *(line for line in common if not line.startswith("xgrammar")))
+    install(TORCH, *(line for line in common if not line.startswith("xgrammar")))
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

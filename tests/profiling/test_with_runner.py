@@ -248,7 +248,7 @@ def test_a_profile_can_be_asked_for_while_serving(runner, tmp_path, steps, kinds
     assert all(0 < unprofiled[stage] < serving.stage_seconds[stage] for stage in STAGES)
     serve(serving)
 
-    (log,), (trace,) = folder.glob("*.jsonl"), folder.glob("*.paddle_trace.json")
+    (log,), (trace,) = folder.glob("*.log"), folder.glob("*.paddle_trace.json")
     assert "".join(step["kind"][0] for step in read_records(log)) == kinds
     events = json.loads(trace.read_text())["traceEvents"]
     assert sum(event["name"] == "Model" for event in events) == len(kinds)

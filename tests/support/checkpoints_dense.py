@@ -37,20 +37,20 @@ def phi3(tensors):
     return config
 
 
-def gemma(tensors, architecture, model_type, **settings):
+def gemma(tensors, architecture, model_type, num_hidden_layers=3, **settings):
     config = decoder(
         tensors,
         architecture,
         model_type,
         hidden_size=48,
-        num_hidden_layers=3,
+        num_hidden_layers=num_hidden_layers,
         head_dim=14,
         query_pre_attn_scalar=11,
         sliding_window=19,
         tie_word_embeddings=True,
         **settings,
     )
-    for index in range(3):
+    for index in range(num_hidden_layers):
         for name in ("pre_feedforward", "post_feedforward"):
             tensors.norm(f"model.layers.{index}.{name}_layernorm", 48)
         if model_type != "gemma2":
@@ -113,8 +113,8 @@ DENSE = {
 }
 
 
-def write_dense(name, folder):
+def write_dense(name, folder, **config):
     tensors = Tensors(seed=name)
-    write_json(folder / "config.json", DENSE[name](tensors))
+    write_json(folder / "config.json", DENSE[name](tensors, **config))
     write_weights(tensors, folder, "float32", shards=1)
     return folder

@@ -8,9 +8,9 @@ from tests.support.checkpoints import write_json
 from tests.support.checkpoints_dense import write_dense
 
 
-def write_windowed(name, folder, window):
+def write_windowed(name, folder, window, **config):
     """In "gemma2" the middle one of three layers has no window. In "mistral" both have it."""
-    path = write_dense(name, folder) / "config.json"
+    path = write_dense(name, folder, **config) / "config.json"
     write_json(path, json.loads(path.read_bytes()) | {"sliding_window": window})
     write_tokenizer(folder, "llama")
     return folder

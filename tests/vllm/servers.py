@@ -1,6 +1,7 @@
 """`vllm serve` as a user starts it, on loopback, for the tests and the benchmark."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -57,13 +58,18 @@ class Server:
         with _DIRECT.open(self.url + path, timeout=30) as response:
             return response.read().decode()
 
-    def post(self, path):
-        with _DIRECT.open(self.url + path, data=b"", timeout=30) as response:
-            return response.read().decode()
+    def post(self, path, **body):
+        return self.client.post(self.url + path, body=body or None, cast_to=str)
 
-    def metric(self, name):
-        (value,) = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.get("/metrics"), re.MULTILINE)
-        return float(value)
+    def ask(self, path, **body):
+        """An endpoint of vLLM's own, for which the client has no method."""
+        return json.loads(self.post(path, **body))
+
+    def metric(self, name, owner="vllm"):
+        """The sum over its labels."""
+        values = re.findall(rf"^{owner}:{name}(?:{{.*}})? (\S+)$", self.get("/metrics"), re.M)
+        assert values, name
+        return sum(map(float, values))
 
 
 def environment(backend):

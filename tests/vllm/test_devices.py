@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 import openai
-import psutil
 import pytest
 
 from hpu_runner import Engine, Result, SamplingParams
 from tests.support.on_card import NEAR_TIE, disagreements, reference_engine
+from tests.vllm import faults
 from tests.vllm.servers import environment, serve
 
 FLAGS = ["--max-model-len=64", "--max-num-seqs=4", "--max-num-batched-tokens=16"]
@@ -40,6 +40,10 @@ def test_the_simulated_card_meets_no_new_shape(checkpoint, tmp_path):
     folder, strict = checkpoint("llama"), '--additional-config={"strict_shapes": true}'
     with serve(folder, tmp_path / "log", *FLAGS, strict, backend="sim") as server:
         results = served_through_preemption(server)
+        (choice,) = server.complete([5], structured_outputs={"choice": ["yes", "no"]}).choices
+        assert choice.text in ("yes", "no")
+        assert server.metric("padded_tokens_total", "hpu_runner") > 0
+        assert server.metric("missed_shapes_total", "hpu_runner") == 0
     with reference_engine(folder) as reference:
         errors, gaps = disagreements(reference, PROMPTS, results)
     assert errors.max() < NEAR_TIE and errors.mean() < NEAR_TIE / 8 and gaps.max() < NEAR_TIE
@@ -60,16 +64,15 @@ def test_two_tensor_parallel_ranks(checkpoint, tmp_path, request):
     if passed_with_only_loopback(request):
         return
     folder = checkpoint("llama")
-    with serve(folder, tmp_path / "log", *FLAGS, "--tensor-parallel-size=2") as server:
+    flags = [*FLAGS, "--tensor-parallel-size=2", faults.FLAG]
+    with serve(folder, tmp_path / "log", *flags, **faults.VARIABLES) as server:
         with pytest.raises(openai.BadRequestError):  # both ranks must drop it in the same step
             server.complete([5], allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2)
         results = served_through_preemption(server)
 
-        family = psutil.Process(server.pid).children(recursive=True)
-        workers = [process for process in family if "Worker" in process.name()]
-        assert len(workers) == 2
-        workers[1].kill()
-        assert not psutil.wait_procs(family, timeout=30)[1]
+        faults.assert_ends_the_server(
+            server, "fail_on_the_last_rank", lambda: server.complete([5]), "ZeroDivisionError"
+        )
 
     with Engine.from_pretrained(folder, backend="cpu") as engine:
         expected = engine.generate(PROMPTS, SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True))

@@ -11,16 +11,19 @@ import numpy as np
 import pytest
 import vllm
 from safetensors.numpy import load_file, save_file
-from vllm.exceptions import GenerationError
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.lora.request import LoRARequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hpu_runner import Engine, SamplingParams
+from tests.support.adapters import write_adapters
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
+from tests.support.checkpoints_quantized import write_quantized
 from tests.support.driving import prompt_of
 from tests.support.windows import write_windowed
 
 LIMITS = {"max_model_len": 64, "max_num_seqs": 8, "max_num_batched_tokens": 12, "block_size": 4}
+KINDS = {"f": "full", "s": "sliding"}
 POISON = 200  # its embedding is NaN
 OPTIONS = [
     {},
@@ -30,6 +33,7 @@ OPTIONS = [
     {"repetition_penalty": 1.4, "presence_penalty": 0.5, "frequency_penalty": 0.7},
     {"logit_bias": {END: 100.0, STOP: 90.0, 9: 80.0}, "min_tokens": 20, "stop_token_ids": [9]},
     {"allowed_token_ids": [10, 20, 30], "logprobs": 1},
+    {"logprobs": 100, "ignore_eos": True},
     {"temperature": 2.0, "seed": 1, "logit_bias": {11: 4.5}, "ignore_eos": True},
 ]
 
@@ -44,16 +48,23 @@ def folder(checkpoint, tmp_path_factory):
     return folder
 
 
+def through_a_socket(message):
+    """As a server's requests and outputs travel."""
+    return MsgpackDecoder(type(message)).decode(MsgpackEncoder().encode(message))
+
+
 @contextlib.contextmanager
 def started(folder, **settings):
     llm = vllm.LLM(str(folder), disable_log_stats=False, **LIMITS | settings)
-    core, encoder, decoder = (
-        llm.llm_engine.engine_core,
-        MsgpackEncoder(),
-        MsgpackDecoder(EngineCoreOutputs),
-    )
-    get_output = core.get_output  # a server's outputs cross a socket, so let these be encoded too
-    core.get_output = lambda: decoder.decode(encoder.encode(get_output()))
+    core = llm.llm_engine.engine_core
+    add_request, get_output = core.add_request, core.get_output
+
+    def add(request):
+        request.sampling_params = through_a_socket(request.sampling_params)
+        add_request(request)
+
+    core.add_request = add
+    core.get_output = lambda: through_a_socket(get_output())
     yield llm
     core.shutdown()
 
@@ -61,7 +72,7 @@ def started(folder, **settings):
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
 def llm(request, folder):
     with started(
-        folder, max_logprobs=64, num_gpu_blocks_override=24, async_scheduling=request.param
+        folder, max_logprobs=-1, num_gpu_blocks_override=24, async_scheduling=request.param
     ) as llm:
         yield llm
 
@@ -96,7 +107,7 @@ def assert_logprobs(reported, tokens, expected, expected_top):
 def test_every_option_survives_chunks_prefix_hits_and_preemption(llm, alone):
     random = np.random.default_rng(0)
     shared = random.integers(4, POISON, 9).tolist()
-    lengths = random.integers(0, 25, 31)
+    lengths = random.integers(0, 25, 4 * len(OPTIONS) - 1)
     prompts = [shared + random.integers(4, POISON, n).tolist() for n in lengths]
     prompts.insert(1, [5])  # no prompt token to score
     options = [{"max_tokens": 30, **each} for each in OPTIONS * 4]
@@ -133,7 +144,7 @@ def test_prompt_logprobs_survive_a_preemption_right_after_the_prompt(llm, alone)
 @pytest.mark.parametrize("together", [False, True])
 def test_log_probabilities_of_every_edge_size_reach_the_client(llm, alone, together):
     """No row, one, and enough that vLLM sends the table in a buffer of its own."""
-    cases = list(itertools.product([1, 2, 13, 63], [0, 1, 64]))
+    cases = list(itertools.product([1, 2, 13, 63], [0, 1, 64, -1]))
     prompts = [list(range(4, 4 + length)) for length, _ in cases]
     options = [{"max_tokens": 1, "logprobs": k, "prompt_logprobs": k} for _, k in cases]
     if together:
@@ -238,19 +249,46 @@ def test_whatever_vllm_can_ask_of_a_worker_is_done_or_refused_by_name(llm):
     files = ["v1/executor/abstract.py", "v1/engine/*.py", "entrypoints/llm.py"]
     source = "".join(p.read_text() for f in files for p in Path(vllm.__file__).parent.glob(f))
     asked = set(re.findall(r'collective_rpc\(\s*(?:#.*\s*)?"(\w+)"', source))
-    # Only speculation, data parallelism and KV transfer lead to these, and none of them starts.
-    asked -= {"take_draft_token_ids", "execute_dummy_batch", "get_kv_connector_handshake_metadata"}
+    # Only data parallelism and KV transfer lead to these, and neither starts.
+    asked -= {"execute_dummy_batch", "get_kv_connector_handshake_metadata"}
+    asked -= {"handle_ft_command", "set_kv_cache_reclaimable"}  # nor fault tolerance, or growth
     (worker,) = llm.collective_rpc(lambda wrapper: wrapper.worker)
     assert len(asked) > 20 and [name for name in asked if not hasattr(worker, name)] == []
 
-    assert "LlamaForCausalLM" in repr(llm) and llm.llm_engine.list_loras() == set()
-    for call in (
-        llm.start_profile,
-        lambda: llm.apply_model(id),
-        lambda: llm.llm_engine.pin_lora(1),
-    ):
-        with pytest.raises(NotImplementedError, match="hpu-runner does not support"):
-            call()
+    assert "LlamaForCausalLM" in llm.collective_rpc("get_model_inspection")[0]
+    assert llm.llm_engine.list_loras() == set()
+    with pytest.raises(NotImplementedError, match="hpu-runner does not support"):
+        llm.apply_model(id)
+
+
+def test_an_adapter_is_loaded_on_sight_and_kept_while_pinned(checkpoint, tmp_path):
+    folder, params = checkpoint("llama"), vllm.SamplingParams(temperature=0)
+    adapters = write_adapters(folder, tmp_path)
+    with Engine.from_pretrained(folder, backend="cpu", lora_modules=adapters) as engine:
+        each = [SamplingParams(max_tokens=16, lora=name) for name in adapters]
+        expected = [result.token_ids for result in engine.generate([[5, 6]] * 3, each)]
+    paths = {"absent": tmp_path / "absent", **adapters}
+    loras = [LoRARequest(name, n, str(path)) for n, (name, path) in enumerate(paths.items(), 1)]
+    limits = {"max_cpu_loras": 2, "max_lora_rank": 32, "async_scheduling": False}
+    with started(folder, enable_lora=True, **limits) as llm:
+        engine = llm.llm_engine
+        assert engine.add_lora(loras[1]) and engine.pin_lora(2) and not engine.pin_lora(3)
+        prompts = [{"prompt_token_ids": [5, 6]}] * 4
+        failed, *results = llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
+        assert engine.list_loras() == {2, 4}
+        assert engine.remove_lora(2) and engine.list_loras() == {4}
+    assert list(map(tokens_of, results)) == expected
+    assert re.match("refused: .*absent", failed.outputs[0].stop_reason)
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gptq", "fp8-block", "ct-int4"])
+def test_a_quantized_checkpoint_needs_no_flag(tmp_path, scheme):
+    folder, params = write_quantized("dense", scheme, tmp_path).quantized, {"logprobs": 0}
+    with started(folder) as llm:
+        (result,) = generate(llm, [[5, 6]], [params])
+    with Engine.from_pretrained(folder, backend="cpu") as engine:
+        (expected,) = engine.generate([[5, 6]], SamplingParams(max_tokens=16, **params))
+    assert_logprobs(result.outputs[0].logprobs, expected.token_ids, expected.logprobs, None)
 
 
 def test_failures_give_their_slots_back(llm, alone):
@@ -273,10 +311,12 @@ def test_streamed_input_is_refused(llm):
 
 
 def test_a_token_outside_the_vocabulary_fails_alone(folder, alone):
-    """With no tokenizer, vLLM lets any token through."""
+    """With no tokenizer, vLLM 0.30.0 lets any token through. Later it refuses them itself."""
     with started(folder, skip_tokenizer_init=True) as llm:
-        bad, good = generate(llm, [[5, VOCAB_SIZE], [5, 6]], [{}, {}])
-    assert bad.outputs[0].finish_reason == "error"
+        with contextlib.suppress(VLLMValidationError):
+            bad, _ = generate(llm, [[5, VOCAB_SIZE], [5, 6]], [{}, {}])
+            assert bad.outputs[0].finish_reason == "error"
+        (good,) = generate(llm, [[5, 6]], [{}])
     assert tokens_of(good) == alone([5, 6], max_tokens=16).token_ids
 
 
@@ -299,13 +339,52 @@ def test_additional_config_reaches_the_runner(checkpoint):
     assert_logprobs(result.outputs[0].logprobs, expected.token_ids, expected.logprobs, None)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2"])
-def test_a_model_with_windows_is_served_from_one_table(tmp_path, name):
-    folder = write_windowed(name, tmp_path, window=7)
-    prompts, options = [prompt_of(40), prompt_of(22), prompt_of(5, 1)], {"ignore_eos": True}
+@pytest.mark.parametrize(
+    ("name", "layers", "settings", "tables", "blocks"),
+    [
+        ("mistral", "", {}, 1, 13),
+        ("gemma2", "", {}, 3, 40),
+        ("gemma2", "ffssf", {}, 5, 70),  # vLLM would pair these groups up, if it could
+        ("gemma2", "", {"disable_hybrid_kv_cache_manager": True}, 1, 24),
+    ],
+)
+def test_sliding_windows_give_blocks_back(tmp_path, name, layers, settings, tables, blocks):
+    """Without that, a request of full length would take 16 blocks for each table."""
+    kinds = [f"{KINDS[letter]}_attention" for letter in layers]
+    config = {"num_hidden_layers": len(kinds), "layer_types": kinds} if kinds else {}
+    folder = write_windowed(name, tmp_path, window=7, **config)
+    prompts = [prompt_of(40), prompt_of(22), prompt_of(5, 1), prompt_of(30, 2), prompt_of(41)]
+    options = {"max_tokens": 22, "ignore_eos": True}
     with Engine.from_pretrained(folder, backend="cpu", dtype="float32", **LIMITS) as engine:
-        wanted = engine.generate(prompts, SamplingParams(max_tokens=16, **options))
-    with started(folder, dtype="float32") as llm:
-        params = vllm.SamplingParams(temperature=0, max_tokens=16, **options)
-        got = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
-    assert [list(each.outputs[0].token_ids) for each in got] == [r.token_ids for r in wanted]
+        wanted = [r.token_ids for r in engine.generate(prompts, SamplingParams(**options))]
+    with started(folder, dtype="float32", num_gpu_blocks_override=blocks, **settings) as llm:
+        assert llm.collective_rpc(lambda worker: len(worker.runner.cache_windows)) == [tables]
+        assert list(map(tokens_of, generate(llm, prompts, [options] * 5))) == wanted
+        generate(llm, prompts[:1], [{"max_tokens": 1}])
+        (again,) = generate(llm, prompts[:1], [options])
+    assert tokens_of(again) == wanted[0] and again.num_cached_tokens == 36
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation_changes_no_answer(folder, alone, method):
+    """Through chunks, prefix hits and preemption. The draft model is the model itself."""
+    drafts = {"method": method, "num_speculative_tokens": 3}
+    drafts |= {"model": str(folder)} if method == "draft_model" else {}
+    taken = [each for each in OPTIONS if not each.keys() & {"min_p", "logit_bias"}]  # by 0.30.0
+    options = [{"max_tokens": 48, **each} for each in taken * 3]
+    prompts = [prompt_of(4, seed % 5) * (1 + seed % 4) for seed in range(len(options))]
+    prompts.append([5, POISON])
+    limits = {"num_gpu_blocks_override": 24, "max_num_batched_tokens": 48, "max_logprobs": -1}
+    with started(folder, speculative_config=drafts, **limits) as llm:
+        *results, failed = generate(llm, prompts, [*options, {}])
+        assert counter(llm, "num_preemptions") and counter(llm, "spec_decode_num_accepted_tokens")
+        digits = vllm.sampling_params.StructuredOutputsParams(regex="(12){9}")
+        (structured,) = generate(llm, [[5]], [{"structured_outputs": digits, "max_tokens": 40}])
+    assert failed.outputs[0].finish_reason == "error"
+    assert structured.outputs[0].text == "12" * 9
+    for prompt, each, result in zip(prompts, options, results, strict=False):
+        expected = alone(prompt, **each)
+        assert tokens_of(result) == expected.token_ids
+        if "logprobs" in each:
+            reported = result.outputs[0].logprobs
+            assert_logprobs(reported, expected.token_ids, expected.logprobs, expected.top_logprobs)

@@ -1,5 +1,6 @@
 """What the plugin refuses before any model is loaded."""
 
+import copy
 import importlib.metadata
 import logging
 import subprocess
@@ -7,11 +8,14 @@ import sys
 
 import pytest
 from vllm import EngineArgs
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, PoolerConfig, ProfilerConfig
 from vllm.config.kernel import IrOpPriorityConfig
 
 from hpu_runner.integrations import vllm as plugin
+from hpu_runner.integrations.vllm.settings import runner_config
 from tests.vllm.servers import environment
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
 
 def run_python(code, backend):
@@ -28,7 +32,7 @@ def test_the_plugin_stays_out_unless_asked(monkeypatch):
 
 def test_another_version_of_vllm_is_named(monkeypatch):
     monkeypatch.setattr(plugin, "version", lambda name: "0.35.0")
-    with pytest.raises(SystemExit, match=r"works with vLLM 0\.30\.0, and 0\.35\.0 is installed"):
+    with pytest.raises(SystemExit, match=r"0\.30\.0 or 0\.36\.0, and 0\.35\.0 is installed"):
         plugin.register()
     monkeypatch.setattr(plugin, "version", lambda name: "0.30.0+cpu")
     assert plugin.register()
@@ -43,25 +47,28 @@ def test_a_wrong_back_end_stops_vllm_without_a_traceback():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"enable_lora": True}, "support LoRA"),
+        ({"enable_lora": True, "lora_target_modules": ["o_proj"]}, "--lora-target-modules"),
         (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "support speculative decoding",
+            {"speculative_config": {**NGRAM, "num_speculative_tokens_per_batch_size": [(1, 4, 2)]}},
+            r"support --speculative-config \(num_speculative_tokens_per_batch_size",
         ),
-        ({"quantization": "fp8"}, "support fp8 quantization"),
-        ({"runner": "pooling"}, "support pooling models"),
+        ({"quantization": "awq"}, "support --quantization awq for this checkpoint"),
+        ({"quantization_config": {"linear": "fp8_per_tensor"}}, "support --quantization-config"),
+        (
+            {"runner": "pooling", "pooler_config": PoolerConfig(logit_mean=1.0)},
+            r"support --pooler-config \(logit_mean",
+        ),
+        ({"profiler_config": ProfilerConfig(profiler="cuda")}, "support the cuda profiler"),
         ({"pipeline_parallel_size": 2}, "support pipeline parallelism"),
         ({"data_parallel_size": 2}, "support data parallelism"),
         ({"logprobs_mode": "processed_logprobs"}, "support --logprobs-mode processed_logprobs"),
         ({"logits_processors": ["some.module:Processor"]}, "support --logits-processors"),
         ({"enable_prompt_embeds": True}, "support --enable-prompt-embeds"),
-        ({"kv_cache_dtype": "fp8"}, "support --kv-cache-dtype fp8"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "support --kv-cache-dtype fp8_e5m2"),
         ({"load_format": "dummy"}, "support --load-format dummy"),
         ({"hf_overrides": {"rope_theta": 5.0}}, "support --hf-overrides"),
         ({"cpu_offload_gb": 1}, "support offloading weights"),
         ({"scheduler_cls": "some.Scheduler"}, "support --scheduler-cls"),
-        ({"max_logprobs": 100}, r"support --max-logprobs 100 \(the most is 64"),
-        ({"max_logprobs": -1}, "support --max-logprobs -1"),
         ({"attention_backend": "FLASH_ATTN"}, "support --attention-backend"),
         ({"attention_config": AttentionConfig(use_non_causal=True)}, "--attention-config"),
         ({"model_impl": "vllm"}, "support --model-impl vllm"),
@@ -74,15 +81,35 @@ def test_a_wrong_back_end_stops_vllm_without_a_traceback():
         ({"expert_placement_strategy": "round_robin"}, "support --expert-placement-strategy"),
         ({"kv_sharing_fast_prefill": True}, "support --kv-sharing-fast-prefill"),
         ({"model_loader_extra_config": {"num_threads": 2}}, "--model-loader-extra-config"),
-        ({"kv_cache_dtype": "bfloat16"}, "support --kv-cache-dtype bfloat16 .*here float32"),
+        ({"kv_cache_dtype": "bfloat16"}, "kv.cache.dtype.*bfloat16.*float32"),
         ({"dtype": "float16"}, "dtype: should be .*, got 'float16'"),
-        ({"additional_config": {"thread": 1}}, r"takes quantization, threads.*\['thread'\]"),
+        ({"additional_config": {"thread": 1}}, r"takes quantization, .*\['thread'\]"),
         ({"additional_config": {"quantization": "int3"}}, "or 'fp8', got 'int3'"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(checkpoint, settings, named):
     with pytest.raises(ValueError, match=named):
         EngineArgs(model=str(checkpoint("llama")), **settings).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"quantization": "fp8"}, {"quantization": "fp8"}),
+        ({"kv_cache_dtype": "fp8_inc"}, {"kv_cache_dtype": "fp8"}),
+        ({"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "fp8"}),
+        (
+            {"speculative_config": NGRAM},
+            {"speculative_method": "ngram", "num_speculative_tokens": 2},
+        ),
+    ],
+    ids=str,
+)
+def test_a_flag_becomes_the_runners_setting(checkpoint, monkeypatch, settings, expected):
+    monkeypatch.setenv("HPU_RUNNER_BACKEND", "sim")
+    config = EngineArgs(str(checkpoint("llama")), **copy.deepcopy(settings)).create_engine_config()
+    config.__post_init__()  # as the engine's process does
+    assert {key: getattr(runner_config(config), key) for key in expected} == expected
 
 
 @pytest.fixture
@@ -104,7 +131,7 @@ def warnings_of(checkpoint, caplog, monkeypatch):
         {"tensor_parallel_size": 2},
         {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"},
         {"disable_sliding_window": True},
-        {"load_format": "hf", "config_format": "hf", "max_logprobs": 64},
+        {"load_format": "hf", "config_format": "hf", "max_logprobs": -1},
     ],
     ids=str,
 )

@@ -1,12 +1,14 @@
 """`vllm serve` on SmolLM2, through the `openai` client. The standalone engine is the oracle."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from hpu_runner import Engine, SamplingParams
+from hpu_runner import Engine, SamplingParams, profiling
+from tests.support.profiles import STAGES
 from tests.vllm.servers import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,13 +16,24 @@ STORY = "Once upon a time, in a village by the sea,"
 QUESTION = "What is the capital of France?"
 SMALL_CACHE = ["--max-model-len", 512, "--num-gpu-blocks-override", 48]
 SMALL_STEPS = ["--max-num-seqs", 32, "--max-num-batched-tokens", 100]
+TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Lyon", "Paris"]}, "large": {"type": "boolean"}},
+    "required": ["city", "large"],
+    "additionalProperties": False,
+}
+ECHO = {"echo": True, "logprobs": 1, "return_token_ids": False}
 PIXEL = "data:image/gif;base64,R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs="
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    log = tmp_path_factory.mktemp("server") / "log"
-    with serve(MODEL, log, *SMALL_CACHE, *SMALL_STEPS, VLLM_SERVER_DEV_MODE="1") as server:
+    folder = tmp_path_factory.mktemp("server")
+    profiler = {"profiler": "torch", "torch_profiler_dir": str(folder), "ignore_frontend": True}
+    flags = [*SMALL_CACHE, *SMALL_STEPS, *TOOLS, "--max-logprobs=-1"]
+    flags += ["--profiler-config", json.dumps(profiler)]
+    with serve(MODEL, folder / "log", *flags, VLLM_SERVER_DEV_MODE="1") as server:
         yield server
 
 
@@ -89,8 +102,67 @@ def test_log_probabilities(server, alone):
 
     long = STORY * 12  # more than a step's budget
     expected = alone(long, 2, logprobs=0, prompt_logprobs=0)
-    echoed = server.complete(long, 2, logprobs=1, echo=True).choices[0].logprobs.token_logprobs
+    echoed = server.complete(long, 2, **ECHO).choices[0].logprobs.token_logprobs
     assert echoed == [None, *expected.prompt_logprobs, *expected.logprobs]
+
+
+def test_log_probabilities_of_given_tokens_and_of_all(server, alone):
+    shown = {"logprobs": True, "return_tokens_as_token_ids": True}
+    for options, own in [
+        ({"logprob_token_ids": [504, 7, 49000]}, {"logprob_token_ids": [504, 7, 49000]}),
+        ({"top_logprobs": -1}, {"logprobs": -1}),
+    ]:
+        (entry,) = server.chat(QUESTION, 1, **shown, **options).choices[0].logprobs.content
+        (top,) = alone([{"role": "user", "content": QUESTION}], 1, **own).top_logprobs
+        reported = {each.token: each.logprob for each in entry.top_logprobs}
+        assert reported == {f"token_id:{token}": value for token, value in top.items()}
+
+
+@pytest.mark.parametrize(
+    "grammar", [{"choice": ["Lyon", "Paris", "Nice"]}, {"regex": "It is [A-Z][a-z]{4}[.]"}], ids=str
+)
+def test_structured_output_beside_a_free_request(server, alone, grammar):
+    with server.complete(STORY, 24, stream=True) as neighbour:
+        text = next(neighbour).choices[0].text
+        (choice,) = server.chat(QUESTION, 24, structured_outputs=grammar).choices
+        text += "".join(chunk.choices[0].text for chunk in neighbour)
+    expected = alone([{"role": "user", "content": QUESTION}], 24, **grammar)
+    assert (choice.message.content, text) == (expected.text, alone(STORY, 24).text)
+
+
+def test_a_schema_and_a_forced_tool_call(server, alone):
+    """Each engine's grammar has its own rules for white space, which may sway the second value."""
+    expected = json.loads(alone([{"role": "user", "content": QUESTION}], 60, json_schema=CITY).text)
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    (choice,) = server.chat(QUESTION, 60, response_format=schema).choices
+    answer = json.loads(choice.message.content)
+    assert answer.keys() == expected.keys() and answer["city"] == expected["city"]
+
+    tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
+    named = {"type": "function", "function": {"name": "visit"}}
+    for forced in (named, "required"):
+        (choice,) = server.chat(QUESTION, 100, tools=[tool], tool_choice=forced).choices
+        assert choice.message.tool_calls, choice
+        call = choice.message.tool_calls[0].function
+        assert call.name == "visit" and json.loads(call.arguments).keys() == expected.keys()
+
+
+def test_the_runners_counters_and_profile(server):
+    def counted():
+        return [server.metric(f"{name}_total", "hpu_runner") for name in names]
+
+    names, prompt = ("steps", "scheduled_tokens", "stage_seconds"), list(range(900, 910))
+    server.complete(prompt[::-1], 1)
+    steps, tokens, seconds = counted()
+    server.post("/start_profile")
+    server.complete(prompt, 5, ignore_eos=True)
+    server.post("/stop_profile")
+    assert counted()[:2] == [steps + 5, tokens + 10 + 4] and counted()[2] > seconds
+    assert all(f'{{stage="{stage}"}}' in server.get("/metrics") for stage in STAGES)
+
+    (trace,) = server.log.parent.glob("*.paddle_trace.json")
+    assert [e["name"] for e in json.loads(trace.read_text())["traceEvents"]].count("Model") == 5
+    assert profiling.report(server.log.with_name("hpu_model_runner_profile.log"))["steps"] == 5
 
 
 def test_token_rules(server, alone):
@@ -132,12 +204,9 @@ def test_a_client_that_hangs_up_frees_its_request(server, alone):
 @pytest.mark.parametrize(
     ("content", "options", "named"),
     [
-        (QUESTION, {"response_format": {"type": "json_object"}}, "support structured output"),
-        (QUESTION, {"structured_outputs": {"choice": ["a", "b"]}}, "support structured output"),
-        (QUESTION, {"logprobs": True, "logprob_token_ids": [5]}, "support logprob_token_ids"),
         (QUESTION, {"vllm_xargs": {"processor": 1}}, "support vllm_xargs"),
         (QUESTION, {"repetition_penalty": 1e30}, "repetition_penalty: should be less"),
-        (QUESTION, {"temperature": 1, "top_k": 2**70}, "cannot be sent to the engine"),
+        (QUESTION, {"temperature": 1, "top_k": 2**70}, "cannot be sent to the engine|top_k"),
         ([{"type": "image_url", "image_url": {"url": PIXEL}}], {}, "not a multimodal model"),
     ],
 )
@@ -152,7 +221,7 @@ NOTHING_LEFT = {"allowed_token_ids": [2], "min_tokens": 2}  # 2 is the end token
 @pytest.mark.parametrize(
     ("prompt", "options", "named"),
     [
-        ([5, 49152], {}, "token 49152 .* outside the vocabulary"),
+        ([5, 49152], {}, "49152 .* vocabulary"),
         (STORY, NOTHING_LEFT, "leave no token to pick"),
         (STORY, {"allowed_token_ids": [33], "bad_words": ["111"]}, "leave no token to pick"),
         (STORY, {"bad_words": ["1" * 5000]}, "bad_words_token_ids.*at most 4096"),
@@ -179,6 +248,11 @@ def test_a_chat_is_refused_with_its_reason(server):
         list(server.chat(QUESTION, stream=True, logprobs=True, **NOTHING_LEFT))
 
 
+def test_an_idle_engine_can_prove_that_it_runs(server, alone):
+    assert server.post("/collective_rpc", method="probe_forward")
+    assert server.complete(STORY).choices[0].token_ids == alone(STORY).token_ids
+
+
 def test_it_sleeps_and_wakes(server, alone):
     with server.complete(STORY, 40, stream=True) as running:
         text = next(running).choices[0].text
@@ -192,5 +266,5 @@ def test_it_sleeps_and_wakes(server, alone):
 
 
 def test_a_prompt_of_one_token_has_no_log_probabilities_to_echo(server, alone):
-    (choice,) = server.complete("Hello", 1, echo=True, logprobs=1).choices
+    (choice,) = server.complete("Hello", 1, **ECHO).choices
     assert choice.logprobs.token_logprobs == [None, *alone("Hello", 1, logprobs=0).logprobs]

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from hpu_runner.errors import ConfigError
 from hpu_runner.integrations import BACKEND_VARIABLE, chosen_backend
 
-VLLM_VERSION = "0.30.0"
+VLLM_VERSIONS = ("0.30.0", "0.36.0")  # `versions.py` has what differs between them
 
 
 def register() -> str | None:
@@ -25,10 +25,10 @@ def register() -> str | None:
     except ConfigError as error:
         raise SystemExit(f"hpu-runner: {BACKEND_VARIABLE} is wrong: {error}") from None
     installed = version("vllm")
-    if installed.partition("+")[0] != VLLM_VERSION:
+    if installed.partition("+")[0] not in VLLM_VERSIONS:
         raise SystemExit(
-            f"hpu-runner works with vLLM {VLLM_VERSION}, and {installed} is installed. vLLM's "
-            f"worker interface changes between releases: install vllm=={VLLM_VERSION}, or unset "
-            f"{BACKEND_VARIABLE} to run without hpu-runner."
+            f"hpu-runner works with vLLM {' or '.join(VLLM_VERSIONS)}, and {installed} is "
+            "installed. vLLM's worker interface changes between releases: install one of "
+            f"those, or unset {BACKEND_VARIABLE} to run without hpu-runner."
         )
     return f"{__name__}.platform.HpuRunnerPlatform"

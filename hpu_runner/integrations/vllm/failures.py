@@ -6,38 +6,40 @@ So the reason travels as the output's `stop_reason`, and is raised where the ser
 
 from __future__ import annotations
 
-import functools
-from collections.abc import AsyncIterator
-from contextlib import aclosing
-from typing import Any, Final
+from http import HTTPStatus
+from typing import Final
 
-from vllm.exceptions import GenerationError, VLLMValidationError
+import torch
+from vllm.exceptions import GenerationError, GracefulHTTPError, VLLMValidationError
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.request import Request
 
 # A reason starts with one of these.
 REFUSED: Final = "refused: "  # the request is at fault, and would be again
 FAILED: Final = "failed: "
 
 
-@functools.cache
-def raise_failures_in_the_server() -> None:
-    """vLLM has no hook for this. Its offline `LLM` is left alone: there a batch would be lost."""
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    generate = AsyncLLM.generate
-
-    @functools.wraps(generate)
-    async def generate_or_raise(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with aclosing(generate(*args, **kwargs)) as results:
-            async for result in results:
-                for output in result.outputs:
-                    if output.finish_reason == "error" and output.stop_reason:
-                        raise _error(output.stop_reason)
-                yield result
-
-    AsyncLLM.generate = generate_or_raise
+def failure(request: Request) -> EngineCoreOutput:
+    """The last output of a request that the scheduler has ended with a reason."""
+    return EngineCoreOutput(
+        request_id=request.request_id,
+        new_token_ids=[],
+        # Without a vector, vLLM takes the output for text, and its server stops on an assertion.
+        pooling_output=torch.tensor([torch.nan]) if request.pooling_params else None,
+        finish_reason=FinishReason.ERROR,
+        stop_reason=request.stop_reason,
+        events=request.take_events(),
+        trace_headers=request.trace_headers,
+    )
 
 
-def _error(reason: str) -> Exception:
-    kind = VLLMValidationError if reason.startswith(REFUSED) else GenerationError
-    error: Exception = kind(reason.removeprefix(REFUSED).removeprefix(FAILED))
+def error_of(reason: str, *, pooling: bool = False) -> Exception:
+    """The exception that vLLM's server turns into the reason's status and text."""
+    error: Exception
+    if reason.startswith(REFUSED):
+        error = VLLMValidationError(reason.removeprefix(REFUSED))
+    elif pooling:
+        error = GracefulHTTPError(reason.removeprefix(FAILED), HTTPStatus.INTERNAL_SERVER_ERROR)
+    else:
+        error = GenerationError(reason.removeprefix(FAILED))
     return error

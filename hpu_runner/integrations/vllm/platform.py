@@ -15,7 +15,7 @@ from hpu_runner.integrations import chosen_backend
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
-    from vllm import SamplingParams
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
     from vllm.inputs import EngineInput
 
@@ -55,26 +55,29 @@ class HpuRunnerPlatform(Platform):
         return False
 
     @classmethod
-    def verify_quantization(cls, quant: str) -> None:
-        raise ValueError(
-            f"hpu-runner does not support {quant} quantization. To quantize a float checkpoint "
-            """while loading, give --additional-config '{"quantization": "int8"}'"""
-        )
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
 
     @classmethod
     def pre_register_and_update(cls, parser: ArgumentParser | None = None) -> None:
-        from hpu_runner.integrations.vllm.failures import raise_failures_in_the_server
+        from hpu_runner.integrations.vllm import patches
 
-        raise_failures_in_the_server()
+        patches.apply()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from hpu_runner.integrations.vllm.flags import check_flags
+        from hpu_runner.integrations.vllm.settings import take_quantization
+        from hpu_runner.integrations.vllm.versions import settle_config
 
         # vLLM comes here again with each copy of the configuration, by then filled in.
         is_copy = vllm_config.scheduler_config.scheduler_cls in _SCHEDULERS.values()
         if vllm_config.model_config is not None and not is_copy:
             check_flags(vllm_config)
+            take_quantization(vllm_config)
+            settle_config(vllm_config)
+            if vllm_config.speculative_config:  # a step's drafts come from the last one's tokens
+                vllm_config.scheduler_config.async_scheduling = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -93,7 +96,10 @@ class HpuRunnerPlatform(Platform):
             parallel.master_port = get_open_port()  # so that two servers can share a machine
 
     @classmethod
-    def validate_request(cls, processed_inputs: EngineInput, params: SamplingParams) -> None:
+    def validate_request(
+        cls, processed_inputs: EngineInput, params: SamplingParams | PoolingParams
+    ) -> None:
+        from vllm import SamplingParams
         from vllm.v1.serial_utils import MsgpackEncoder
 
         from hpu_runner.integrations.vllm.settings import sampling_params
@@ -101,7 +107,8 @@ class HpuRunnerPlatform(Platform):
         if processed_inputs["type"] != "token":
             raise VLLMValidationError("hpu-runner takes prompts of text or token ids only")
         try:
-            sampling_params(params)
+            if isinstance(params, SamplingParams):
+                sampling_params(params)
         except RequestError as error:
             raise VLLMValidationError(str(error)) from None
         try:  # vLLM would meet this on the way to the engine, and answer with an empty 500

@@ -10,11 +10,12 @@ from vllm.logger import init_logger
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from hpu_runner.integrations.vllm.failures import FAILED, REFUSED
+from hpu_runner.integrations.vllm import metrics, watchdog
+from hpu_runner.integrations.vllm.failures import FAILED, REFUSED, failure
 from hpu_runner.integrations.vllm.settings import leaves_no_token
 
 _logger = init_logger("vllm.hpu_runner")
@@ -28,6 +29,7 @@ class StepOutput(ModelRunnerOutput):
     # Why, by request id.
     refusals: dict[str, str] = field(default_factory=dict)  # could never run
     errors: dict[str, str] = field(default_factory=dict)  # ran, and got no token
+    counts: metrics.Counts = field(default_factory=dict)  # the runner's totals
 
 
 class RunnerScheduler(Scheduler):
@@ -40,6 +42,8 @@ class RunnerScheduler(Scheduler):
         self.use_v2_model_runner = True
         self._failed: list[Request] = []  # ended, and their clients have yet to hear
         self._cached_len: dict[str, int] = {}  # tokens that each request found in the prefix cache
+        self._counts_sent: metrics.Counts = {}
+        watchdog.end_with_the_socket_threads()
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -56,7 +60,7 @@ class RunnerScheduler(Scheduler):
                 continue  # it ended while the step ran
             if request_id in refusals:
                 self._fail(request, REFUSED + refusals[request_id])
-            elif self._has_no_token_left(request):
+            elif request.sampling_params and self._has_no_token_left(request):
                 self._fail(request, REFUSED + _NO_TOKEN)
             else:
                 self._fail(request, FAILED + errors[request_id])
@@ -65,9 +69,25 @@ class RunnerScheduler(Scheduler):
         )
         for request in self._failed:
             to_client = by_client.setdefault(request.client_index, EngineCoreOutputs())
-            to_client.outputs.append(_failure(request))
+            to_client.outputs.append(failure(request))
         self._failed.clear()
+        to_client = next((each for each in by_client.values() if each.outputs), None)
+        if to_client and model_runner_output.counts:
+            to_client.outputs.append(metrics.carrier(model_runner_output.counts, self._counts_sent))
+            self._counts_sent = model_runner_output.counts
         return by_client
+
+    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
+        """A draft model's tokens are placeholders until their step, which no grammar can judge."""
+        drafts = {
+            name: tokens
+            for name, tokens in zip(
+                draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True
+            )
+            if name in self.requests
+            and not (self.requests[name].use_structured_output and min(tokens) < 0)
+        }
+        super().update_draft_token_ids(DraftTokenIds(list(drafts), list(drafts.values())))
 
     def _note_prefix_hits(self, step: SchedulerOutput) -> None:
         for request_id in step.finished_req_ids:
@@ -85,7 +105,8 @@ class RunnerScheduler(Scheduler):
         request_id, cache = request.request_id, self.kv_cache_manager
         _logger.error("Request %r %s", request_id, reason)
         only_read = self._cached_len.get(request_id, 0) // self.block_size
-        cache.evict_blocks(set(cache.get_block_ids(request_id)[0][only_read:]))
+        tables = cache.get_block_ids(request_id)
+        cache.evict_blocks({block for table in tables for block in table[only_read:]})
         request.stop_reason = reason
         self._failed += self.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
 
@@ -98,14 +119,3 @@ class RunnerScheduler(Scheduler):
 
 class AsyncRunnerScheduler(RunnerScheduler, AsyncScheduler):
     """The scheduler that decides each step before the last one's tokens are read."""
-
-
-def _failure(request: Request) -> EngineCoreOutput:
-    return EngineCoreOutput(
-        request_id=request.request_id,
-        new_token_ids=[],
-        finish_reason=FinishReason.ERROR,
-        stop_reason=request.stop_reason,
-        events=request.take_events(),
-        trace_headers=request.trace_headers,
-    )

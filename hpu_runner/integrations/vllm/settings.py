@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from vllm import SamplingParams as VllmSamplingParams
-from vllm.config import VllmConfig
+from vllm.config import SpeculativeConfig, VllmConfig
 
 from hpu_runner import ConfigError, RequestError, RunnerConfig, SamplingParams
 from hpu_runner.integrations import chosen_backend
+from hpu_runner.integrations.vllm import versions
 
 # The runner's settings that vLLM has no flag for. They come by --additional-config.
-_ADDITIONAL = ("quantization", "threads", "device_id", "bucket_plan", "strict_shapes")
+_ADDITIONAL = (
+    "quantization",
+    "calibration",
+    "threads",
+    "device_id",
+    "bucket_plan",
+    "strict_shapes",
+)
+_DRAFTERS = {"ngram": "ngram", "ngram_gpu": "ngram", "draft_model": "draft_model"}
+_CACHE_DTYPES = {"fp8": "fp8", "fp8_e4m3": "fp8", "fp8_inc": "fp8", "int8_per_token_head": "int8"}
+
+
+def take_quantization(config: VllmConfig) -> None:
+    """Move --quantization to the runner's settings, so that vLLM never looks for its kernels."""
+    model = config.model_config
+    asked, model.quantization = model.quantization, None
+    stored = (model.model_arch_config.quantization_config or {}).get("quant_method")
+    if asked in (None, stored):  # a quantized checkpoint needs no setting
+        return
+    if asked != "fp8" or stored:
+        raise ConfigError(
+            f"hpu-runner does not support --quantization {asked} for this checkpoint. One that is "
+            "quantized needs no flag. For another, give --quantization fp8, or int8 or int4 as in "
+            """--additional-config '{"quantization": "int8"}'"""
+        )
+    config.additional_config = {"quantization": "fp8", **config.additional_config}
 
 
 def runner_config(config: VllmConfig) -> RunnerConfig:
@@ -19,25 +46,50 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
     if unknown := sorted(set(config.additional_config) - set(_ADDITIONAL)):
         raise ConfigError(f"--additional-config takes {', '.join(_ADDITIONAL)}; got {unknown}")
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    lora, dtype = config.lora_config, str(model.dtype).removeprefix("torch.")
+    cache_dtypes = {"auto": "auto", dtype: "auto", **_CACHE_DTYPES}
+    if cache.cache_dtype not in cache_dtypes:
+        raise ConfigError(
+            f"hpu-runner does not support --kv-cache-dtype {cache.cache_dtype}; with --dtype "
+            f"{dtype} it takes {', '.join(cache_dtypes)}"
+        )
     return RunnerConfig(
         model=model.model,
         backend=chosen_backend(),
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype,
+        kv_cache_dtype=cache_dtypes[cache.cache_dtype],
         max_model_len=model.max_model_len,
         max_num_seqs=config.scheduler_config.max_num_seqs,
         max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
         block_size=cache.block_size if cache.user_specified_block_size else None,
         tensor_parallel_size=parallel.tensor_parallel_size,
         enable_expert_parallel=parallel.enable_expert_parallel,
+        max_loras=lora and lora.max_loras,
+        max_lora_rank=lora and lora.max_lora_rank,
+        **_speculation(config.speculative_config),
         **config.additional_config,
     )
 
 
+def _speculation(drafts: SpeculativeConfig | None) -> dict[str, Any]:
+    if drafts is None:
+        return {}
+    if drafts.method not in _DRAFTERS:
+        raise ConfigError(
+            f"hpu-runner does not support speculation by {drafts.method}; "
+            f"it takes {', '.join(_DRAFTERS)}"
+        )
+    return {
+        "speculative_method": _DRAFTERS[drafts.method],
+        "speculative_model": drafts.model if drafts.method == "draft_model" else None,
+        "num_speculative_tokens": drafts.num_speculative_tokens,
+    }
+
+
 def sampling_params(params: VllmSamplingParams) -> SamplingParams:
-    """A request's options, less `n`, `max_tokens` and the stops, which vLLM itself applies."""
+    """A request's options, less those that vLLM applies: `n`, stops and grammars."""
     in_use = {
-        "structured output": params.structured_outputs is not None,
-        "logprob_token_ids": params.logprob_token_ids,
+        **{name: getattr(params, name) is not None for name in versions.REFUSED_OPTIONS},
         "thinking_token_budget": params.thinking_token_budget is not None,
         "vllm_xargs, extra_args or kv_transfer_params": params.extra_args,
         "prompt_logprobs of a cached prefix": (
@@ -48,7 +100,7 @@ def sampling_params(params: VllmSamplingParams) -> SamplingParams:
         raise RequestError(f"hpu-runner does not support {'; '.join(unsupported)}")
     return SamplingParams(
         min_tokens=params.min_tokens,
-        max_tokens=max(params.min_tokens, 1),
+        max_tokens=max(params.max_tokens or 1, params.min_tokens),  # bounds drafts; vLLM ends it
         stop_token_ids=tuple(params.all_stop_token_ids) if params.min_tokens else (),  # held back
         temperature=params.temperature,
         top_p=params.top_p,
@@ -63,6 +115,7 @@ def sampling_params(params: VllmSamplingParams) -> SamplingParams:
         allowed_token_ids=params.allowed_token_ids,
         logprobs=params.logprobs,
         prompt_logprobs=params.prompt_logprobs,
+        logprob_token_ids=params.logprob_token_ids or None,
     )
 
 

@@ -1,0 +1,67 @@
+"""The few of vLLM's own methods that the plugin replaces, where vLLM has no hook.
+
+All are in the process that takes requests. None changes what is scheduled or computed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from vllm.config import ModelConfig, VllmConfig
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from hpu_runner.integrations.vllm import metrics
+from hpu_runner.integrations.vllm.failures import error_of
+
+
+@functools.cache
+def apply() -> None:
+    _raise_failed_generations()
+    _read_outputs_first()
+    _leave_quantization_to_the_runner()
+
+
+def _raise_failed_generations() -> None:
+    """The offline `LLM` is left alone: there a whole batch would be lost."""
+    generate = AsyncLLM.generate
+
+    @functools.wraps(generate)
+    async def generate_or_raise(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with aclosing(generate(*args, **kwargs)) as results:
+            async for result in results:
+                for output in result.outputs:
+                    if output.finish_reason == "error" and output.stop_reason:
+                        raise error_of(output.stop_reason)
+                yield result
+
+    AsyncLLM.generate = generate_or_raise
+
+
+def _read_outputs_first() -> None:
+    """vLLM drops the runner's counters, and the reason why a pooling request failed."""
+    process_outputs = OutputProcessor.process_outputs
+
+    @functools.wraps(process_outputs)
+    def read_and_process(
+        self: OutputProcessor, outputs: list[EngineCoreOutput], *args: Any, **kwargs: Any
+    ) -> Any:
+        for output in outputs:
+            metrics.record(output)
+            if output.finish_reason == FinishReason.ERROR and output.pooling_output is not None:
+                state = self.request_states.get(output.request_id)
+                if state and state.queue:
+                    state.queue.put(error_of(output.stop_reason, pooling=True))
+        return process_outputs(self, outputs, *args, **kwargs)
+
+    OutputProcessor.process_outputs = read_and_process
+
+
+def _leave_quantization_to_the_runner() -> None:
+    """vLLM would import its kernels for a checkpoint's format, and refuse what those cannot do."""
+    ModelConfig._verify_quantization = lambda self: None
+    VllmConfig._get_quantization_config = staticmethod(lambda model_config, load_config: None)
