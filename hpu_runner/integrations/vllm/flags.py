@@ -44,7 +44,7 @@ _WITHOUT_EFFECT = {
     "safetensors_prefetch_block_size ignore_patterns pt_load_map_location",
     "kernel_config": "enable_flashinfer_autotune",
     "parallel_config": "distributed_timeout_seconds cpu_distributed_timeout_seconds "
-    "enable_ep_weight_filter master_addr",
+    "enable_ep_weight_filter",
     "observability_config": "cudagraph_metrics enable_layerwise_nvtx_tracing jit_monitor_mode "
     "jit_monitor_verbose",
 }
@@ -99,7 +99,6 @@ def _features(config: VllmConfig) -> list[str]:
         "context parallelism": (
             parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1
         ),
-        "more than one node": parallel.nnodes > 1,
         f"--distributed-executor-backend {parallel.distributed_executor_backend}": (
             parallel.distributed_executor_backend not in ("uni", "mp")
         ),

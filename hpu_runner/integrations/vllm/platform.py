@@ -81,8 +81,7 @@ class HpuRunnerPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        from vllm.utils.network_utils import get_open_port
-
+        from hpu_runner.integrations.vllm.nodes import settle_addresses
         from hpu_runner.integrations.vllm.settings import runner_config
 
         if vllm_config.model_config is None:
@@ -92,8 +91,7 @@ class HpuRunnerPlatform(Platform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.HpuRunnerWorker"
         scheduler.scheduler_cls = _SCHEDULERS[bool(scheduler.async_scheduling)]
-        if parallel.world_size > 1 and parallel.master_port == type(parallel).master_port:
-            parallel.master_port = get_open_port()  # so that two servers can share a machine
+        settle_addresses(parallel)
 
     @classmethod
     def validate_request(

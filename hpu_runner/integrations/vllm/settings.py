@@ -63,6 +63,7 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
         max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
         block_size=cache.block_size if cache.user_specified_block_size else None,
         tensor_parallel_size=parallel.tensor_parallel_size,
+        nnodes=parallel.nnodes,
         enable_expert_parallel=parallel.enable_expert_parallel,
         max_loras=lora and lora.max_loras,
         max_lora_rank=lora and lora.max_lora_rank,

@@ -21,6 +21,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from hpu_runner import ConfigError, ModelForwardBatch, ModelRunner, Request
 from hpu_runner.integrations.vllm import cache
+from hpu_runner.integrations.vllm.nodes import WorkersMeeting
 from hpu_runner.integrations.vllm.pooling import task_of
 from hpu_runner.integrations.vllm.scheduler import StepOutput
 from hpu_runner.integrations.vllm.settings import runner_config
@@ -64,11 +65,12 @@ class HpuRunnerWorker(WorkerOfEitherRelease, WorkerBase):
         if config.speculative_model:
             draft = self.speculative_config.draft_model_config
             config = config.replace(speculative_model=self._folder(draft))
+        self._meeting = WorkersMeeting(self.vllm_config)
         self.runner = ModelRunner(
             config,
             apply_stop_rules=False,
             rank=self.rank,
-            rendezvous=f"127.0.0.1:{self.parallel_config.master_port}",
+            rendezvous=self._meeting,
             table_per_group=not self.scheduler_config.disable_hybrid_kv_cache_manager,
         )
         self._task = task_of(self.vllm_config, self.runner.model_info)
@@ -173,6 +175,7 @@ class HpuRunnerWorker(WorkerOfEitherRelease, WorkerBase):
 
     def shutdown(self) -> None:
         if hasattr(self, "runner"):
+            self._meeting.leave()
             self.runner.close()
 
     # LoRA.
