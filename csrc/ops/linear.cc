@@ -37,7 +37,7 @@ Linear::Linear(std::shared_ptr<Machine> owner, Format format, std::span<const St
              .clamp = clamp};
   if (codebook) codebook_ = *codebook, panels_.coding = &codebook_.coding;
   if (format == Format::kInt4) {
-    balance_ = find_balance(*machine, parts, rows);
+    balance_ = find_balance(*machine, parts);
     panels_.balance = balance_.data();
   }
   const Index panel_bytes = panels_.panel_bytes = kernels_.panel_bytes(panels_);

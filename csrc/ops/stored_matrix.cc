@@ -36,20 +36,23 @@ StoredRow find_row(std::span<const StoredMatrix> parts, Index row) {
   return {};
 }
 
-std::vector<float> find_balance(Machine& machine, std::span<const StoredMatrix> parts, Index rows) {
+std::vector<float> find_balance(Machine& machine, std::span<const StoredMatrix> parts) {
   constexpr Index kSlices = 32;  // however many threads there are, so that the bits are the same
   constexpr float kLeast = 1.f / 32;  // for an input whose weights are all zero, or nearly
   const Index depth = parts[0].depth;
-  std::vector<float> shares(kSlices * depth), balance(depth);
-  machine.pool.run(kSlices, [&](Index slice, int) {
-    for (Index row = slice * rows / kSlices; row < (slice + 1) * rows / kSlices; ++row) {
-      machine.kernels.add_shares(find_row(parts, row), depth, &shares[slice * depth]);
+  std::vector<float> balance(depth, INFINITY);
+  for (const StoredMatrix& part : parts) {
+    std::vector<float> shares(kSlices * depth);
+    machine.pool.run(kSlices, [&](Index slice, int) {
+      for (Index r = slice * part.rows / kSlices; r < (slice + 1) * part.rows / kSlices; ++r) {
+        machine.kernels.add_shares(find_row({&part, 1}, r), depth, &shares[slice * depth]);
+      }
+    });
+    for (Index i = 0; i < depth && part.rows > 0; ++i) {
+      float sum = 0;
+      for (Index slice = 0; slice < kSlices; ++slice) sum += shares[slice * depth + i];
+      balance[i] = std::clamp(std::sqrt(sum * depth / part.rows), kLeast, balance[i]);
     }
-  });
-  for (Index i = 0; i < depth; ++i) {
-    float sum = 0;
-    for (Index slice = 0; slice < kSlices; ++slice) sum += shares[slice * depth + i];
-    balance[i] = std::max(kLeast, std::sqrt(sum * depth / rows));
   }
   return balance;
 }

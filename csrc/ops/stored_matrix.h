@@ -35,8 +35,9 @@ Index check_inputs(std::span<const StoredMatrix> parts, const Codebook* codebook
 // A row of the parts, laid one below the other. Past their end, it is zeros.
 StoredRow find_row(std::span<const StoredMatrix> parts, Index row);
 
-// The typical size of each input's weights, relative to their rows. A large input tends to have
-// small weights, which would drown in the rounding of their neighbours unless divided by this.
-std::vector<float> find_balance(Machine& machine, std::span<const StoredMatrix> parts, Index rows);
+// The typical size of each input's weights, relative to their rows, in the part where it is least.
+// A large input tends to have small weights, which would drown in the rounding of their neighbours
+// unless they were divided by this.
+std::vector<float> find_balance(Machine& machine, std::span<const StoredMatrix> parts);
 
 }  // namespace hpu_runner
