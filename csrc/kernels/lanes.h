@@ -105,13 +105,7 @@ INLINE void prefetch_bytes(const Byte* base, Index offset) {
 }
 
 INLINE Words bfloat16_pair(Floats first, Floats second) {
-#if defined(__AVX512BF16__)
-  const Halves zipped = Halves(lane_numbers() * 0x10001 + (kLanes << 16));
-  return Words(
-      _mm512_permutexvar_epi16(__m512i(zipped), __m512i(_mm512_cvtne2ps_pbh(second, first))));
-#else
   return round_to_bfloat16(first) >> 16 | round_to_bfloat16(second);
-#endif
 }
 
 template <int kParity>

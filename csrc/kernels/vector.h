@@ -208,6 +208,18 @@ INLINE Bytes look_up(Bytes table, Bytes indexes) {
 #endif
 }
 
+// table[index % 128] for each byte.
+template <class V>
+INLINE V look_up_128(const Byte* table, V indexes) {
+#if defined(__AVX512VBMI__)
+  return V(
+      _mm512_permutex2var_epi8(load<__m512i>(table), __m512i(indexes), load<__m512i>(table + 64)));
+#else
+  for (int i = 0; i < kVectorBytes; ++i) indexes[i] = table[indexes[i] % 128];
+  return indexes;
+#endif
+}
+
 // A byte for each lane of `Shorts` or `Ints`. GCC would widen them piece by piece.
 template <class V>
 INLINE V load_signed_bytes(const Byte* from) {

@@ -53,7 +53,7 @@ std::vector<Path> supported_paths() {
 
   if (avx512 && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512_vnni", table<paths::avx512_vnni>});
-    if (__builtin_cpu_supports("avx512bf16")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
       // Its dot product has twice the rate of float32 FMA on AMD's cores, and half on Intel's.
       found.insert(is_amd() ? found.begin() : found.end(),
                    {"avx512_bf16", table<paths::avx512_bf16>});

@@ -43,14 +43,12 @@ def weights_of(spec):
 @pytest.mark.parametrize("format", CODE_DTYPES)
 def test_codes_give_the_products_of_their_weights_in_any_batch(make, rng, format, dtype):
     backend = make(dtype)
-    in_int8 = "4" in format and dtype == "bfloat16"
-    rounding = np.asarray if in_int8 else cpu.rounding_of(backend)
-    # These are exact in int8, since any 32 inputs that share a scale have the largest value.
+    # These are exact in bfloat16, and in int8, since any 32 inputs that share a scale have the largest value.
     x = np.float32(rng.choice([-127, 127, 127, 127, -127, 0, 3, -64], (40, len(INPUTS))))
     x *= np.float32(2) ** rng.integers(-9, 9, (40, 1))
     for name, groups in GROUPINGS.items():
         spec = coded(rng, format, groups)
-        linear, weights = backend.linear(spec), rounding(weights_of(spec))
+        linear, weights = backend.linear(spec), weights_of(spec)
         result = run(backend, linear, x)
         error = result - cpu.project(Projection(weights, spec.bias), x)
         assert (abs(error) <= 5e-6 * (abs(x) @ abs(weights).T + 1)).all(), name

@@ -95,6 +95,22 @@ inline void sum_groups(Sweep sweep, int rows, Pair* sums) {
   }
 }
 
+// And as `sweep_codes` does.
+inline void sum_coded_groups(Sweep sweep, Index group, int rows, Pair* sums) {
+  const Index group_chunks = group / (kChunkSteps * Bfloat16::kStepInputs);
+  for (int r = 0; r < rows; ++r) sums[r] = Pair{};
+  for (Index left = sweep.chunks; left > 0; left -= group_chunks) {
+    const Pair scales = load_pair(sweep.panel);
+    sweep.panel += sizeof scales;
+    Pair dots[kAmxTileRows];
+    sum_chunks<Bfloat16>(sweep, min(left, group_chunks), rows, dots);
+    for (int r = 0; r < rows; ++r) {
+      sums[r].first = fma(dots[r].first, scales.first, sums[r].first);
+      sums[r].second = fma(dots[r].second, scales.second, sums[r].second);
+    }
+  }
+}
+
 // A panel as the registers take it. A narrow format's own inner loop expands it, on one idle row.
 template <class F>
 const Byte* expanded_panel(const Panels& weights, Index panel, const Product& product) {
@@ -130,7 +146,7 @@ void multiply_on_amx(const Panels& weights, const Product& product) {
       Sweep sweep = {
           .tile = product.tiles + row * F::tile_row_bytes(weights),
           .panel = expanded,
-          .chunks = count_chunks<Wide>(weights.depth),
+          .chunks = count_chunks<F>(weights.depth),
           .ahead = address + (in_place ? 4096 : weights.panel_bytes * (tiles + tile) / tiles),
           .ahead_step = ceil_div(F::kStepBytes, tiles),
       };
@@ -138,7 +154,8 @@ void multiply_on_amx(const Panels& weights, const Product& product) {
       prefetch_outputs(weights, panel, rows, out);
       Pair sums[kAmxTileRows];
       if constexpr (std::is_same_v<Wide, Int8>) sum_groups(sweep, rows, sums);
-      else sum_chunks<Wide>(sweep, sweep.chunks, rows, sums);
+      else if (weights.coding) sum_coded_groups(sweep, weights.coding->group, rows, sums);
+      else sum_chunks<Bfloat16>(sweep, sweep.chunks, rows, sums);
       const float* addend = product.addend;
       if (addend) addend += row * weights.width << weights.gated;
       finish(weights, panel, sums, rows, addend, out);
