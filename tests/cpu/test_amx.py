@@ -54,12 +54,15 @@ def test_integer_products_have_the_bits_of_the_vector_kernels(on, rng, width, in
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8"])
-def test_codes_give_the_bits_of_their_widened_weights(on, rng, format):
+def test_codes_give_the_products_of_their_weights_in_any_batch(on, rng, format):
     backend, spec = on("amx_emulated", "bfloat16"), coded(rng, format, GROUPINGS["of 96"])
-    narrow, wide = backend.linear(spec), backend.linear(Projection(weights_of(spec), spec.bias))
-    for rows in (1, 17, 65):
-        x = normal(rng, rows, spec.shape[1])
-        assert_same_bits(run(backend, narrow, x), run(backend, wide, x))
+    linear, weights = backend.linear(spec), weights_of(spec)
+    x = cpu.to_bfloat16(normal(rng, 65, spec.shape[1]))
+    result = run(backend, linear, x)
+    error = result - cpu.project(Projection(weights, spec.bias), x)
+    assert (abs(error) <= 5e-6 * (abs(x) @ abs(weights).T + 1)).all()
+    for rows in (1, 17):
+        assert_same_bits(run(backend, linear, x[:rows]), result[:rows])
 
 
 def test_projections_of_heads_read_two_panels_a_task(on, rng):

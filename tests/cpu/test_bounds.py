@@ -12,6 +12,8 @@ from hpu_runner.forward_meta.sampling import SamplingMeta, TokenTable
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops import specs
 from hpu_runner.ops.cache_layout import CacheLayout
+from hpu_runner.ops.cpu import _native
+from hpu_runner.ops.cpu.codes import Codes
 from tests.support.cpu import Requests, normal, projection, run
 
 LAYOUT = CacheLayout.uniform(1, 1, 4)
@@ -125,6 +127,30 @@ def test_a_spec_that_does_not_fit_is_refused(make, rng, changes):
     meta = Requests(backend, LAYOUT, [3]).upload([(0, 0, 3)])
     with pytest.raises(ValueError):
         run(backend, backend.attention(attention_spec(rng, **changes)), normal(rng, 3, 4), meta)
+
+
+@pytest.mark.parametrize(
+    ("format", "group", "order", "groups"),
+    [
+        ("nibbles", 48, [], 2),
+        ("nibbles", 32, [], 1),
+        ("coded_float32", 32, [0] * 63, 2),
+        ("coded_float32", 32, [64] * 64, 2),
+        ("int8", 32, [], 2),
+    ],
+)
+def test_codes_that_do_not_fit_are_refused(format, group, order, groups):
+    def pack(format, group, order, groups):
+        scales = np.ones((4, groups), np.float32)
+        codes = Codes(np.ones((4, 64), np.uint8), scales, np.int8(scales))
+        codebook = _native.Codebook(group, False, range(16), 64, order)
+        plain = ONES[0], _native.Activation.none, False, (0, 0)
+        machine = _native.Machine("portable", 1)
+        _native.Linear(machine, _native.Format[format], [codes], *plain, codebook)
+
+    pack("nibbles", 32, [], 2)
+    with pytest.raises(ValueError):
+        pack(format, group, order, groups)
 
 
 def test_operands_that_do_not_fit_are_refused(make, rng):

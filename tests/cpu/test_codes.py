@@ -43,7 +43,7 @@ def weights_of(spec):
 @pytest.mark.parametrize("format", CODE_DTYPES)
 def test_codes_give_the_products_of_their_weights_in_any_batch(make, rng, format, dtype):
     backend = make(dtype)
-    # These are exact in bfloat16, and in int8, since any 32 inputs that share a scale have the largest value.
+    # Exact in bfloat16, and in int8, since any 32 inputs that share a scale have the largest value.
     x = np.float32(rng.choice([-127, 127, 127, 127, -127, 0, 3, -64], (40, len(INPUTS))))
     x *= np.float32(2) ** rng.integers(-9, 9, (40, 1))
     for name, groups in GROUPINGS.items():

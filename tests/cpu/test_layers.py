@@ -24,12 +24,12 @@ def test_add_norm_at_every_short_length(make, rng, centered):
         assert_same_bits(backend.to_host(backend.add(*tensors)), x + residual)
 
 
-@pytest.mark.parametrize("width", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("width", ["float32", "bfloat16", "int8", "int4", "int4, untied"])
 @pytest.mark.parametrize("hidden", [5, 1100])
 def test_embedding_and_its_tied_head(make, rng, width, hidden):
     tokens, positions, types = (cpu.to_bfloat16(normal(rng, n, hidden)) for n in (37, 60, 2))
-    backend = make(width)
-    op = backend.embedding(EmbeddingSpec(tokens, 6, positions, types))
+    backend, untied = make(width.split(",")[0]), "untied" in width
+    op = backend.embedding(EmbeddingSpec(tokens, 6, positions, types, untied=untied))
     requests = Requests(backend, CacheLayout.uniform(1, 1, 2), [60])
     requests.tables.token_ids[0] = np.arange(60) - 1
     meta = requests.meta([(0, 0, 60)])
@@ -38,9 +38,12 @@ def test_embedding_and_its_tied_head(make, rng, width, hidden):
 
     expected = positions + types[meta.token_types]
     expected[7:44] += tokens  # the ids before and after are another rank's
-    tolerance = 0.05 if width == "int8" else 1e-5
+    # Only a table that serves no head takes 4 bits. They err by 7.5% of an input's typical weight,
+    # which among 37 rows is up to 1.4, and the largest of 40,000 errors is 4.5 deviations.
+    tolerance = 0.55 if untied else 0.05 if "int" in width else 1e-5
     embedded = backend.to_host(op(meta.ids_remove_padding, meta))
     np.testing.assert_allclose(embedded, expected, atol=tolerance)
+    assert np.std((embedded - expected)[7:44]) < tolerance / 6
     x = normal(rng, 2, hidden) / hidden**0.5
     logits = cpu.rounding_of(backend)(x) @ tokens.T
     np.testing.assert_allclose(run(backend, op.tied_head(), x), logits, atol=tolerance)

@@ -88,6 +88,15 @@ def test_int4_keeps_the_small_weights_of_an_input(make, rng):
     assert abs(error[7]).max() < 1e-20
 
 
+def test_int4_keeps_them_beside_a_part_whose_weights_are_not_small(make, rng):
+    gate, up = np.ones((64, 128), np.float32), normal(rng, 64, 128)
+    gate[:, 5], up[:, 5] = 10, up[:, 5] / 20
+    spec = MlpSpec(Projection(up), Projection(np.eye(64, dtype=np.float32)), Projection(gate))
+    backend, x = make("int4"), np.eye(128, dtype=np.float32)[5:6]
+    expected = cpu.mlp(spec, x)
+    assert np.std(run(backend, backend.mlp(spec), x) - expected) < 0.2 * np.std(expected)
+
+
 def test_int8_keeps_small_inputs_beside_an_outlier(make, rng):
     spec, x = projection(rng, 64, 576), normal(rng, 8, 576)
     spec.weight[:, 5], x[:, 5] = 0, 100

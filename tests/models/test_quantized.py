@@ -118,6 +118,13 @@ def test_the_card_gives_the_results_of_the_widened_weights(pair, scheme, monkeyp
     assert_same_output(narrow, as_cases(wide))
 
 
+@pytest.mark.parametrize(("scheme", "dtype"), [("awq", "bfloat16"), ("gptq-int8", "float32")])
+def test_4_bit_codes_choose_the_fast_kernels_on_cpu(pair, scheme, dtype, caplog):
+    runner = ModelRunner.from_config(config_for(pair(scheme).quantized, "cpu", "auto"))
+    assert runner.config.dtype == dtype
+    assert "converts the checkpoint" not in caplog.text
+
+
 @pytest.mark.parametrize("name", ["FP8", "FP8_BLOCK", "W8A8", "W4A16", "W4A16_ASYM"])
 def test_what_compressed_tensors_saved_gives_transformers_results(name):
     cases = oracle.expected("quantized")[name]

@@ -7,11 +7,8 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
-from numpy.typing import NDArray
-
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta, Ints
 from hpu_runner.forward_meta.sampling import Samples, SamplingMeta
-from hpu_runner.ops.cpu.codes import Codes
 
 def supported_paths(emulated: bool = False) -> list[str]:
     """The instruction-set paths that this CPU can run, the default first."""
@@ -66,14 +63,15 @@ class Codebook:
 class Linear(Op):
     """A projection. `weights` are stacked, or with `gated`, (gate, up). bfloat16 is uint16.
 
-    `clamp` is the (limit, slope) of a clamped gate, or zeros. `Codes` come with a `codebook`.
+    `clamp` is the (limit, slope) of a clamped gate, or zeros. With a `codebook`, each of `weights`
+    is a `codes.Codes` in place of an array.
     """
 
     def __init__(
         self,
         machine: Machine,
         format: Format,
-        weights: list[NDArray[Any] | Codes],
+        weights: list[Any],
         bias: Floats,
         activation: Activation,
         gated: bool,
