@@ -144,6 +144,9 @@ def warn_of_widening(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> 
     if plan.left_out:
         parts = " and ".join(sorted(plan.left_out))
         _log.warning("the vendor's FP8 ops cannot run this model's %s, which stays bfloat16", parts)
+    if plan.spared:
+        layers = ", ".join(map(str, plan.spared))
+        _log.warning("these layers' MLPs have outliers, and stay bfloat16: %s", layers)
     if backend.options.calibration and not (plan.ops or plan.cache):
         _log.warning("calibration is not used without quantization fp8 or kv_cache_dtype fp8")
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeAlias, TypeVar, cast
 
 from hpu_runner.errors import ConfigError
@@ -32,6 +33,8 @@ Maximum: TypeAlias = Callable[[str, Sequence[float | None]], float | None]
 
 _PARTS = ("attention", "mlp", "experts")  # fields of a block's spec
 _SMALLEST, _LARGEST = 1e-20, 1e20  # of a maximum whose scale and its inverse stay finite
+_OUTLIER = 16  # times the median of the layers
+_SPARED_ONE_IN = 10  # layers, at most
 _HOW = "Give --calibration a file that `hpu-runner calibrate` has saved"
 
 
@@ -79,6 +82,7 @@ class Fp8Plan:
     ops: set[tuple[int, str]] = field(default_factory=set)  # by layer and part
     kept: Counter[str] = field(default_factory=Counter)  # their weights, by the stored format
     left_out: set[str] = field(default_factory=set)  # parts that `quantization` cannot narrow
+    spared: list[int] = field(default_factory=list)  # layers whose MLP has outliers
     lacks_scales: bool = False  # some FP8 weights are widened that a calibration would keep
 
     def apply(self, layer: int, block: BlockSpec) -> BlockSpec:
@@ -154,6 +158,8 @@ def plan_fp8(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> Fp8Plan:
             for layer, part in places
             if getattr(blocks[layer], part, None) and (layer, part) not in chosen
         }
+    if plan.calibration:
+        plan.spared = [at for at in _outliers(plan.calibration) if chosen.pop((at, "mlp"), None)]
     for place, projections in chosen.items():
         plan.ops.add(place)
         for projection in projections:
@@ -182,6 +188,13 @@ def _choose(
                     plan.lacks_scales = True
                     continue
             yield (layer, part), projections
+
+
+def _outliers(calibration: Calibration) -> list[int]:
+    """Layers whose MLP has massive activations, which one scale for a tensor serves badly."""
+    inner = {at: each["down"] for at, each in calibration.layers.items() if "down" in each}
+    largest = sorted(inner, key=inner.__getitem__, reverse=True)[: len(inner) // _SPARED_ONE_IN]
+    return sorted(at for at in largest if inner[at] > _OUTLIER * median(inner.values()))
 
 
 def _load(path: str, checkpoint: Checkpoint, layers: int) -> Calibration:

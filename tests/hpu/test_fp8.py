@@ -36,6 +36,7 @@ from tests.support.on_card import (
     disagreements,
     reference_engine,
     runner_of,
+    write_variant,
 )
 
 WEIGHTS, CACHE = {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}
@@ -198,6 +199,23 @@ def test_an_attention_layer_in_floats_widens_the_others_since_they_share_recipes
         "dense", "fp8-tensor", tmp_path, modules=r"(?!.*0.self_attn).*_proj.weight"
     )
     assert typical_error(pair.quantized)[0] < TYPICAL_ERROR
+
+
+def test_mlps_with_outliers_stay_bfloat16_in_a_tenth_of_the_layers_at_most(tmp_path, caplog):
+    def plant(content):
+        for at, maximum in ((2, 3000), (5, 2000), (19, 4000)):
+            content["layers"][at]["down"] = maximum
+
+    folder, scales = write_variant("llama", tmp_path, num_hidden_layers=20), tmp_path / "all.json"
+    calibrate(folder, scales, lines=[{"prompt_token_ids": [5, 6], "max_tokens": 1}])
+    plain, spared = (
+        sizing.weight_bytes(
+            Checkpoint(folder), Ranks(), loaded(folder, calibration=path, **WEIGHTS).backend
+        )
+        for path in (scales, edited(scales, tmp_path / "outliers.json", plant))
+    )
+    assert spared - plain == 2 * 3 * 72 * 139
+    assert "stay bfloat16: 2, 19" in caplog.text
 
 
 def test_what_has_no_fp8_op_is_refused_or_named(checkpoint, tmp_path, caplog):
