@@ -65,7 +65,7 @@ def calibrate(model, folder):
 
 @click.command(help=__doc__)
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--windows", "count", default=12, type=click.IntRange(2, 80))
+@click.option("--windows", "count", default=16, type=click.IntRange(2, 80))
 @click.option("--form", "forms", multiple=True, type=click.Choice(FORMS), default=list(FORMS))
 def main(model, count, forms):
     os.environ["HPU_WARMUP_BUCKET"] = "0"

@@ -26,7 +26,7 @@ class Calibrating:
     def __init__(self, config: RunnerConfig) -> None:
         if config.data_parallel_size > 1:
             raise ConfigError("calibrate runs one replica: use tensor_parallel_size for more ranks")
-        self._checkpoint = Checkpoint.open(config.model)
+        self._checkpoint = Checkpoint.open(config.model, config.revision)
         if self._checkpoint.info.has_source:
             raise ConfigError(
                 f"fp8 is for decoder-only models, not {self._checkpoint.info.architecture}"
@@ -56,5 +56,6 @@ class Calibrating:
         for layer, name, value in found:
             if not math.isfinite(value):
                 raise ModelError(f"the model has {value} in {name} of layer {layer}")
-        layers = {layer: {} for layer in range(len(self._ranks[0]))} | largest(found)
+        by_layer = largest(found)
+        layers = {layer: by_layer.get(layer, {}) for layer in range(len(self._ranks[0]))}
         return Calibration(layers, Path(self.config.model).name, self._checkpoint.fingerprint)

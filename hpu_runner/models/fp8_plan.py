@@ -40,7 +40,7 @@ _HOW = "Give --calibration a file that `hpu-runner calibrate` has saved"
 
 def in_fp8(spec: _Op, maximum: Maximum) -> _Op:
     """`spec` with `fp8` on all its projections."""
-    marks = {}
+    marks: dict[int, Fp8] = {}
     for name, sharing in _inputs(spec).items():
         mark = Fp8(maximum(name, [p.scales and p.scales.input_max for p in sharing]))
         marks |= {id(projection): mark for projection in sharing}
@@ -83,6 +83,7 @@ class Fp8Plan:
     kept: Counter[str] = field(default_factory=Counter)  # their weights, by the stored format
     left_out: set[str] = field(default_factory=set)  # parts that `quantization` cannot narrow
     spared: list[int] = field(default_factory=list)  # layers whose MLP has outliers
+    used: dict[tuple[int, str], float] = field(default_factory=dict)  # of the calibration
     lacks_scales: bool = False  # some FP8 weights are widened that a calibration would keep
 
     def apply(self, layer: int, block: BlockSpec) -> BlockSpec:
@@ -110,6 +111,7 @@ class Fp8Plan:
             source, value = f"calibration {self.path}", self.calibration.layers[layer].get(name)
             if value is None:
                 raise ConfigError(f"{source} has no scale for {name} in layer {layer}. {_HOW}")
+            self.used[layer, name] = value
         if value is None and name.startswith("experts."):
             return None
         if value is None and self.has_values:

@@ -112,7 +112,7 @@ class Costs:
     def _weight_bytes(self, *projections: specs.Projection | None) -> int:
         return sum(
             (p.scales and self._narrow_bytes(p))
-            or count_bytes(_count_weights(p), self._weight_dtype)
+            or count_bytes(_count_weights(p), "fp8" if p.fp8 else self._weight_dtype)
             for p in projections
             if p
         )

@@ -1,14 +1,18 @@
-"""FP8 on the test bench, where no calibration gives the ops their scales."""
+"""What `verify` needs for FP8: scales for the ops' cases, and the checks that are its own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from hpu_runner.models.fp8_plan import in_fp8
+from hpu_runner.config import RunnerConfig
+from hpu_runner.engine.calibrating import Calibrating
+from hpu_runner.engine.engine import Engine
+from hpu_runner.model_runner.sampling_params import SamplingParams
+from hpu_runner.models.fp8_plan import Fp8Plan, in_fp8
 from hpu_runner.ops.cache_layout import CacheLayout
 from hpu_runner.ops.contract import Backend
 from hpu_runner.ops.specs import (
@@ -26,6 +30,9 @@ from hpu_runner.verify.report import Check, crashed, judged
 # The cases' values are of about unit size. The maxima differ, so that swapped scales show.
 _CACHE_MAXIMA = CacheMaxima(queries=12, keys=24, values=6)
 _INPUT_MAXIMA = {"qkv": 6.0, "output": 3.0, "gate_up": 6.0, "down": 48.0}
+# Times a calibration's maximum. Above these a value saturates, and below them most are subnormal.
+_MOST, _LEAST = 4.0, 1 / 256
+_TOKENS = 128  # of each text
 
 
 class Narrowing:
@@ -96,3 +103,28 @@ def check_saturation(backend: Backend) -> Check:
     wrong = [what for what, values in results.items() if not np.isfinite(values).all()]
     detail = f"{', '.join(wrong)} gave NaN or infinity" if wrong else "all results are finite"
     return judged(name, not wrong, f"{detail}, for inputs 1,000 times too large")
+
+
+def check_calibration(config: RunnerConfig, plan: Fp8Plan, texts: Sequence[list[int]]) -> Check:
+    """Each scale in use, against what the reference measures. In a deep model, one wrong scale
+    may do less than FP8's rounding does in all the layers."""
+    assert plan.calibration and config.max_model_len
+    kept = {key: getattr(config, key) for key in ("model", "revision", "dtype", "max_model_len")}
+    calibrating = Calibrating(RunnerConfig(**kept, backend="reference", max_num_seqs=1))
+    prompts = [text[: min(_TOKENS, config.max_model_len - 1)] for text in texts]
+    with calibrating, Engine(calibrating.config) as engine:
+        engine.generate(prompts, SamplingParams(max_tokens=1))
+    measured = calibrating.result().layers
+    ratios = {
+        f"{name} in layer {layer}": measured[layer][name] / maximum
+        for (layer, name), maximum in plan.used.items()
+        # FastDeploy measures an expert on its own tokens alone.
+        if plan.calibration.model or not name.endswith(".down")
+    }
+    least, most = (pick(ratios, key=ratios.__getitem__) for pick in (min, max))
+    detail = (
+        f"{len(ratios)} scales: values reach {ratios[least]:.2g} ({least}) to {ratios[most]:.2g} "
+        f"({most}) times their maxima, of {_LEAST:.2g} to {_MOST:g} allowed"
+    )
+    passed = ratios[least] >= _LEAST and ratios[most] <= _MOST
+    return judged("calibration", passed, detail, least=ratios[least], most=ratios[most])

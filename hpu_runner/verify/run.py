@@ -29,7 +29,7 @@ from hpu_runner.profiling.flags import Flags
 from hpu_runner.verify import device
 from hpu_runner.verify.bench import limits_for
 from hpu_runner.verify.cases import CASES
-from hpu_runner.verify.fp8 import check_saturation
+from hpu_runner.verify.fp8 import check_calibration, check_saturation
 from hpu_runner.verify.model import compare_pooled, compare_predictions
 from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.report import Check, Report, crashed
@@ -74,9 +74,11 @@ def verify(settings: dict[str, Any], save_figures: Path | None = None) -> Report
             # An FP8 checkpoint may run in FP8 with no setting, and is then checked as if with one.
             served = copy.copy(backend)
             served.options = backend_options(config, 0)
-            in_fp8 = bool(plan_fp8(checkpoint, ranks, served).ops)
-            rounded = config.replace(quantization="fp8") if in_fp8 else config
+            plan = plan_fp8(checkpoint, ranks, served)
+            rounded = config.replace(quantization="fp8") if plan.ops else config
             model, costs = _check_model(config, rounded, checkpoint.info, text, recipes)
+            if plan.used and checkpoint.info.job == "generate":
+                model.append(check_calibration(config, plan, text.tokens))
             config = rounded
         if backend.compiles_shapes:
             trusted = unproven(backend.options.limits.block_size, head_sizes, _has_fp8(config))

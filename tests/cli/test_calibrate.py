@@ -12,7 +12,14 @@ from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.ops.groups import Ranks
 from tests.support.driving import prompt_of
 from tests.support.fp8 import calibrate, edited
-from tests.support.on_card import SMALL, card_engine, disagreements, reference_engine, write_variant
+from tests.support.on_card import (
+    SMALL,
+    assert_compiled_nothing,
+    card_engine,
+    disagreements,
+    reference_engine,
+    write_variant,
+)
 
 NAMES = {"qkv", "queries", "keys", "values", "output", "gate_up", "down"}
 
@@ -61,6 +68,7 @@ def test_ranks_give_the_maxima_of_one_and_each_serves_with_them(checkpoint, tmp_
     with card_engine(folder, tensor_parallel_size=2, **settings) as engine:
         prompts = [prompt_of(12)]
         results = engine.generate(prompts, SamplingParams(max_tokens=10, logprobs=0))
+        assert_compiled_nothing(engine)
     assert disagreements(reference_engine(folder), prompts, results)[0].mean() < 0.35
 
 

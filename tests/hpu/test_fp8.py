@@ -136,7 +136,10 @@ def test_verify_catches_a_wrong_scale(checkpoint, scales, tmp_path, monkeypatch,
     monkeypatch.setattr(run, "CASES", ())
     path = edited(scales, tmp_path / "wrong.json", plant) if wrong else scales
     settings = {"model": checkpoint("llama"), "backend": "sim", "calibration": path}
-    assert run.verify(settings | TINY | BOTH).passed is (wrong is None)
+    checks = {check.name: check for check in run.verify(settings | TINY | BOTH).model}
+    statuses = {checks[name].status for name in ("log-probabilities", "calibration")}
+    assert statuses == {"failed" if wrong else "passed"}
+    assert not wrong or "keys in layer 0" in checks["calibration"].detail
 
 
 @pytest.mark.parametrize("by_output", [False, True])
@@ -190,6 +193,19 @@ def test_a_checkpoints_codes_without_their_doubled_scales_are_beyond_that_error(
     quantize = fp8.quantize
     monkeypatch.setattr(fp8, "quantize", planted)
     assert typical_error(write_quantized("moe", "fp8-block", tmp_path).quantized)[0] > TYPICAL_ERROR
+
+
+def test_a_token_of_zeros_harms_no_later_request_where_experts_find_their_scales(
+    tmp_path, no_warmup
+):
+    def edit(tensors, _):
+        tensors["model.embed_tokens.weight"][0] = 0
+
+    folder = write_quantized("moe", "fp8-block", tmp_path, edit=edit).quantized
+    engine = card_engine(folder, strict_shapes=False, num_blocks=1, max_model_len=8)
+    params = SamplingParams(max_tokens=3)
+    engine.generate([[0] * 7], params)
+    assert engine.generate([prompt_of(3)], params)[0].error is None
 
 
 def test_an_attention_layer_in_floats_widens_the_others_since_they_share_recipes(

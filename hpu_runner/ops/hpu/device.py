@@ -47,6 +47,7 @@ class Device:
     def __init__(self, place: paddle.CustomPlace, vendor: Any) -> None:
         self.place, self.vendor = place, vendor
         self.stays_finite = True  # as far as the weights so far tell: see nan_guard.py
+        self.has_zero_token = False  # whether some token's embedding is all zeros
         self.uploads = 0  # non-blocking ones, so far
         self._in_flight = False  # the last of them may not be done
         self._words = np.empty(_ALIGNMENT, np.int32)

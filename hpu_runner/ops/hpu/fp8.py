@@ -88,7 +88,8 @@ def matrix(
 def convert(device: Device, x: Tensor, multipliers: Tensor) -> Tensor:
     """x [a, b] times `multipliers` [a or 1, 1], as FP8. Whether a cast saturates is unknown."""
     x = paddle.minimum(paddle.multiply(x, multipliers), device.number(FP8_MAX, "bfloat16"))
-    return paddle.maximum(x, device.number(-FP8_MAX, "bfloat16")).cast(FP8)
+    codes: Tensor = paddle.maximum(x, device.number(-FP8_MAX, "bfloat16")).cast(FP8)
+    return codes
 
 
 class CacheScales:

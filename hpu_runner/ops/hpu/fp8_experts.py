@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Fp8Experts:
             multiplier = fp8.multiplier(max(maxima))
             self._multiplier = fp8.scale(device, multiplier)
             self._descale = fp8.scale(device, 1 / multiplier)
+        else:  # a step of zeros would find a scale of zero, and so make NaN
+            device.stays_finite &= not device.has_zero_token
 
         self._launches: list[tuple[Any, ...]] = []  # the arguments after the routing
         launches = -(-len(spec.experts) // _IN_A_LAUNCH)
@@ -51,22 +53,24 @@ class Fp8Experts:
                 self._launches.append((*lists, *settings, scales[0] is None, EXPERT_CHUNK))
 
     def __call__(self, x: Tensor) -> Tensor:
+        return functools.reduce(paddle.add, self._shares(x))
+
+    def _shares(self, x: Tensor) -> Iterator[Tensor]:
+        """Each launch's term of the sum."""
         device, vendor = self._device, self._device.vendor
         if self._multiplier is None:  # one token's NaN would become the scale of all
             x = without_nan(device, x)
         if self._route is None:
-            shares = (vendor.fused_gate_moe_fp8(x, *self._router, *each) for each in self._launches)
-            return functools.reduce(paddle.add, shares)
+            return (vendor.fused_gate_moe_fp8(x, *self._router, *each) for each in self._launches)
         if self._multiplier is None:
             codes, descale = vendor.fused_quant(x)
         else:
             codes, descale = fp8.convert(device, x, self._multiplier.reshape([1, 1])), self._descale
         routing = self._route.choose(x)
-        shares = (
+        return (
             vendor.mixture_of_experts_fp8(codes, *routing, gate_up, down, descale, *rest)
             for gate_up, down, *rest in self._launches
         )
-        return functools.reduce(paddle.add, shares)
 
 
 def _input_max(spec: Projection) -> float:

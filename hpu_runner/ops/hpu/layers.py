@@ -61,7 +61,11 @@ class Embedding:
     def __init__(self, device: Device, spec: EmbeddingSpec) -> None:
         self._device, self._count = device, len(spec.tokens)
         # The last row is zeros, for the ids of other ranks.
-        self._tokens = device.put(np.pad(bfloat16(spec.tokens), ((0, 1), (0, 0))))
+        table = np.pad(bfloat16(spec.tokens), ((0, 1), (0, 0)))
+        self._tokens = device.put(table)
+        if isinstance(table, np.ndarray):  # a dry run's has no values
+            real = table[:-1][: (spec.vocab_size or self._count) - spec.first_token]
+            device.has_zero_token |= not real.max(axis=1).all()
         self._rows = None  # by id, where the table holds a share of the vocabulary
         if spec.vocab_size is not None and (spec.first_token or self._count < spec.vocab_size):
             rows = np.arange(spec.vocab_size, dtype=np.int32) - spec.first_token
