@@ -11,6 +11,7 @@ from hpu_runner.model_runner.remedies import empty_card
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.models.architectures.base import DecoderOnly
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
+from hpu_runner.models.fp8_plan import plan_fp8
 from hpu_runner.ops import sim
 from hpu_runner.ops.contract import Backend, BackendOptions
 from hpu_runner.ops.groups import Ranks
@@ -68,7 +69,10 @@ class DryRunner(ModelRunner):
         architecture = self._checkpoint.specs(self._ranks, self._limits.max_model_len)
         architecture.layout = self._cache_layout
         if isinstance(self._model, Decoder) and isinstance(architecture, DecoderOnly):
-            specs = map(architecture.block, range(architecture.num_layers))
+            plan = plan_fp8(self._checkpoint, self._ranks, self.backend)
+            specs = (
+                plan.apply(at, architecture.block(at)) for at in range(architecture.num_layers)
+            )
             self._model.blocks = fold(self._model.blocks, specs, self.card)
 
     def close(self) -> None:

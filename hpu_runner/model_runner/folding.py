@@ -15,6 +15,7 @@ import numpy as np
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.models.blocks import Block, BlockSpec, Hidden
 from hpu_runner.ops.sim.card import Card
+from hpu_runner.ops.specs import CacheMaxima, Fp8
 from hpu_runner.ops.weightless import Weightless
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class _Kind:
 def _outline(value: object) -> Hashable:
     if isinstance(value, Weightless | np.ndarray):
         return value.shape, value.dtype
+    if isinstance(value, Fp8 | CacheMaxima):  # scales are tensors, which no recipe depends on
+        return type(value).__name__
     if isinstance(value, list | tuple):
         return tuple(map(_outline, value))
     if dataclasses.is_dataclass(value):

@@ -103,10 +103,8 @@ class Fp8Plan:
 
     def _maximum(self, layer: int, name: str, stored: Sequence[float | None]) -> float | None:
         """A calibration beats the checkpoint. Without either, experts find their own."""
-        source, value = (
-            "the checkpoint",
-            None if None in stored else max(filter(None, stored), default=0),
-        )
+        source = "the checkpoint"
+        value = None if None in stored else max(filter(None, stored), default=0)
         if self.calibration:
             source, value = f"calibration {self.path}", self.calibration.layers[layer].get(name)
             if value is None:
@@ -135,6 +133,7 @@ def plan_fp8(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> Fp8Plan:
     stored = any(spec.format == "fp8" for spec, _ in checkpoint.quantized(ranks))
     if not (asked or cache or (stored and backend.has_fp8)):
         return plan
+    backend.block_bytes(checkpoint.cache_layout(ranks))  # refuses an FP8 cache of latents
     outline = checkpoint.outline(ranks)
     if not isinstance(outline, DecoderOnly):
         if asked or cache:
