@@ -85,6 +85,7 @@ def main(model, llama_cpp, peer_models, count):
     forms = {
         "float32": {"dtype": "float32"},
         "bfloat16": {"dtype": "bfloat16"},
+        "int8 KV cache": {"dtype": "bfloat16", "kv_cache_dtype": "int8"},
         "int8": {"dtype": "bfloat16", "quantization": "int8"},
         "int4": {"dtype": "bfloat16", "quantization": "int4"},
     }
