@@ -77,6 +77,11 @@ void attend(const QueryRun& run, Segments segments, Byte* scratch, Byte* summari
 
   Lookahead ahead;
   Lookahead::Spans spans;
+  if (!run.prefetched) {
+    const Index begin = max(first.begin, segments.first * kSegment);
+    ahead.aim(run.cache, {run.cache.data, run.blocks, begin, last.end}, 1, spans);
+    ahead.after_reading(1);
+  }
   Pair* sums = reinterpret_cast<Pair*>(scratch);
   Reader reader(run, tile_rows, ahead, scratch + Reader::kTileRows * head_bytes(n));
   for (Index segment = segments.first; segment < segments.end; ++segment) {

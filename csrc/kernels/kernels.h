@@ -146,6 +146,7 @@ struct QueryRun {
   int rows;
   Query queries[kMaxQueries];
   Upcoming upcoming;
+  bool prefetched;  // by the run before, as its `upcoming`
 };
 
 struct Segments {

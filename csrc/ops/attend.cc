@@ -1,5 +1,7 @@
 #include "ops/attend.h"
 
+#include <utility>
+
 namespace hpu_runner {
 
 constexpr Index kTasksPerThread = 8;  // enough to even out their sizes
@@ -171,6 +173,8 @@ void Attend::apply(const Pass& pass, Matrix queries, Matrix out) {
     const Task& task = plan.tasks[i];
     QueryRun run = make_run(pass, task, queries, out);
     if (i + 1 < std::ssize(plan.tasks)) run.upcoming = keys_of(pass, plan.tasks[i + 1]);
+    thread_local Index expected = 0;
+    run.prefetched = std::exchange(expected, i + 1) == i && i > 0;
     Byte* own = memory + thread * each;
     const bool whole = task.first_summary < 0;
     Byte* summaries = whole ? own : shared + task.first_summary * summary_bytes;
