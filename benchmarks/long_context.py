@@ -68,20 +68,19 @@ def decode_rate(sequences, context, **settings):
 @click.option("--width", multiple=True, type=click.Choice(QUANTIZATIONS), default=[16, 8])
 @click.option("--sequences", default=8, type=click.IntRange(1))
 @click.option("--context", default=4096, type=click.IntRange(1))
-@click.option("--rounds", default=2, type=click.IntRange(1))
+@click.option("--rounds", default=3, type=click.IntRange(1))
 def main(model, width, sequences, context, rounds):
     for bits in width:
         settings = {"model": model, "quantization": QUANTIZATIONS[bits]}
-        for _ in range(rounds):
-            wide, narrow = (
-                decode_rate(sequences, context, kv_cache_dtype=cache, **settings)
-                for cache in ("auto", "int8")
-            )
-            print(
-                f"{bits}-bit weights: {wide:.1f} tokens/s with a bfloat16 cache, "
-                f"{narrow:.1f} with int8, {narrow / wide:.2f} times as fast",
-                flush=True,
-            )
+        caches = ["auto", "int8"] * rounds
+        rates = [decode_rate(sequences, context, kv_cache_dtype=c, **settings) for c in caches]
+        # The first run is often slow, which would flatter int8, so each has its best.
+        wide, narrow = max(rates[::2]), max(rates[1::2])
+        print(
+            f"{bits}-bit weights: {wide:.1f} tokens/s with a bfloat16 cache, "
+            f"{narrow:.1f} with int8, {narrow / wide:.2f} times as fast",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
