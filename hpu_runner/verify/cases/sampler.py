@@ -142,7 +142,7 @@ def _sample(
         yield "failed", samples.tokens[:_ROWS] == FAILED
         reported = samples.tokens[:_ROWS] != FAILED  # the rest of a failed row means nothing
         for field in fields(samples):
-            if (values := getattr(samples, field.name)) is not None:
+            if isinstance(values := getattr(samples, field.name), np.ndarray):
                 yield field.name, values[:_ROWS][reported]
         if nan_row is None:
             yield "its logits", bench.read(given)
