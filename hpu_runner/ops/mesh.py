@@ -16,10 +16,9 @@ from typing import NamedTuple, NoReturn
 
 from hpu_runner.errors import DeviceError
 
-SILENT_SECONDS = 20  # after which another machine counts as lost
+_SILENT_SECONDS = 20  # after which another machine counts as lost
 _PROBE_SECONDS = 4
 _LENGTH = struct.Struct("<Q")
-_LONGEST = 2**36  # bytes. Anything longer is noise
 
 
 class Peer(NamedTuple):
@@ -95,7 +94,9 @@ class Mesh:
         named = (
             f"{rank} (process {self._peers[rank].pid} at {self._hosts[rank]})" for rank in ranks
         )
-        return f"rank {', '.join(named)} has ended, or has been out of reach for {SILENT_SECONDS} s"
+        return (
+            f"rank {', '.join(named)} has ended, or has been out of reach for {_SILENT_SECONDS} s"
+        )
 
     def _fail(self, cause: str) -> NoReturn:
         raise DeviceError(f"rank {self.rank} cannot go on: {cause}") from None
@@ -123,10 +124,7 @@ class _Transfer:
                     raise EOFError("a connection was closed")
                 self._unfilled = self._unfilled[count:]
                 if not self._unfilled and not self._has_length:
-                    (length,) = _LENGTH.unpack(self.received)
-                    if length > _LONGEST:
-                        raise ConnectionError("a rank sent something that is no message")
-                    self.received = bytearray(length)
+                    self.received = bytearray(*_LENGTH.unpack(self.received))
                     self._has_length, self._unfilled = True, memoryview(self.received)
         except BlockingIOError:
             pass
@@ -148,7 +146,7 @@ def _end_when_silent(link: socket.socket) -> None:
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENT_SECONDS)
 
 
 def has_hung_up(link: socket.socket) -> bool:

@@ -39,7 +39,7 @@ def assert_ended(server, processes):
 def test_experts_on_two_hosts_until_the_link_goes_silent(checkpoint, hosts, tmp_path):
     (first, second), folder = hosts, checkpoint("qwen3_moe")
     flags = [*FLAGS, "--nnodes=2", f"--master-addr={first.address}"]
-    flags += ["--tensor-parallel-size=2", "--enable-expert-parallel"]
+    flags += ["--tensor-parallel-size=2", "--enable-expert-parallel", "--master-port=7000"]
     wrong_log, log = tmp_path / "wrong", tmp_path / "second"
 
     def wrong_node_then_right():
