@@ -55,6 +55,8 @@ def check_flags(config: VllmConfig) -> None:
     if refused := [*_features(config), *_changed_flags(config, _REFUSED, versions.REFUSED_FLAGS)]:
         raise ConfigError(f"hpu-runner does not support {'; '.join(refused)}")
     idle = _changed_flags(config, _WITHOUT_EFFECT, versions.IDLE_FLAGS)
+    if config.parallel_config.nnodes == 1 and _changed(config.parallel_config, "master_addr"):
+        idle.append("--master-addr (without --nnodes)")
     if _changed(config, "optimization_level"):
         idle.append("--optimization-level")
     # --enforce-eager has already written itself into that part.

@@ -25,7 +25,7 @@ from vllm.utils.network_utils import get_open_port
 from hpu_runner import ConfigError, DeviceError
 from hpu_runner.ops.greeting import Terms
 from hpu_runner.ops.mesh import Mesh
-from hpu_runner.ops.rendezvous import Rendezvous
+from hpu_runner.ops.rendezvous import LOOPBACK, Rendezvous
 
 _logger = init_logger("vllm.hpu_runner")
 _WATCH_SECONDS = 0.5
@@ -68,11 +68,12 @@ def _fail_with_the_workers() -> None:
 
 
 class WorkersMeeting(Rendezvous):
-    """The ranks' rendezvous, at --master-addr. Afterwards it watches the other nodes."""
+    """The ranks' rendezvous. With several nodes it is at --master-addr, and then watches them."""
 
     def __init__(self, config: VllmConfig) -> None:
         self._config, parallel = config, config.parallel_config
-        super().__init__(f"{parallel.master_addr}:{parallel.master_port}")
+        host = parallel.master_addr if parallel.nnodes > 1 else LOOPBACK
+        super().__init__(f"{host}:{parallel.master_port}")
         self._leaving = threading.Event()
 
     def meet(self, rank: int, size: int, terms: Terms) -> Mesh:
