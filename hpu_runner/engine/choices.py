@@ -9,10 +9,7 @@ from hpu_runner.engine.generation import Generation
 from hpu_runner.engine.intake import Intake, Prompt
 from hpu_runner.engine.results import Delta, Result
 from hpu_runner.errors import RequestError
-from hpu_runner.model_runner.sampling_params import SamplingParams
-
-# With a step of 1, the second answer under one seed would be the first under the next.
-_SEED_STEP = 0xD1B54A32D192ED03
+from hpu_runner.model_runner.sampling_params import SamplingParams, seed_of_choice
 
 
 class Choices:
@@ -33,7 +30,7 @@ class Choices:
         if not number:
             return self._first
         seed = self._params.seed
-        own = None if seed is None else (seed + number * _SEED_STEP) % 2**64
+        own = None if seed is None else seed_of_choice(seed, number)
         params = self._params.replace(seed=own, prompt_logprobs=None)
         return self._intake.generation(self._tokens, params)
 

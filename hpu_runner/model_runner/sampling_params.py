@@ -13,6 +13,8 @@ MAX_BEAMS = 16
 MAX_CHOICES = 1024
 _MAX_PHRASES = 4096
 _MAX_TOKENS_LISTED = 2**20
+# With a step of 1, the second answer under one seed would be the first under the next.
+_SEED_STEP = 0xD1B54A32D192ED03
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 TokenId = Annotated[Int, Field(ge=0, lt=2**31)]
@@ -152,6 +154,11 @@ class SamplingParams(Settings):
 def constraint_kind(params: SamplingParams) -> str | None:
     """The option that the output must obey, if there is one."""
     return next((kind for kind in CONSTRAINTS if getattr(params, kind) is not None), None)
+
+
+def seed_of_choice(seed: int, number: int) -> int:
+    """The seed of one of a request's `n` answers, counted from 0."""
+    return (seed + number * _SEED_STEP) % 2**64
 
 
 class ScoringParams(SamplingParams):

@@ -1,17 +1,11 @@
 """The parts of FastDeploy that the adapter reads. real_parts.py checks their fields."""
 
-import ctypes
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from enum import Enum
 from types import SimpleNamespace
 
-ENVS = {
-    "ENABLE_V1_KVCACHE_SCHEDULER": 1,
-    "FD_ENABLE_INTERNAL_ADAPTER": 0,
-    "FD_USE_GET_SAVE_OUTPUT_V1": False,
-    "FD_LOG_DIR": "log",
-}
+ENVS = {"FD_LOG_DIR": "log"}
 CONFIG = {
     "model_config": {
         "model": None,
@@ -19,7 +13,9 @@ CONFIG = {
         "enable_mm": False,
         "runner_type": "generate",
         "quantization": None,
-        "enable_logprob": False,
+        "quantization_config": None,
+        "logprobs_mode": "raw_logprobs",
+        "think_end_id": -1,
         "enable_entropy": False,
         "lm_head_fp32": False,
     },
@@ -40,13 +36,12 @@ CONFIG = {
         "tensor_parallel_size": 1,
         "tensor_parallel_rank": 0,
         "data_parallel_size": 1,
-        "local_data_parallel_id": 0,
         "use_ep": False,
         "device_ids": "0",
         "local_engine_worker_queue_port": 8002,
     },
-    "structured_outputs_config": {"guided_decoding_backend": "off", "logits_processors": None},
-    "speculative_config": {"method": None},
+    "structured_outputs_config": {"reasoning_parser": None, "logits_processors": None},
+    "speculative_config": {"method": None, "num_speculative_tokens": 1},
     "early_stop_config": {"enable_early_stop": False},
     "plas_attention_config": {"plas_encoder_top_k_left": None, "plas_decoder_top_k_left": None},
     "load_config": {"dynamic_load_weight": False},
@@ -55,6 +50,10 @@ CONFIG = {
 }
 # As FastDeploy's text processor leaves them for a greedy request.
 OPTIONS = {
+    "n": 1,
+    "logprobs": None,
+    "prompt_logprobs": None,
+    "reasoning_max_tokens": None,
     "max_tokens": 12,
     "min_tokens": 1,
     "temperature": 1.0,
@@ -69,7 +68,22 @@ OPTIONS = {
     "bad_words_token_ids": None,
     "logits_processors_args": None,
 }
-HTTP_FIELDS = {"response_format": None, "guided_regex": None, "logits_processors_args": None}
+HTTP_FIELDS = dict.fromkeys(
+    (
+        "response_format",
+        "logits_processors_args",
+        "temperature",
+        "tools",
+        "logprobs",
+        "top_logprobs",
+    )
+)
+
+
+def sampling_params(**options):
+    """An option that `OPTIONS` lacks is one of a later version's, and off by default."""
+    defaults = dict.fromkeys(options, 0) | OPTIONS
+    return make_dataclass("Options", [(key, object, x) for key, x in defaults.items()])(**options)
 
 
 def modules():
@@ -86,7 +100,7 @@ def fd_config(model, **changes):
         part: SimpleNamespace(**{key: changes.get(key, value) for key, value in values.items()})
         for part, values in CONFIG.items()
     }
-    return SimpleNamespace(**parts, quant_config=None, nnode=1)
+    return SimpleNamespace(**parts, nnode=1)
 
 
 class RequestType(Enum):
@@ -103,11 +117,12 @@ class Request:
     prompt_token_ids: list
     block_tables: list
     eos_token_ids: list
-    sampling_params: SimpleNamespace
+    sampling_params: object
     prefill_start_index: int
     prefill_end_index: int
     output_token_ids: list = field(default_factory=list)
     task_type: RequestType = RequestType.PREFILL
+    enable_thinking: bool = True
 
     def get(self, key, default_value=None):
         return getattr(self, key, getattr(self.sampling_params, key, default_value))
@@ -126,20 +141,3 @@ class ScheduledPreemptTask:
     idx: int
     request_id: str
     task_type: RequestType = RequestType.PREEMPTED
-
-
-class TokenQueue:
-    """The engine's end, read as the Gaudi plugin's `get_output` reads it."""
-
-    def __init__(self, number):
-        self._libc = ctypes.CDLL(None)
-        self._id = self._libc.msgget(self._libc.ftok(b"./", number), 0o1666)
-
-    def reports(self):
-        message, no_wait = (ctypes.c_int32 * (2 + 514))(), 0o4000  # the type is two words
-        size, any_type = ctypes.c_size_t(514 * 4), ctypes.c_long(0)
-        while self._libc.msgrcv(self._id, message, size, any_type, no_wait) >= 0:
-            yield message[4 : 4 + message[3]]
-
-    def remove(self):
-        self._libc.msgctl(self._id, 0, None)

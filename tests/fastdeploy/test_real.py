@@ -10,9 +10,12 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from hpu_runner import Engine, SamplingParams
+from tests.fastdeploy.ernie import ERNIE, write_ernie_tokenizer
 from tests.fastdeploy.isolation import needs_fastdeploy, start
 from tests.support.byte_tokenizer import END, STOP
+from tests.support.checkpoints_quantized import write_quantized
 from tests.support.driving import prompt_of
+from tests.support.fp8 import calibrate
 
 pytestmark = [needs_fastdeploy, pytest.mark.timeout(900)]
 
@@ -84,7 +87,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    flags = "--max-model-len 256 --block-size 16 --max-num-batched-tokens 50"
+    flags = "--max-model-len 250 --block-size 16 --max-num-batched-tokens 50 --enable-logprob"
     folder = tmp_path_factory.mktemp("server")
     with serving(model, folder, f"{flags} --num-gpu-blocks-override 36") as server:
         yield server
@@ -136,22 +139,86 @@ def test_smollm_a_seed_repeats(server):
     assert first["text"] == again["text"] != other["text"]
 
 
-def test_smollm_takes_openais_logit_bias(server):
-    [choice] = server.choices({"messages": QUESTION, "max_tokens": 4, "logit_bias": {"500": 100}})
-    assert choice["message"]["completion_token_ids"][:-1] == [500] * 3
+def test_smollm_seeded_choices_differ_and_repeat(server):
+    body = {"prompt": STORY, "max_tokens": 12, "temperature": 1, "top_p": 1, "seed": 1, "n": 3}
+    first, again = (
+        [choice["text"] for choice in answer["choices"]] for _, answer in server.post(body, body)
+    )
+    assert first == again and len(set(first)) == 3
+
+
+def test_smollm_a_prompt_may_end_in_a_partial_last_block(server):
+    [choice] = server.choices({"prompt": [5] * 245, "min_tokens": 4, "ignore_eos": True})
+    assert len(choice["completion_token_ids"]) == 5
+
+
+def test_smollm_takes_the_fields_that_fastdeploy_drops(server):
+    chat = {"messages": QUESTION, "max_tokens": 40}
+    idle = {"tool_choice": "none", "parallel_tool_calls": False, "service_tier": "auto"}
+    idle |= {"prompt_cache_key": "a", "skip_special_tokens": True, "do_sample": True}
+    plain, same, greedy, biased, endless = (
+        choice["message"]["completion_token_ids"]
+        for choice in server.choices(
+            chat,
+            chat | idle,
+            chat | {"do_sample": False, "temperature": 5},
+            chat | {"logit_bias": {"500": 100}},
+            chat | {"ignore_eos": True},
+        )
+    )
+    assert plain == same == greedy
+    assert biased[:-1] == [500] * 39
+    assert len(plain) < len(endless) == 40
+
+
+def test_smollm_structured_output_is_the_standalone_engines(model, server):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    schema["additionalProperties"] = False
+    formatted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    pairs = [
+        ({"response_format": formatted}, {"json_schema": schema}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        ({"guided_choice": ["Lyon", "Paris"]}, {"choice": ["Lyon", "Paris"]}),
+        ({"guided_grammar": 'root ::= "It is " [A-Z][a-z]+'}, {"regex": "It is [A-Z][a-z]+"}),
+    ]
+    choices = server.choices(*({"messages": QUESTION, "max_tokens": 30} | x for x, _ in pairs))
+    params = [SamplingParams(max_tokens=29, **options) for _, options in pairs]
+    alone = Engine.from_pretrained(model, backend="cpu").generate([QUESTION] * 4, params)
+    texts = [choice["message"]["content"] for choice in choices]
+    assert texts == [result.text for result in alone]
+    assert json.loads(texts[0]) == {"city": "Paris"}
+
+
+def test_smollm_logprobs_are_the_standalone_engines(model, server):
+    chat = {"messages": QUESTION, "max_tokens": 5, "logprobs": True}
+    bare, with_top, completion = server.choices(
+        chat, chat | {"top_logprobs": 2}, {"prompt": STORY, "max_tokens": 5, "logprobs": 1}
+    )
+    engine = Engine.from_pretrained(model, backend="cpu")
+    answer, story = engine.generate([QUESTION, STORY], SamplingParams(max_tokens=4, logprobs=2))
+    assert [token["logprob"] for token in bare["logprobs"]["content"]] == answer.logprobs
+    tops = [
+        [x["logprob"] for x in each["top_logprobs"]] for each in with_top["logprobs"]["content"]
+    ]
+    assert tops == [list(top.values()) for top in answer.top_logprobs]
+    assert completion["logprobs"]["token_logprobs"] == story.logprobs
 
 
 def test_smollm_refusals_say_why_and_spare_their_neighbours(model, server):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
+    impossible = {"allowed_token_ids": [5], "bad_words_token_ids": [5]}
     bad = {
-        "structured output": {"messages": QUESTION, "response_format": {"type": "json_object"}},
+        "ignore 'tool_choice'": {"messages": QUESTION, "tool_choice": "required"},
         "reads only text": {"messages": image},
-        "the field 'lora_path'": {"prompt": STORY, "lora_path": "mine"},
+        "ignore 'lora_path'": {"prompt": STORY, "lora_path": "mine"},
         "outside the vocabulary": {"prompt": [5, 10**6]},
+        "cannot be compiled": {"prompt": STORY, "guided_regex": "("},
+        "no token to pick": {"messages": QUESTION, **impossible},
+        "the request failed": {"prompt": STORY, **impossible},
     }
     good = {"prompt": STORY, "max_tokens": 20, "min_tokens": 20}
     (_, answer), *refusals = server.post(good, *bad.values())
-    assert [status for status, _ in refusals] == [400, 400, 400, 500]
+    assert [status for status, _ in refusals] == [400] * 3 + [500] * 4
     for why, (_, refusal) in zip(bad, refusals, strict=True):
         assert why in refusal["error"]["message"]
     assert [answer["choices"][0]["completion_token_ids"][:-1]] == standalone(model, [STORY], 20)
@@ -179,17 +246,57 @@ def test_the_simulated_card_compiles_nothing_after_warmup(checkpoint, tmp_path):
             assert best - logprob < NEAR_TIE
 
 
+def test_an_awq_checkpoint_with_drafts_and_prompt_logprobs(tmp_path):
+    model = write_quantized("dense", "awq", tmp_path, torch_dtype="float32").quantized
+    flags = f"{TINY} --enable-logprob --no-enable-prefix-caching --guided-decoding-backend auto"
+    flags += ' --speculative-config {"method":"ngram","num_speculative_tokens":5}'
+    with serving(model, tmp_path, flags, FD_USE_GET_SAVE_OUTPUT_V1="1") as server:
+        assert served(server, PROMPTS, 55) == standalone(model, PROMPTS, 55)
+        server.choices({"prompt": [5], "max_tokens": 60, "allowed_token_ids": [8]})
+        assert server.stats()["accepted_tokens"] > 30
+        long, short = server.choices(
+            *({"prompt": x, "max_tokens": 2, "prompt_logprobs": 0} for x in (PROMPTS[0], [5]))
+        )
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    [alone] = Engine.from_pretrained(model, backend="cpu").generate([PROMPTS[0]], params)
+    rows = zip(PROMPTS[0][1:], long["prompt_logprobs"][1:], strict=True)
+    assert [row[str(token)]["logprob"] for token, row in rows] == alone.prompt_logprobs
+    assert short["prompt_logprobs"] == [None]
+
+
+@pytest.mark.parametrize("converted", [False, True], ids=["measured", "converted"])
+def test_fp8_on_the_simulated_card_is_the_standalone_engines(tmp_path, converted):
+    pair = write_quantized("ernie4_5_moe", "fastdeploy", tmp_path, dtype="bfloat16", **ERNIE)
+    model, flags, settings = pair.quantized, TINY, {"kv_cache_dtype": "fp8"}
+    if not converted:
+        model, scales = pair.widened, tmp_path / "model_measurement.txt"
+        assert calibrate(model, scales).exit_code == 0
+        settings |= {"quantization": "fp8", "calibration": scales}
+        flags += (
+            ' --quantization {"quantization":"tensor_wise_fp8","kv_cache_quant_type":"float8_e4m3"}'
+        )
+    write_ernie_tokenizer(model)
+    with serving(model, tmp_path, flags, HPU_RUNNER_BACKEND="sim", HPU_WARMUP_BUCKET="0") as server:
+        [choice] = server.choices({"prompt": PROMPTS[1], "max_tokens": 21, "ignore_eos": True})
+    limits = {"max_model_len": 128, "block_size": 16, "max_num_batched_tokens": 40}
+    with Engine.from_pretrained(model, backend="sim", max_num_seqs=4, **limits, **settings) as sim:
+        [alone] = sim.generate([PROMPTS[1]], SamplingParams(max_tokens=20, min_tokens=20))
+    assert choice["completion_token_ids"][:-1] == alone.token_ids
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("llama", "--tensor-parallel-size 2"),
         ("qwen3_moe", "--tensor-parallel-size 2 --enable-expert-parallel"),
+        ("llama", "--tensor-parallel-size 2"),
         ("qwen3_moe", "--data-parallel-size 2 --enable-expert-parallel"),
     ],
-    ids=["tensor", "tensor and expert", "data and expert"],
+    ids=["tensor and expert", "tensor", "data and expert"],
 )
 def test_two_ranks_give_one_ranks_tokens(checkpoint, tmp_path, name, flags):
-    model, by_zmq = checkpoint(name), str(int("data" in flags))
-    with serving(model, tmp_path, f"{TINY} {flags}", FD_USE_GET_SAVE_OUTPUT_V1=by_zmq) as server:
+    model = checkpoint(name)
+    with serving(model, tmp_path, f"{TINY} {flags}") as server:
         assert served(server, PROMPTS, 30) == standalone(model, PROMPTS, 30)
+        [choice] = server.choices({"prompt": PROMPTS[0], "guided_regex": "[a-f]{6}"})
+        assert re.fullmatch("[a-f]{6}", choice["text"])
         assert server.log("hpu_model_runner_profile.rank1.log")

@@ -18,7 +18,6 @@ def on_import() -> None:
 def on_configure() -> None:
     """Entry point in `fastdeploy.model_register_plugins`: runs as a model's config is read."""
     if chosen_backend():
-        from hpu_runner.integrations.fastdeploy import contract, patches
+        from hpu_runner.integrations.fastdeploy import patches
 
-        contract.check()
         patches.apply()

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
-import importlib
+import inspect
+import logging
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pydantic import create_model, model_validator
 
+from hpu_runner.errors import RunnerError
 from hpu_runner.integrations import chosen_backend
-from hpu_runner.integrations.fastdeploy import contract, reports, requests
+from hpu_runner.integrations.fastdeploy.admission import Admission
+from hpu_runner.integrations.fastdeploy.bodies import adopt_or_refuse
+from hpu_runner.integrations.fastdeploy.patching import around, find, unsupported
+from hpu_runner.integrations.fastdeploy.reader import Reader
 from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner
 from hpu_runner.integrations.fastdeploy.settings import runner_config
 
@@ -33,71 +37,83 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def apply_early() -> None:
     _restart_worker_with_simulated_card()
     _pass_for_gaudi()
-    _check_http_bodies()
+    _use_new_scheduler()
+    _leave_quantization_to_runner()
+    _allow_logprobs()
+    _read_whole_http_bodies()
 
 
 def apply() -> None:
     _replace_runner()
+    _replace_token_reader()
     _accept_any_architecture()
-    _check_settings_before_launch()
-    _check_requests_at_the_door()
+    _settle_settings_before_launch()
+    _admit_requests()
     _start_no_cache_service()
     _stop_scheduler_hanging()
-    _requeue_only_when_dropped()
-    _read_queue_without_vendor_op()
-    _keep_token_zero()
-    _report_failures_as_errors()
+    _answer_failed_completions()
 
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Put the decorated function in place of a method, which it gets as its first argument."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: function(stock, *args, **kwargs))
-
-    return replace
+def _is_worker() -> bool:
+    return Path(sys.argv[0]).name == "worker_process.py"
 
 
 def _restart_worker_with_simulated_card() -> None:
     """The card must be in place before Paddle is imported, and the worker imports it first."""
-    is_worker = Path(sys.argv[0]).name == "worker_process.py"
-    if is_worker and chosen_backend() == "sim" and "hpu_runner.ops.sim" not in sys.modules:
+    if _is_worker() and chosen_backend() == "sim" and "hpu_runner.ops.sim" not in sys.modules:
         os.execv(sys.executable, [sys.executable, "-u", "-c", _WITH_SIMULATED_CARD, *sys.argv])
 
 
 def _pass_for_gaudi() -> None:
     """On a CPU, FastDeploy has no worker, no V1 scheduler and no prefix cache."""
-    try:
-        from fastdeploy.platforms import current_platform
-
-        for name in dir(current_platform):
+    platform = find("platforms", "current_platform")
+    if not platform.is_intel_hpu():
+        for name in dir(platform):
             if name.startswith("is_"):
-                setattr(current_platform, name, functools.partial(bool, name == "is_intel_hpu"))
-    except ImportError:
-        raise contract.unsupported("it has no platforms.current_platform") from None
+                setattr(platform, name, functools.partial(bool, name == "is_intel_hpu"))
 
 
-def _check_http_bodies() -> None:
+def _use_new_scheduler() -> None:
+    """The old one leaves the blocks to the runner. No answer depends on which of them runs."""
+    if os.environ.get("ENABLE_V1_KVCACHE_SCHEDULER") == "0":
+        os.environ["ENABLE_V1_KVCACHE_SCHEDULER"] = "1"
+        logging.getLogger("hpu_runner").warning("hpu-runner always uses the V1 scheduler")
+
+
+def _leave_quantization_to_runner() -> None:
+    """The worker refuses the formats that FastDeploy's own layers lack, such as AWQ."""
+    find("model_executor.layers.quantization").parse_quant_config = lambda *args, **kwargs: None
+
+
+def _allow_logprobs() -> None:
+    """--enable-logprob is refused on a Gaudi, for want of an op that the runner does not need."""
+    if _is_worker() and "--enable_logprob" in sys.argv:
+        sys.argv.remove("--enable_logprob")
+
+    @around(find("engine.args_utils", "EngineArgs"), "__post_init__")
+    def _(stock: Any, self: Any) -> None:
+        wanted, self.enable_logprob = self.enable_logprob, False
+        stock(self)
+        self.enable_logprob = wanted
+
+
+def _read_whole_http_bodies() -> None:
     """The server drops the fields that it lacks, and gives any later refusal status 500."""
 
     def checked(cls: type, body: Any, parse: Any) -> Any:
         request = parse(body)
         if isinstance(body, dict):
-            requests.adopt_or_refuse(body, request)
+            adopt_or_refuse(body, request)
         return request
 
+    protocol = "entrypoints.openai.protocol"
     for name in ("ChatCompletionRequest", "CompletionRequest"):
-        try:
-            protocol = importlib.import_module("fastdeploy.entrypoints.openai.protocol")
-            stock = getattr(protocol, name)
-        except (ImportError, AttributeError):
-            raise contract.unsupported(f"it has no entrypoints.openai.protocol.{name}") from None
+        stock = find(protocol, name)
         check: Any = {"checked": model_validator(mode="wrap")(checked)}
         model = create_model(
             name, __base__=stock, __module__=stock.__module__, __validators__=check
         )
-        setattr(protocol, name, model)
+        setattr(find(protocol), name, model)
 
 
 def _replace_runner() -> None:
@@ -105,80 +121,81 @@ def _replace_runner() -> None:
     stand_in: Any = ModuleType("fastdeploy.worker.hpu_model_runner")
     stand_in.HPUModelRunner = HPUModelRunner
     sys.modules[stand_in.__name__] = stand_in
-    worker = importlib.import_module("fastdeploy.worker.hpu_worker").HpuWorker
-    worker.determine_available_memory = lambda self: self.model_runner.available_memory()
+    worker = find("worker.hpu_worker", "HpuWorker")
 
-    def init_device(self: Any) -> None:
+    @around(worker, "determine_available_memory")
+    def _(stock: Any, self: Any) -> Any:
+        return self.model_runner.available_memory()
+
+    def init_device(stock: Any, self: Any) -> None:
         self.model_runner = HPUModelRunner(self.fd_config, "cpu", "0", self.rank, self.local_rank)
 
     if chosen_backend() != "hpu":
-        worker.init_device = init_device
+        around(worker, "init_device")(init_device)
+
+
+def _replace_token_reader() -> None:
+    """One of its own needs the vendor's op, and the other loses token 0 and failures."""
+    find("output.token_processor", "TokenProcessor._process_batch_output")
+
+    @around(find("output.token_processor", "TokenProcessor"), "run")
+    def _(stock: Any, self: Any) -> None:
+        self.worker = Reader(self)
+        self.worker.start()
 
 
 def _accept_any_architecture() -> None:
     """FastDeploy refuses models that it has no code for, such as Llama. The runner decides."""
-    from fastdeploy.model_executor.models.model_base import ModelCategory, ModelInfo, ModelRegistry
+    models = functools.partial(find, "model_executor.models.model_base")
+    category = models("ModelCategory.TEXT_GENERATION")
 
-    text_model = ModelInfo.from_model_cls(object, category=ModelCategory.TEXT_GENERATION)
-
-    @_around(ModelRegistry, "_try_inspect_model_cls")
-    def _(stock: Any, self: Any, architecture: str) -> Any:
-        return stock(self, architecture) or text_model
+    @around(models("ModelRegistry"), "_try_inspect_model_cls")
+    def _(stock: Any, *args: Any) -> Any:
+        return stock(*args) or models("ModelInfo.from_model_cls")(object, category=category)
 
 
-def _check_settings_before_launch() -> None:
-    """A worker's error only reaches its log, and some settings never reach the worker at all.
+def _settle_settings_before_launch() -> None:
+    """A worker's error only reaches its log, and some settings never reach the worker at all."""
 
-    Without a card, Paddle's launcher also has to be told that the workers' devices exist.
-    """
-    from fastdeploy.config import FDConfig
-
-    @_around(FDConfig, "check")
+    @around(find("config", "FDConfig"), "postprocess")
     def _(stock: Any, self: Any) -> None:
-        try:
-            runner_config(self)
-        except AttributeError as error:
-            raise contract.unsupported(f"it has no setting {error.name}") from error
+        self.structured_outputs_config.guided_decoding_backend = "off"  # the runner has its own
         stock(self)
-        if chosen_backend() != "hpu":
+        try:
+            config = runner_config(self)
+        except AttributeError as error:
+            raise unsupported(f"it has no setting {error.name}") from error
+        cache = self.cache_config
+        # It rounds down, and then never admits a prompt that ends in the last block, nor any after.
+        if self.model_config.max_model_len > cache.max_block_num_per_seq * cache.block_size:
+            cache.max_block_num_per_seq += 1
+            cache.postprocess(config.max_num_batched_tokens, config.max_num_seqs)
+        if config.backend != "hpu":  # Paddle's launcher has to be told that the devices exist
             devices = ",".join(map(str, range(self.worker_num_per_node)))
             self.parallel_config.device_ids = os.environ["CUDA_VISIBLE_DEVICES"] = devices
             os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
 
 
-def _check_requests_at_the_door() -> None:
-    """Later than here, a refusal would not reach the client with its reason.
+def _admit_requests() -> None:
+    """This is the last sight of the options that FastDeploy garbles, and of a bad request."""
 
-    This is also the last sight of two options that FastDeploy then garbles: it turns temperature 0
-    into 1, and a `stop` that is one string into a stop for each of its characters.
-    """
-    from fastdeploy.input.preprocess import InputPreprocessor
-
-    def checked(vocab_size: int, stock: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        requests.refuse_unsupported(request)
-        change = request.__setitem__ if isinstance(request, dict) else request.set
-        temperature, stop = request.get("temperature"), request.get("stop")
-        if temperature is not None and temperature < requests.NEARLY_ZERO:
-            change("top_k", 1)
-        if isinstance(stop, str):
-            change("stop", [stop])
-        request = stock(request, *args, **kwargs)
-        requests.sampling_params(request, vocab_size)
-        return request
-
-    @_around(InputPreprocessor, "create_processor")
+    @around(find("input.preprocess", "InputPreprocessor"), "create_processor")
     def _(stock: Any, self: Any) -> Any:
         processor = stock(self)
-        for method in ("process_request", "process_request_dict"):
-            _around(processor, method)(functools.partial(checked, self.model_config.vocab_size))
+        admission = Admission(self.model_config, processor.generation_config)
+
+        def admit(stock: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+            return admission.admit(request, lambda: stock(request, *args, **kwargs))
+
+        around(processor, "process_request_dict")(admit)
+        if hasattr(processor, "process_request"):
+            around(processor, "process_request")(admit)
         return processor
 
 
 def _start_no_cache_service() -> None:
     """It moves blocks between GPUs and hosts. On Gaudi, only the first data rank skips it."""
-    from fastdeploy.engine.common_engine import EngineService
-
-    EngineService.start_cache_service = lambda *args: []
+    find("engine.common_engine", "EngineService").start_cache_service = lambda *args, **kwargs: []
 
 
 def _stop_scheduler_hanging() -> None:
@@ -186,70 +203,18 @@ def _stop_scheduler_hanging() -> None:
 
     The runner takes chunks that start anywhere in a block, so the scheduler need not know.
     """
-    from fastdeploy.engine.sched import resource_manager_v1 as scheduler
-
-    scheduler.current_platform = copy.copy(scheduler.current_platform)
-    scheduler.current_platform.is_intel_hpu = lambda: False
-
-
-def _requeue_only_when_dropped() -> None:
-    """The engine takes any report with no token for a preempted request as its last.
-
-    One from before the runner heard of the preemption can be followed by another token, which the
-    resumed request would then give again. So it waits for PREEMPTED, as later versions do.
-    """
-    from fastdeploy.engine.sched.resource_manager_v1 import ResourceManagerV1
-    from fastdeploy.output.token_processor import TokenProcessor
-
-    requeue = ResourceManagerV1.reschedule_preempt_task
-    ResourceManagerV1.reschedule_preempt_task = lambda *args: None
-    TokenProcessor._reschedule_preempt_task = lambda *args: None
-    TokenProcessor._reschedule_preempt_task_use_zmq = lambda *args: None
-
-    @_around(TokenProcessor, "_process_batch_output")
-    def _(stock: Any, self: Any) -> None:
-        stock(self)
-        _, count, *tokens = self.output_tokens.numpy()[:, 0].tolist()
-        for task, token in zip(self.resource_manager.tasks_list, tokens[:count], strict=False):
-            if task is not None and token == reports.PREEMPTED:
-                requeue(self.resource_manager, task.request_id)
+    scheduler = find("engine.sched.resource_manager_v1")
+    if "is_intel_hpu" in inspect.getsource(scheduler):
+        scheduler.current_platform = copy.copy(scheduler.current_platform)
+        scheduler.current_platform.is_intel_hpu = lambda: False
 
 
-def _fill(output_tokens: Any, words: list[int]) -> None:
-    column = output_tokens.numpy()  # [2 + slots, 1]
-    column[: len(words), 0] = words
-    output_tokens.set_value(column)
+def _answer_failed_completions() -> None:
+    """The server swallows the error of a completion that is not streamed, and then hangs up."""
+    if serving := sys.modules.get("fastdeploy.entrypoints.openai.serving_completion"):
 
-
-def _read_queue_without_vendor_op() -> None:
-    """The engine reads its tokens with an op of the Gaudi plugin."""
-    ops: Any = importlib.import_module("fastdeploy.model_executor.ops.intel_hpu")
-    queue = functools.cache(lambda: reports.Queue(int(os.environ["INFERENCE_MSG_QUEUE_ID"])))
-    if not hasattr(ops, "get_output"):
-        ops.get_output = lambda tokens, rank, wait: _fill(tokens, queue().receive())
-
-
-def _keep_token_zero() -> None:
-    """The ZMQ reader drops token 0, and FAILED. The queue's reader does not, so it takes over."""
-    from fastdeploy.output.token_processor import TokenProcessor
-
-    def process(self: Any, entries: list[Any]) -> list[Any]:
-        report = {entry.batch_id: entry.tokens.item() for entry in entries}
-        _fill(self.output_tokens, reports.as_words(report))
-        self._process_batch_output()
-        return []
-
-    TokenProcessor._process_batch_output_use_zmq = process
-
-
-def _report_failures_as_errors() -> None:
-    """A completion that the runner gave up on would reach the client as one that had stopped."""
-    from fastdeploy.output.token_processor import TokenProcessor
-
-    @_around(TokenProcessor, "postprocess")
-    def _(stock: Any, self: Any, results: list[Any], *args: Any) -> None:
-        for result in results:
-            if result.error_msg:
-                result.error_code = 500
-                result.error_msg = "the runner could not go on: see hpu_model_runner.log"
-        stock(self, results, *args)
+        @around(serving.OpenAIServingCompletion, "completion_full_generator")
+        async def _(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            if (answer := await stock(*args, **kwargs)) is None:
+                raise RunnerError("the request failed: the reason is in api_server.log")
+            return answer

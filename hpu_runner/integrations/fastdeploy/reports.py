@@ -1,75 +1,69 @@
-"""How a step's tokens reach FastDeploy's engine: by System V queue or, on request, by ZMQ."""
+"""How a step's tokens reach FastDeploy's engine: as lines of JSON, over a Unix socket."""
 
 from __future__ import annotations
 
-import ctypes
-import errno
-import functools
-import os
-from collections.abc import Callable, Mapping
-from typing import Any
+import json
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
+from hpu_runner.model_runner.batch import TokenLogprobs
 
-from hpu_runner import DeviceError
+NO_TOKEN, PREEMPTED = -1, -9  # FastDeploy's codes
+_FOLDER = Path("/dev/shm")  # where FastDeploy keeps its own sockets
 
-NO_TOKEN, FAILED, PREEMPTED = -1, -3, -9
-MAX_SLOTS = 512
-_IPC_CREAT = 0o1000
-
-Report = Mapping[int, int]  # by slot: a token, FAILED or PREEMPTED
+Row = tuple[list[int], list[float], int]  # a token and its alternatives, their logprobs, its rank
 
 
-class _Message(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_long), ("words", ctypes.c_int32 * (2 + MAX_SLOTS)))
+class Entry(NamedTuple):
+    """A report has at most one for each slot."""
+
+    slot: int
+    token: int  # or PREEMPTED
+    error: str | None = None  # then the token is an end token
+    logprobs: Row | None = None
+    prompt_logprobs: list[Row] | None = None
 
 
-def as_words(report: Report) -> list[int]:
-    """The queue's layout: a flag that the engine only tests for -2, a count, an entry a slot."""
-    count = max(report, default=-1) + 1
-    return [1, count, *(report.get(slot, NO_TOKEN) for slot in range(count))]
+def as_row(logprobs: TokenLogprobs) -> Row:
+    top = logprobs.top
+    return [logprobs.token_id, *top], [logprobs.logprob, *top.values()], logprobs.rank
 
 
-class Queue:
-    """The queue of the Gaudi plugin's `save_output` and `get_output`, with no tensor needed."""
-
-    def __init__(self, number: int) -> None:
-        self._libc = ctypes.CDLL(None, use_errno=True)
-        self.id = self._call("msgget", self._call("ftok", b"./", number), _IPC_CREAT | 0o600)
-
-    def send(self, report: Report) -> None:
-        message, words = _Message(type=1), as_words(report)
-        message.words[: len(words)] = words
-        self._call("msgsnd", self.id, ctypes.byref(message), ctypes.c_size_t(4 * len(words)), 0)
-
-    def receive(self) -> list[int]:
-        message = _Message()
-        size = ctypes.c_size_t(ctypes.sizeof(message.words))
-        count = self._call("msgrcv", self.id, ctypes.byref(message), size, ctypes.c_long(0), 0)
-        return list(message.words[: count // 4])
-
-    def _call(self, function: str, *arguments: object) -> int:
-        while (result := int(getattr(self._libc, function)(*arguments))) == -1:
-            if (code := ctypes.get_errno()) != errno.EINTR:
-                raise DeviceError(f"the token queue's {function} failed: {os.strerror(code)}")
-        return result
+def _path(parallel_config: Any) -> Path:
+    """The port is that of no other server or data rank on this machine."""
+    return _FOLDER / f"hpu_runner_{parallel_config.local_engine_worker_queue_port}.socket"
 
 
-def open_sender(parallel_config: Any) -> Callable[[Report], None]:
-    from fastdeploy import envs
+class Sender:
+    """The worker's end. It connects with its first report, when the engine is surely up."""
 
-    if parallel_config.tensor_parallel_rank:
-        return lambda report: None  # rank 0 has the same tokens
-    if not envs.FD_USE_GET_SAVE_OUTPUT_V1:
-        return Queue(int(parallel_config.local_engine_worker_queue_port)).send
+    def __init__(self, parallel_config: Any) -> None:
+        self._parallel = parallel_config
+        self._socket: socket.socket | None = None
 
-    import zmq
-    from fastdeploy.inter_communicator import ZmqIpcClient
-    from fastdeploy.output.stream_transfer_data import DecoderState, StreamTransferData
+    def send(self, report: Sequence[Entry]) -> None:
+        if self._parallel.tensor_parallel_rank or not report:
+            return  # rank 0 has the same tokens
+        if self._socket is None:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.connect(str(_path(self._parallel)))
+        self._socket.sendall(json.dumps(report).encode() + b"\n")
 
-    client = ZmqIpcClient(f"get_save_output_rank{parallel_config.local_data_parallel_id}", zmq.PUSH)
-    client.connect()
-    entry = functools.partial(StreamTransferData, DecoderState.TEXT)
-    return lambda report: client.send_pyobj(
-        [entry(slot, np.array([token])) for slot, token in report.items()]
-    )
+
+class Receiver:
+    """The engine's end. It yields reports until the worker ends."""
+
+    def __init__(self, parallel_config: Any) -> None:
+        self._path = _path(parallel_config)
+        self._path.unlink(missing_ok=True)
+        self._listener = socket.create_server(str(self._path), family=socket.AF_UNIX)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[list[Entry]]:
+        with self._listener:
+            connection, _ = self._listener.accept()
+        self._path.unlink()
+        with connection, connection.makefile("rb") as lines:
+            for line in lines:
+                yield [Entry(*entry) for entry in json.loads(line)]

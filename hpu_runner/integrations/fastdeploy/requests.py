@@ -5,78 +5,62 @@ A `request` is FastDeploy's `Request`, or the dict that its API server holds bef
 
 from __future__ import annotations
 
+import dataclasses
 from itertools import chain
 from numbers import Integral
 from typing import Any
 
 from hpu_runner import RequestError, SamplingParams
+from hpu_runner.model_runner.sampling_params import seed_of_choice
 
 NEARLY_ZERO = 1e-5  # FastDeploy's threshold for temperature and top_p
 
+# FastDeploy has no field for these, so they reach the worker in `logits_processors_args`.
+OWN_OPTIONS = ("logit_bias", "allowed_token_ids", "ignore_eos")
+GRAMMAR = "translated_grammar"  # admission's: no client may give it
+
 _SAME_MEANING = (
     *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs"),
 )
 _REFUSED = {
-    "structured output": (
-        *("guided_json", "guided_json_object", "guided_regex", "guided_choice", "guided_grammar"),
-        *("structural_tag", "guided_decoding"),
-    ),
-    "images or video": ("multimodal_data", "multimodal_inputs", "mm_hashes"),
-    "log-probabilities": ("logprobs", "prompt_logprobs"),
-    "a limit on reasoning": ("reasoning_max_tokens",),
+    "structural tags": ("structural_tag",),
+    "images or video": ("multimodal_data", "multimodal_inputs"),
     "pooling": ("pooling_params",),
     "split prefill and decode": ("disaggregate_info",),
 }
+_RESCALED = ("temp_scaled_logprobs", "top_p_normalized_logprobs")
 # Every field of FastDeploy's SamplingParams.
 KNOWN_OPTIONS = {
     *_SAME_MEANING,
-    *chain(*_REFUSED.values()),
-    *("best_of", "stop_token_ids", "bad_words_token_ids", "logits_processors_args"),
-    *("n", "stop", "stop_seqs_len", "bad_words"),  # the engine turns these into the others
-    *("temp_scaled_logprobs", "top_p_normalized_logprobs"),  # mean nothing without logprobs
-}
-# Fields that FastDeploy's server lacks, and the value with which each asks for nothing.
-_IDLE_VALUES = {
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-    "ignore_eos": False,
-    "store": False,
+    *_RESCALED,
+    *("n", "best_of", "reasoning_max_tokens", "logits_processors_args"),
+    *("stop_token_ids", "bad_words_token_ids"),
+    *("stop", "stop_seqs_len", "bad_words", "guided_decoding"),  # the engine turns them into others
 }
 
 
-def adopt_or_refuse(body: dict[str, Any], parsed: Any) -> None:
-    """Account for all of an HTTP body. `parsed` is FastDeploy's model of it, less what it lacks."""
-    fields = vars(parsed)
-    for name, value in body.items():
-        if name in fields or value in (None, [], {}, _IDLE_VALUES.get(name)):
-            continue
-        if name != "logit_bias":
-            raise RequestError(f"FastDeploy does not support the field {name!r}")
-        arguments = parsed.logits_processors_args or {}
-        if "logit_bias" in arguments:
-            raise RequestError("give logit_bias or logits_processors_args.logit_bias, not both")
-        parsed.logits_processors_args = arguments | {"logit_bias": value}
-    if parsed.response_format and parsed.response_format.type != "text":
-        raise RequestError("hpu-runner does not support structured output (response_format)")
-    refuse_unsupported(fields)
-    unbounded = {name: fields.get(name) for name in ("min_p", "repetition_penalty")}
-    SamplingParams(**unbounded, logit_bias=_logit_bias(fields))  # raises if one is out of range
+def processor_arguments(request: Any) -> dict[str, Any]:
+    return request.get("logits_processors_args") or {}
 
 
-def _logit_bias(request: Any) -> Any:
-    return (request.get("logits_processors_args") or {}).get("logit_bias") or {}
+def own_options(request: Any) -> dict[str, Any]:
+    return {name: processor_arguments(request).get(name) for name in OWN_OPTIONS}
 
 
 def refuse_unsupported(request: Any) -> None:
+    """Of a request as its client sent it."""
     for feature, options in _REFUSED.items():
         for option in options:
-            if request.get(option) is not None and request.get(option) is not False:
+            if request.get(option):
                 raise RequestError(f"hpu-runner does not support {feature} ({option})")
     if (request.get("best_of") or 1) > (request.get("n") or 1):
         raise RequestError("hpu-runner does not support best_of")
-    for name in request.get("logits_processors_args") or ():
-        if name != "logit_bias":
+    for option in _RESCALED:
+        if request.get(option) and _logprobs(request) is not None:
+            raise RequestError(f"hpu-runner gives raw log-probabilities, not {option}")
+    for name in processor_arguments(request):
+        if name not in OWN_OPTIONS:
             raise RequestError(f"hpu-runner has no logits processor that takes {name!r}")
     for message in request.get("messages") or ():
         content = message.get("content") if isinstance(message, dict) else None
@@ -85,21 +69,34 @@ def refuse_unsupported(request: Any) -> None:
                 raise RequestError(f"hpu-runner reads only text, not {part.get('type')!r}")
 
 
+def refuse_unknown(options: Any) -> None:
+    """An option of a later version's `SamplingParams` must not pass unheard."""
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if field.name not in KNOWN_OPTIONS and value not in (field.default, None, [], {}):
+            raise RequestError(f"hpu-runner does not know the option {field.name}")
+
+
 def sampling_params(request: Any, vocab_size: int) -> SamplingParams:
     """Of a request that FastDeploy has tokenized. Raises `RequestError` if it cannot run."""
-    refuse_unsupported(request)
-    options = {name: request.get(name) for name in _SAME_MEANING}
+    options = {name: request.get(name) for name in _SAME_MEANING} | own_options(request)
+    options["logprobs"] = _logprobs(request)
     if options["top_k"] == 1 or (options["top_p"] or 1) <= NEARLY_ZERO:
         options.update(temperature=0, top_k=0, top_p=1)
+    # FastDeploy makes `n` requests, numbered after an underscore, and gives them all one seed.
+    number = (request.get("request_id") or "").rpartition("_")[2]
+    if isinstance(options["seed"], int) and number.isdecimal() and (request.get("n") or 1) > 1:
+        options["seed"] = seed_of_choice(options["seed"], int(number) % request.get("n"))
     # Those made from stop strings are padded with -1.
     stops = [[t for t in stop if t != -1] for stop in request.get("stop_token_ids") or ()]
-    banned = request.get("bad_words_token_ids") or ()
+    ends, banned = request.get("eos_token_ids") or (), request.get("bad_words_token_ids") or ()
+    if options["ignore_eos"]:  # the engine would end the request on one
+        banned = [*banned, *ends]
     params = SamplingParams(
         **options,
-        stop_token_ids=request.get("eos_token_ids"),  # so that min_tokens holds them back
+        stop_token_ids=ends,  # so that min_tokens holds them back
         stop_token_sequences=tuple(tuple(stop) for stop in stops if stop),
         bad_words_token_ids=tuple((token,) for token in banned),
-        logit_bias=_logit_bias(request),
     )
     listed = {
         "the prompt": request.get("prompt_token_ids"),
@@ -107,6 +104,7 @@ def sampling_params(request: Any, vocab_size: int) -> SamplingParams:
         "stop_token_ids": chain(*params.stop_token_sequences),
         "bad_words_token_ids": banned,
         "logit_bias": params.logit_bias,
+        "allowed_token_ids": params.allowed_token_ids or (),
     }
     for where, tokens in listed.items():
         for token in tokens:
@@ -115,3 +113,11 @@ def sampling_params(request: Any, vocab_size: int) -> SamplingParams:
                     f"token {token} in {where} is outside the vocabulary (0 to {vocab_size - 1})"
                 )
     return params
+
+
+def _logprobs(request: Any) -> Any:
+    """A chat has a switch and a count, where a completion has only the count."""
+    asked = request.get("logprobs")
+    if isinstance(asked, bool):
+        return (request.get("top_logprobs") or 0) if asked else None
+    return asked

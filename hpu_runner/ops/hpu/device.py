@@ -53,7 +53,8 @@ class Device:
         self._words = np.empty(_ALIGNMENT, np.int32)
         self._host_words = host_tensor(self._words)
         self._stream = paddle.device.current_stream(place)
-        self._uploaded = self._stream.record_event()  # recorded anew after each
+        with paddle.device.device_guard(place):  # an event cannot name its place
+            self._uploaded = self._stream.record_event()  # recorded anew after each
         self._reading = paddle.device.Stream(place)
         self._constants: dict[Hashable, Tensor] = {}
         self._seen: set[Hashable] = set()

@@ -44,6 +44,26 @@ class Compiler:
             del self._kept[next(iter(self._kept))]
         return future
 
+    def translate(self, definition: Definition) -> str:
+        """The first half of `compile`, in this thread: a grammar that compiles within limits."""
+        self._load_vocabulary()
+        with self._lock:
+            trial = self._idle.pop() if self._idle else LimitedProcess(f"{__package__}.trial")
+        try:
+            request = {"definition": definition, "names": self._names}
+            return trial.ask(definition.kind, request | {"vocab_size": self._vocab_size})
+        finally:
+            self._idle.append(trial)
+
+    def matcher(self, grammar: str, subject: str) -> LLMatcher:
+        """The second half. It has no limits, so `grammar` must come from a `translate`."""
+        from hpu_runner.text.structured.library import make_matcher
+
+        matcher = make_matcher(self._load_vocabulary(), grammar)
+        if matcher.is_error():
+            raise RequestError(f"{subject} cannot be compiled: {explain(matcher)}")
+        return matcher
+
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._threads.shutdown(cancel_futures=True)
@@ -56,20 +76,14 @@ class Compiler:
         self._kept: dict[Definition, Future[LLMatcher]] = {}  # the last used is the last
 
     def _compile(self, definition: Definition) -> LLMatcher:
-        from hpu_runner.text.structured.library import make_matcher, make_vocabulary
+        return self.matcher(self.translate(definition), definition.kind)
+
+    def _load_vocabulary(self) -> LLTokenizer:
+        from hpu_runner.text.structured.library import make_vocabulary
 
         with self._lock:
             if self._vocabulary is None:
                 spellings = token_spellings(self._tokenizer, self._vocab_size)
                 self._names = [name for name in spellings if isinstance(name, str)]
                 self._vocabulary = make_vocabulary(spellings)
-            trial = self._idle.pop() if self._idle else LimitedProcess(f"{__package__}.trial")
-        try:
-            request = {"definition": definition, "names": self._names}
-            grammar = trial.ask(definition.kind, request | {"vocab_size": self._vocab_size})
-        finally:
-            self._idle.append(trial)
-        matcher = make_matcher(self._vocabulary, grammar)
-        if matcher.is_error():
-            raise RequestError(f"{definition.kind} cannot be compiled: {explain(matcher)}")
-        return matcher
+            return self._vocabulary
