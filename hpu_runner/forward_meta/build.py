@@ -48,13 +48,6 @@ class Rows(NamedTuple):
     def where(self, chosen: Bools) -> Rows:
         return Rows(self.slots[chosen], self.starts[chosen], self.counts[chosen])
 
-    def followed_by(self, other: Rows) -> Rows:
-        return Rows(
-            np.concatenate([self.slots, other.slots]),
-            np.concatenate([self.starts, other.starts]),
-            np.concatenate([self.counts, other.counts]),
-        )
-
     def block_counts(self, block_size: int) -> Ints:
         return (self.starts + self.counts + (block_size - 1)) // block_size
 
