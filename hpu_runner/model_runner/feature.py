@@ -17,7 +17,7 @@ from hpu_runner.models.info import ModelInfo
 
 
 @dataclass(frozen=True)
-class Setting:
+class FeatureSetup:
     """What a feature is made for: the model, the table of requests and the runner's options."""
 
     info: ModelInfo
@@ -36,8 +36,8 @@ class Feature:
 
     fills_drafts = False  # it has a draft model
 
-    def __init__(self, setting: Setting) -> None:
-        self.info, self.table = setting.info, setting.table
+    def __init__(self, setup: FeatureSetup) -> None:
+        self.info, self.table = setup.info, setup.table
 
     def check(self, request: Request, checked: CheckedRequest) -> None:
         """Raise `RequestError` for what cannot be served, and amend `checked`. Keeps no state."""

@@ -23,7 +23,7 @@ from hpu_runner.model_runner.batch_forms import AnyBatch
 from hpu_runner.model_runner.cache_shape import CacheShape
 from hpu_runner.model_runner.draft_model import DraftModel, check_draft_model
 from hpu_runner.model_runner.executor import Executor
-from hpu_runner.model_runner.feature import Setting
+from hpu_runner.model_runner.feature import FeatureSetup
 from hpu_runner.model_runner.features import FEATURES
 from hpu_runner.model_runner.features.bitmasks import Bitmasks
 from hpu_runner.model_runner.features.speculation import proposer
@@ -210,13 +210,13 @@ class ModelRunner:
         self.config = self.config.replace(num_blocks=count)
         table = RequestTable(limits, count, retention, self._cache_layout.windows)
         info = self.model_info
-        setting = Setting(
+        setup = FeatureSetup(
             info, table, self._apply_stop_rules, self._lockstep.shared_seed(), self._adapters
         )
-        features = [make(setting) for make in FEATURES]
+        features = [make(setup) for make in FEATURES]
         if most := self.config.num_speculative_tokens:
-            features.append(proposer(setting, features, most, self.backend.ridge_rows, self._draft))
-        self._setting = setting
+            features.append(proposer(setup, features, most, self.backend.ridge_rows, self._draft))
+        self._setup = setup
         self._executor = Executor(
             model=self._model,
             backend=self._ops,
@@ -270,9 +270,7 @@ class ModelRunner:
             return None
 
         def sample(bitmasks: Mapping[str, Ints] | None) -> PendingStep:
-            late = (
-                [] if bitmasks is None else [Bitmasks(self._setting, launched.prepared, bitmasks)]
-            )
+            late = [] if bitmasks is None else [Bitmasks(self._setup, launched.prepared, bitmasks)]
             return self._ready().sample(launched, late)
 
         drafts, table = launched.prepared.drafts, self._ready().table

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from hpu_runner import ConfigError, Engine, SamplingParams
 from hpu_runner.cli.main import main
 from hpu_runner.model_runner.features.speculation.by_ngram import longest_match
-from hpu_runner.model_runner.features.speculation.lengths import Costs
+from hpu_runner.model_runner.features.speculation.lengths import DraftCosts
 from tests.support import checkpoints
 from tests.support.driving import prompt_of
 from tests.support.on_card import runner_of, write_variant
@@ -103,7 +103,7 @@ def test_a_stop_string_ends_a_request_among_its_accepted_drafts(engine_for):
 def test_likelier_drafts_and_smaller_batches_draft_more():
     def length(rate, rows, room=63):
         chances = np.tile(rate ** np.arange(1, 8), (rows, 1))
-        return Costs(ridge_rows=8, draft_pass=0.1).best_lengths(chances, rows, room).mean()
+        return DraftCosts(ridge_rows=8, draft_pass=0.1).best_lengths(chances, rows, room).mean()
 
     def by_formula(rate):
         times = [((64 + (k + 1) ** 2) / 65) ** 0.5 + 0.1 * k for k in range(8)]

@@ -11,7 +11,7 @@ import numpy as np
 from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.forward_meta.sampling import bitmask_words, stack_bitmasks
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.features.sampling import SAMPLED
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import Results
@@ -23,8 +23,10 @@ class Bitmasks(Feature):
     It needs no warmup of its own, since `allowed_token_ids` runs the same kernels.
     """
 
-    def __init__(self, setting: Setting, prepared: PreparedStep, given: Mapping[str, Ints]) -> None:
-        super().__init__(setting)
+    def __init__(
+        self, setup: FeatureSetup, prepared: PreparedStep, given: Mapping[str, Ints]
+    ) -> None:
+        super().__init__(setup)
         if not isinstance(given, Mapping):
             raise RequestError(f"expected bitmasks by request id, got {type(given).__name__}")
         self._used: Counter[str] = Counter()  # rows, by request id

@@ -10,7 +10,7 @@ from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.adapters import BLANK, Loaded
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedBatch, CheckedRequest
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.ops.lora import NO_SEAT
@@ -19,9 +19,9 @@ from hpu_runner.ops.lora import NO_SEAT
 class Lora(Feature):
     """Has a step's adapters seated, and fills `ForwardMeta.adapter_seats`."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._adapters = setting.adapters
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
+        self._adapters = setup.adapters
         self._by_slot: dict[int, Loaded] = {}
 
     def check(self, request: Request, checked: CheckedRequest) -> None:

@@ -11,7 +11,7 @@ from hpu_runner.forward_meta.meta import Bools, Floats, Ints
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.prepared import Owners, PreparedStep
 from hpu_runner.model_runner.results import NOT_FINITE, Results
 from hpu_runner.model_runner.sampling_params import PoolingParams, SamplingParams
@@ -29,8 +29,8 @@ class Pooling(Feature):
     so that no bit depends on where they end.
     """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         pooling = self.info.pooling
         self._mode = pooling.mode if pooling else None
         self._states = _SUMMED if self._mode == "mean" and not self.info.has_source else _POOLED

@@ -11,7 +11,7 @@ from hpu_runner.forward_meta.sampling import FAILED, SamplingMeta, sampler_alter
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import NOT_FINITE, Results, token_logprobs
 from hpu_runner.model_runner.sampling_params import SamplingParams, ScoringParams
@@ -22,8 +22,8 @@ SCORED = "scored"  # the use of this feature's outputs
 class PromptLogprobs(Feature):
     """Scores prompts a few rows at a time, so that a long one's logits never exist at once."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         self._alternatives = np.full(self.table.limits.max_num_seqs, -1, np.int32)  # -1 is off
         self._first = np.zeros_like(self._alternatives)  # the first position that is scored
         self._last_token = np.zeros_like(self._alternatives)  # scored after the prompt, unless -1

@@ -22,7 +22,7 @@ from hpu_runner.forward_meta.sampling import (
 from hpu_runner.forward_meta.step import Output
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.features.token_rules import TokenRules, token_table
 from hpu_runner.model_runner.prepared import Owners, PreparedStep
 from hpu_runner.model_runner.results import Results, token_logprobs
@@ -60,11 +60,11 @@ def _column_values(params: SamplingParams, vocab_size: int) -> dict[str, float]:
 class Sampling(Feature):
     """Keeps each slot's options, gathers them into a `SamplingMeta`, and files the tokens."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         slots = self.table.limits.max_num_seqs
         # The system's generator has no state for a forked process to repeat.
-        shared = setting.shared_seed
+        shared = setup.shared_seed
         self._seeds = random.SystemRandom() if shared is None else random.Random(shared)
         # The entry after the last slot's stays plain greedy, for padding rows.
         greedy = SamplingMeta.greedy(slots + 1)

@@ -12,15 +12,15 @@ from hpu_runner.forward_meta.build import Rows, build_forward_meta, needed_shape
 from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.prepared import PreparedStep
 
 
 class SourceText(Feature):
     """Marks each row's source text, and gives an encoder-decoder model its encoder's pass."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         self._lens = np.zeros(self.table.limits.max_num_seqs, np.int32)
 
     def check(self, request: Request, checked: CheckedRequest) -> None:

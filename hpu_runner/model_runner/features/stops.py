@@ -9,7 +9,7 @@ import numpy as np
 from hpu_runner.forward_meta.sampling import FAILED
 from hpu_runner.model_runner.batch import FinishReason, Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.features.sampling import SAMPLED
 from hpu_runner.model_runner.prepared import PreparedStep
 from hpu_runner.model_runner.results import Results
@@ -28,9 +28,9 @@ class _Rules:
 class Stops(Feature):
     """Ends requests, unless the engine has taken that on itself."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        limits, self._applies = self.table.limits, setting.apply_stop_rules
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
+        limits, self._applies = self.table.limits, setup.apply_stop_rules
         # The last token is never written to the cache, so it needs no block.
         blocks = self.table.tables.pad_block
         self._room = self.table.retention.longest(blocks, limits.max_model_len - 1) + 1

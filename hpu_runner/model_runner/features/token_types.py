@@ -8,15 +8,15 @@ from hpu_runner.errors import RequestError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_ints
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.prepared import PreparedStep
 
 
 class TokenTypes(Feature):
     """Fills `ForwardMeta.token_types`. A request that gives none has zeros."""
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         self._types: dict[int, Ints | None] = {}  # by slot
 
     def check(self, request: Request, checked: CheckedRequest) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from hpu_runner.forward_meta.sampling import FAILED, MAX_LOGPROBS, Samples
 from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.checked import CheckedRequest, as_token_ids
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.features.prompt_logprobs import SCORED
 from hpu_runner.model_runner.features.sampling import SAMPLED
 from hpu_runner.model_runner.prepared import PreparedStep
@@ -24,8 +24,8 @@ class WideLogprobs(Feature):
     It records first, so that the features which file log-probabilities find these in the samples.
     """
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup) -> None:
+        super().__init__(setup)
         self._wanted: dict[str, dict[int, _Wanted]] = {SAMPLED: {}, SCORED: {}}  # by slot
 
     def check(self, request: Request, checked: CheckedRequest) -> None:

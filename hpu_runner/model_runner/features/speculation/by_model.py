@@ -18,9 +18,9 @@ from hpu_runner.forward_meta.meta import Indices, Ints
 from hpu_runner.model_runner.checked import CheckedRequest
 from hpu_runner.model_runner.draft_model import DraftModel, DraftPass
 from hpu_runner.model_runner.drafts import FROM_DRAFT_MODEL, Drafts
-from hpu_runner.model_runner.feature import Setting
+from hpu_runner.model_runner.feature import FeatureSetup
 from hpu_runner.model_runner.features.sampling import Sampling
-from hpu_runner.model_runner.features.speculation.lengths import Costs
+from hpu_runner.model_runner.features.speculation.lengths import DraftCosts
 from hpu_runner.model_runner.features.speculation.proposer import Proposer
 from hpu_runner.model_runner.results import Results
 
@@ -38,9 +38,14 @@ class ModelDrafts(Proposer):
     fills_drafts = True
 
     def __init__(
-        self, setting: Setting, most: int, costs: Costs, model: DraftModel, sampling: Sampling
+        self,
+        setup: FeatureSetup,
+        most: int,
+        costs: DraftCosts,
+        model: DraftModel,
+        sampling: Sampling,
     ) -> None:
-        super().__init__(setting, most, costs)
+        super().__init__(setup, most, costs)
         self._model, self._sampling = model, sampling
         self._tables = tables = model.view(self.table.tables)
         slots = self.table.limits.max_num_seqs

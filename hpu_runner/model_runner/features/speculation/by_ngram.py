@@ -10,8 +10,8 @@ import numpy as np
 
 from hpu_runner.forward_meta.meta import Indices, Ints
 from hpu_runner.model_runner.checked import CheckedRequest
-from hpu_runner.model_runner.feature import Setting
-from hpu_runner.model_runner.features.speculation.lengths import Costs
+from hpu_runner.model_runner.feature import FeatureSetup
+from hpu_runner.model_runner.features.speculation.lengths import DraftCosts
 from hpu_runner.model_runner.features.speculation.proposer import Proposer
 
 # The lengths of match that are looked for, and how often the next token matches too. The rates
@@ -71,8 +71,8 @@ class _Request:
 class NgramDrafts(Proposer):
     """Looks for matches on the host, and asks nothing of the device."""
 
-    def __init__(self, setting: Setting, most: int, costs: Costs) -> None:
-        super().__init__(setting, most, costs)
+    def __init__(self, setup: FeatureSetup, most: int, costs: DraftCosts) -> None:
+        super().__init__(setup, most, costs)
         self._requests: dict[int, _Request] = {}  # by slot
 
     def join(self, slot: int, request: CheckedRequest) -> bool:

@@ -17,7 +17,7 @@ _LEAST_GAIN = 1.05  # the costs are rough, and a step with drafts cannot overlap
 
 
 @dataclass(frozen=True)
-class Costs:
+class DraftCosts:
     """Times, in decode steps of one row. They are never measured, so every run drafts alike."""
 
     ridge_rows: float  # as `Backend.ridge_rows`

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from hpu_runner.forward_meta.meta import Indices
 from hpu_runner.model_runner.checked import CheckedRequest
-from hpu_runner.model_runner.feature import Feature, Setting
+from hpu_runner.model_runner.feature import Feature, FeatureSetup
 from hpu_runner.model_runner.features.sampling import SAMPLED
-from hpu_runner.model_runner.features.speculation.lengths import Costs
+from hpu_runner.model_runner.features.speculation.lengths import DraftCosts
 from hpu_runner.model_runner.results import Results
 
 
 class Proposer(Feature):
     """Fills in the output's `draft_token_ids`. It comes after the features that end requests."""
 
-    def __init__(self, setting: Setting, most: int, costs: Costs) -> None:
-        super().__init__(setting)
+    def __init__(self, setup: FeatureSetup, most: int, costs: DraftCosts) -> None:
+        super().__init__(setup)
         self.most, self.costs = most, costs
 
     def join(self, slot: int, request: CheckedRequest) -> bool:
