@@ -110,13 +110,7 @@ class Executor:
         """Launch the heads and the sampler. `late` are further features, of this step alone."""
         backend, timer = self.backend, launched.timer
         if launched.late_sampling:
-            if launched is not self._unsampled:
-                raise RunnerError("this step was sampled already, or its cache is gone")
-            self._unsampled, launched.features = None, [*launched.features, *late]
-            # A card's next upload would have to wait for this one, and so for the model, anyway.
-            launched.prepared.read_before_next = True
-            with timer.stage(stages.SAMPLER):
-                _add_sampling(launched)
+            self._add_late_sampling(launched, late)
         with self.stats.on_device:
             for output in launched.prepared.step.outputs:
                 with timer.stage(stages.REBUILD_PADDING):
@@ -134,15 +128,10 @@ class Executor:
 
     def _finish(self, launched: Launched, number: int) -> ModelRunnerOutput:
         """The step's only wait for the device."""
-        backend, prepared = self.backend, launched.prepared
+        prepared = launched.prepared
         with launched.timer.stage(stages.POST_PROCESS):
             with self.stats.on_device:
-                for output, handle in zip(prepared.step.outputs, launched.handles, strict=True):
-                    read = backend.read_samples if output.kind == "tokens" else backend.to_host
-                    output.result = read(handle)
-                for output, logits in launched.logits:
-                    assert output.sampling
-                    output.result.logits = masked(backend.to_host(logits), output.sampling.bitmask)
+                self._read_outputs(launched)
             results = Results(self.table, prepared, number)
             for feature in launched.features:
                 feature.record(results)
@@ -187,6 +176,24 @@ class Executor:
             prepared.joined = count_joined(joining.values())
         self.stats.count(prepared, sum(checked.counts.tolist()))
         return launched
+
+    def _add_late_sampling(self, launched: Launched, late: Sequence[Feature]) -> None:
+        if launched is not self._unsampled:
+            raise RunnerError("this step was sampled already, or its cache is gone")
+        self._unsampled, launched.features = None, [*launched.features, *late]
+        # A card's next upload would have to wait for this one, and so for the model, anyway.
+        launched.prepared.read_before_next = True
+        with launched.timer.stage(stages.SAMPLER):
+            _add_sampling(launched)
+
+    def _read_outputs(self, launched: Launched) -> None:
+        backend = self.backend
+        for output, handle in zip(launched.prepared.step.outputs, launched.handles, strict=True):
+            read = backend.read_samples if output.kind == "tokens" else backend.to_host
+            output.result = read(handle)
+        for output, logits in launched.logits:
+            assert output.sampling
+            output.result.logits = masked(backend.to_host(logits), output.sampling.bitmask)
 
     def _drafts(
         self, checked: CheckedBatch, features: Sequence[Feature], timer: StepTimer, late: bool
