@@ -17,6 +17,8 @@ SHARED_QUERIES = 16
 
 @dataclass(frozen=True)
 class Limits:
+    """The four settings that bound the size of a step."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

@@ -23,6 +23,8 @@ _TILE = 24_000  # its launches, and the weights that they read
 
 
 class _Group(NamedTuple):
+    """Decode rows whose block tables start alike."""
+
     rows: list[int]
     listed: int  # blocks, each row's counted
     distinct: int

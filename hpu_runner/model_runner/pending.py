@@ -50,6 +50,8 @@ class LaunchedStep:
 
 @dataclass(slots=True)
 class _Submitted:
+    """A step in the queue, and its output once it is read."""
+
     number: int
     prepared: PreparedStep
     read: Callable[[int], ModelRunnerOutput]  # takes the number

@@ -32,6 +32,8 @@ _FASTDEPLOY_NAMES = {
 
 
 class _Saved(Settings):
+    """The JSON that `calibrate` saves."""
+
     _error = ConfigError
 
     version: Int

@@ -48,6 +48,8 @@ class ConfigOnlyCheckpoint(Checkpoint):
 
 
 class _WeightlessReader(WeightReader):
+    """Gives any tensor that is asked for, with its shape and no values."""
+
     def tensor(self, name: str, *shape: int, part: tuple[int | slice, ...] = (ALL,)) -> Weights:
         whole = Weightless(shape, _DTYPE) if len(shape) > 1 else np.zeros(shape, _DTYPE)
         values = cast("Weights", whole[part])

@@ -113,6 +113,8 @@ class ModelConfig(SpecialTokens):
 
 
 class _Labels(Fields):
+    """The keys of config.json that name a classifier's labels."""
+
     id2label: dict[str, Any] = Field(default_factory=dict)
     num_labels: Annotated[Int, Field(ge=1, le=2**20)] = 2
 

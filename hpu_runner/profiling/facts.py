@@ -30,6 +30,8 @@ NONE_JOINED: Final = Joined()
 
 @dataclass(slots=True)
 class StepFacts:
+    """A step's kind, sizes and requests."""
+
     kind: Literal["prefill", "decode", "mixed", "idle"]  # idle: all padding, for other ranks' sake
     real: Sizes
     padded: Sizes  # the bucket

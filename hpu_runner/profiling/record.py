@@ -18,6 +18,8 @@ TEXT_MARK: Final = " hpu_runner[step:"
 
 
 class OpTime(NamedTuple):
+    """One call of an op: its measured time, and its calculated bytes and flops."""
+
     op: str
     layer: int | None
     ms: float
@@ -40,6 +42,8 @@ class Run:
 
 @dataclass(slots=True)
 class TimedStep:
+    """All that was measured of one step."""
+
     number: int  # warmup and serving each count from 0
     warmup: bool
     began: float  # seconds since the epoch

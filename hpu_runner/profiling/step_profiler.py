@@ -170,6 +170,8 @@ class StepProfiler:
 
 
 class _Timer(StepTimer):
+    """Times one step while profiling is on."""
+
     def __init__(self, profiler: StepProfiler, warmup: bool) -> None:
         self._profiler = profiler
         self._warmup = warmup

@@ -102,6 +102,8 @@ class Noise:
 
 @dataclass(frozen=True)
 class _NoisyEmbedding:
+    """An embedding whose results get noise."""
+
     op: Embedding
     noise: Noise
 

@@ -13,6 +13,8 @@ _MARKS: dict[Status, str] = {"passed": "ok", "failed": "FAILED", "not checked": 
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the report."""
+
     name: str
     status: Status
     detail: str
@@ -29,6 +31,8 @@ def crashed(name: str, error: Exception) -> Check:
 
 @dataclass(frozen=True)
 class Report:
+    """The checks of one run, by section, and what they ran on."""
+
     setup: dict[str, Any]
     versions: dict[str, str]
     ops: list[Check]

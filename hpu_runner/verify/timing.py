@@ -59,6 +59,8 @@ def measure(device: Device, clock: Callable[[], float]) -> dict[str, float]:
 
 
 class _Timer:
+    """Makes tensors on a card, and times calls on them."""
+
     def __init__(self, device: Device, clock: Callable[[], float]) -> None:
         self.device, self._clock = device, clock
 

@@ -13,6 +13,8 @@ from hpu_runner.validation import Int, Settings
 
 
 class SavedPlan(Settings):
+    """The JSON of a saved plan, checked for its types alone."""
+
     _error = ConfigError
 
     version: Int

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 
 class BertConfig(ModelConfig):
+    """The keys of config.json for BERT."""
+
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size

@@ -18,6 +18,8 @@ _LATENT_EPS = 1e-6  # of the two norms within attention, whatever rms_norm_eps s
 
 
 class DeepseekConfig(DeepseekMoeConfig):
+    """The keys of config.json for DeepSeek's latent attention."""
+
     _nullable = (*DeepseekMoeConfig._nullable, "q_lora_rank")
 
     q_lora_rank: Size | None = 1536
@@ -34,6 +36,8 @@ class DeepseekConfig(DeepseekMoeConfig):
 
 
 class DeepseekV2Config(DeepseekConfig):
+    """The keys of config.json for DeepSeek-V2."""
+
     first_k_dense_replace: Count = 0
     n_shared_experts: Count = 2
     scoring_func: Literal["softmax"] = "softmax"
@@ -44,6 +48,8 @@ class DeepseekV2Config(DeepseekConfig):
 
 
 class DeepseekV3Config(DeepseekConfig):
+    """The keys of config.json for DeepSeek-V3, R1 and Kimi-K2."""
+
     max_position_embeddings: Size = 4096
     first_k_dense_replace: Count = 3
     n_group: Size = 8

@@ -21,6 +21,8 @@ _JUDGES: dict[str, Literal[1, 2]] = {"group_limited_greedy": 1, "noaux_tc": 2}
 
 
 class DeepseekMoeConfig(LlamaConfig):
+    """The keys of config.json for the experts of DeepSeek and GLM-4.5."""
+
     first_k_dense_replace: Count = 1
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: Size

@@ -12,6 +12,8 @@ from hpu_runner.ops.specs import MlpSpec
 
 
 class DistilbertConfig(BertConfig):
+    """The keys of config.json for DistilBERT."""
+
     hidden_size: Size = Field(alias="dim")
     intermediate_size: Size = Field(alias="hidden_dim")
     num_hidden_layers: Size = Field(alias="n_layers")

@@ -19,6 +19,8 @@ from hpu_runner.models.tensor_layout import TensorLayout
 
 
 class ErnieConfig(LlamaConfig):
+    """The keys of config.json for ERNIE 4.5."""
+
     head_dim: Size | None = 128
     rms_norm_eps: Positive = 1e-5
     use_bias: bool = False

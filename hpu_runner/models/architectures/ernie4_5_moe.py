@@ -17,6 +17,8 @@ from hpu_runner.validation import Float, Int
 
 
 class ErnieMoeConfig(ErnieConfig):
+    """The keys of config.json for ERNIE 4.5 with experts."""
+
     head_dim: Size | None = None
     moe_num_experts: Size = Field(validation_alias=AliasChoices("moe_num_experts", "num_experts"))
     moe_k: Size = Field(default=6, validation_alias=AliasChoices("moe_k", "num_experts_per_tok"))

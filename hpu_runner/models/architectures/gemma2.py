@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class Gemma2Config(LlamaConfig):
+    """The keys of config.json for Gemma 2."""
+
     _nullable = ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
     windows = True
 

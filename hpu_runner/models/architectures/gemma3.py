@@ -28,6 +28,8 @@ _OUTER_KEYS = (
 
 
 class Gemma3Config(Gemma2Config):
+    """The keys of config.json for Gemma 3's language model."""
+
     # Released configs leave out even the sizes where they are at these defaults.
     vocab_size: Size = 262208
     hidden_size: Size = 2304

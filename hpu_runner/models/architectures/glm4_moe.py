@@ -10,6 +10,8 @@ from hpu_runner.models.model_config import Positive, Size
 
 
 class Glm4MoeConfig(DeepseekMoeConfig):
+    """The keys of config.json for GLM-4.5."""
+
     partial_rotary = True
 
     num_key_value_heads: Size | None = 8

@@ -25,6 +25,8 @@ from hpu_runner.ops.specs import (
 
 
 class Gpt2Config(ModelConfig):
+    """The keys of config.json for GPT-2."""
+
     n_embd: Size
     n_head: Size
     n_layer: Size

@@ -24,6 +24,8 @@ _YARN = {
 
 
 class GptOssConfig(LlamaConfig):
+    """The keys of config.json for gpt-oss."""
+
     windows = True
 
     num_key_value_heads: Size | None = 8

@@ -16,6 +16,8 @@ from hpu_runner.ops.specs import NormSpec
 
 
 class GraniteConfig(LlamaConfig):
+    """The keys of config.json for Granite 3."""
+
     embedding_multiplier: Multiplier = 1.0
     attention_multiplier: Multiplier = 1.0
     residual_multiplier: Multiplier = 1.0

@@ -38,6 +38,8 @@ class Biases(NamedTuple):
 
 
 class LlamaConfig(ModelConfig):
+    """The keys of config.json for Llama and its relatives."""
+
     _nullable: ClassVar[tuple[str, ...]] = ("sliding_window",)
     # Whether the family has these. Where transformers would ignore their keys, they are refused.
     windows: ClassVar[bool] = False

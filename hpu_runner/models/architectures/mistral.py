@@ -7,6 +7,8 @@ from hpu_runner.models.model_config import Size
 
 
 class MistralConfig(LlamaConfig):
+    """The keys of config.json for Mistral."""
+
     windows = True
 
     num_key_value_heads: Size | None = 8

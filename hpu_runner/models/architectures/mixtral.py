@@ -16,6 +16,8 @@ from hpu_runner.ops.specs import ExpertsSpec, MlpSpec
 
 
 class MixtralConfig(MistralConfig):
+    """The keys of config.json for Mixtral."""
+
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1e6
     sliding_window: Size | None = None

@@ -18,6 +18,8 @@ _BUCKETS, _REACH = 32, 128  # transformers uses these, whatever the config says
 
 
 class MpnetConfig(BertConfig):
+    """The keys of config.json for MPNet."""
+
     type_vocab_size: Annotated[int, BeforeValidator(lambda _: 0)] = 0
     relative_attention_num_buckets: Annotated[Size, Field(ge=_BUCKETS)] = _BUCKETS
 

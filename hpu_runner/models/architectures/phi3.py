@@ -14,6 +14,8 @@ from hpu_runner.models.tensor_layout import Place, TensorLayout, place_in_fused
 
 
 class Phi3Config(LlamaConfig):
+    """The keys of config.json for Phi-3 and Phi-4."""
+
     windows = partial_rotary = True
 
     rms_norm_eps: Positive = 1e-5

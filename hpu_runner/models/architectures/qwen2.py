@@ -7,6 +7,8 @@ from hpu_runner.models.model_config import Count, Size
 
 
 class Qwen2Config(LlamaConfig):
+    """The keys of config.json for Qwen2."""
+
     windows = True
 
     max_position_embeddings: Size = 32768

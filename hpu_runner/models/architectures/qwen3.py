@@ -8,6 +8,8 @@ from hpu_runner.models.model_config import Size
 
 
 class Qwen3Config(Qwen2Config):
+    """The keys of config.json for Qwen3."""
+
     head_dim: Size | None = 128
 
     @property

@@ -16,6 +16,8 @@ from hpu_runner.ops.specs import ExpertsSpec, MlpSpec
 
 
 class Qwen3MoeConfig(Qwen3Config):
+    """The keys of config.json for Qwen3 with experts."""
+
     head_dim: Size | None = None
     num_experts: Size = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: Size = 8

@@ -10,6 +10,8 @@ from hpu_runner.ops.specs import MlpSpec
 
 
 class RobertaConfig(BertConfig):
+    """The keys of config.json for RoBERTa."""
+
     pad_token_id: Count = 1
 
     @property

@@ -10,6 +10,8 @@ from hpu_runner.ops.specs import Rotary
 
 
 class SmolLm3Config(LlamaConfig):
+    """The keys of config.json for SmolLM3."""
+
     windows = True
 
     num_key_value_heads: Size | None = 4

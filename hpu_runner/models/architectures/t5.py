@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 
 class T5Config(ModelConfig):
+    """The keys of config.json for T5."""
+
     d_model: Size
     d_kv: Size
     d_ff: Size

@@ -27,6 +27,8 @@ _MODES: dict[str, Literal["first", "last", "mean"]] = {
 
 
 class _InputConfig(Fields):
+    """How sentence-transformers prepares a text for the model."""
+
     max_seq_length: Annotated[Int, Field(ge=2)] | None = None
     do_lower_case: bool = False
     modality_config: dict[str, Any] = Field(default_factory=dict)
@@ -47,6 +49,8 @@ class _TokenizerConfig(Fields):
 
 
 class _ModelConfig(Fields):
+    """sentence-transformers' prompts, and what it does to the model's result."""
+
     prompts: dict[str, str | None] = Field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: NotImplementedFlag = False

@@ -37,6 +37,8 @@ _RUN = 2**21
 
 
 class Stored(NamedTuple):
+    """Where a tensor lies in a file, from that file's header."""
+
     path: Path
     offset: int
     dtype: str  # as safetensors spells it

@@ -29,6 +29,8 @@ Layout = Literal["float-quantized", "int-quantized", "naive-quantized", "pack-qu
 
 
 class _Weights(Fields):
+    """How a group's weights are quantized."""
+
     type: Literal["int", "float"] = "int"
     num_bits: Literal[4, 8] = 8
     symmetric: bool = True
@@ -71,6 +73,8 @@ class _Group(Fields):
 
 
 class CompressedTensors(Scheme):
+    """The scheme of compressed-tensors. Groups of modules each have their own format."""
+
     harmless_tensors = rf"{ACTIVATION_SCALES}|.*\.weight_(shape|zero_point)"
 
     format: Any = None

@@ -15,6 +15,8 @@ _TURNOVERS: Final = 3
 
 
 class Holdout(NamedTuple):
+    """The steps to fit a plan to, and the steps to judge it on."""
+
     fitted: Array  # step indices
     judged: Array
     requests: int  # that began on the side with fewer

@@ -23,6 +23,8 @@ _Amount = Annotated[float, Field(ge=0, lt=1e30)]
 
 
 class _Stages(TypedDict):
+    """A record's `stages_ms`."""
+
     _prepare_inputs: _Amount
     Model: _Amount
     RebuildPadding: _Amount
@@ -32,6 +34,8 @@ class _Stages(TypedDict):
 
 
 class _Limits(TypedDict):
+    """A record's `limits`."""
+
     max_model_len: Annotated[_Count, Field(gt=0)]
     max_num_seqs: Annotated[_Count, Field(gt=0)]
     max_num_batched_tokens: Annotated[_Count, Field(gt=0)]

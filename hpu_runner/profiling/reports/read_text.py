@@ -61,6 +61,8 @@ def count_lines(text: str) -> int:
 
 
 class TextReader:
+    """Gathers the lines of a text log, a chunk at a time, into `Steps`."""
+
     def __init__(self) -> None:
         self._columns = Columns()
         self._open: dict[int, Array] = {}  # by process, the lines of a step that may go on
