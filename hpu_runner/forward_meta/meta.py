@@ -53,7 +53,7 @@ class SharedTile(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """Another way to read a decode part's blocks, for a back end that can: shared ones once."""
+    """A decode part's blocks, arranged so that a back end can read shared prefixes once."""
 
     tiles: Sequence[SharedTile]
     rest: Part  # the other rows, whose `token_starts` say which they are

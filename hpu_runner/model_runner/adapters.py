@@ -53,7 +53,7 @@ class Loaded:
 
 
 class Adapters:
-    """Loads adapters by name, and seats those of a step, in place of the longest unused."""
+    """Loads adapters by name. A step's take seats on the device, evicting the least recent."""
 
     def __init__(self, backend: Backend, targets: Sequence[Target]) -> None:
         self.limits = backend.options.lora or LoraLimits(0, 0)

@@ -63,7 +63,7 @@ def check_draft_model(draft: Checkpoint, target: Checkpoint, config: RunnerConfi
 
 
 class DraftModel:
-    """Making it loads the weights. `allocate_cache` and `warm_up` follow, as for the runner."""
+    """A loaded draft model. Call `allocate_cache` and `warm_up` next, as for the runner."""
 
     def __init__(
         self, checkpoint: Checkpoint, beside: Backend, config: RunnerConfig, step_bytes: int

@@ -18,7 +18,7 @@ from hpu_runner.models.info import ModelInfo
 
 @dataclass(frozen=True)
 class FeatureSetup:
-    """What a feature is made for: the model, the table of requests and the runner's options."""
+    """What a feature is made from: the model, the table of requests and the runner's options."""
 
     info: ModelInfo
     table: RequestTable
@@ -62,7 +62,7 @@ class Feature:
         """Set or edit the outputs' sampling settings. The model may be running already."""
 
     def record(self, results: Results) -> None:
-        """File what was read, and end requests."""
+        """Put the step's results into its output, and end requests."""
 
     def warmup(self) -> Iterator[tuple[int, SamplingParams]]:
         """Requests that together run all of this feature's kernels: a prompt's length, options."""

@@ -1,4 +1,4 @@
-"""The host's side of a step: what the features add to, and what its results are filed by."""
+"""The host's side of a step: what the features add to it, and which request owns each result."""
 
 from __future__ import annotations
 

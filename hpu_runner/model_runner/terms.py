@@ -1,4 +1,4 @@
-"""What all ranks must have in common. One that differed would hang the rest or spoil their sums."""
+"""The settings and files that all ranks must share, or they would hang or sum wrongly."""
 
 from __future__ import annotations
 

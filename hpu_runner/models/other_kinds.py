@@ -1,4 +1,4 @@
-"""The kinds of model that no architecture here can run, as config.json gives them away."""
+"""Recognizes, from config.json, the kinds of model that no architecture here can run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a checkpoint keeps each tensor, if not whole, as [out, in] and under the name asked for."""
+"""Where a checkpoint keeps each tensor, which it may have renamed, transposed or fused."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ CostOf: TypeAlias = Callable[..., Cost]  # takes the arguments of the op
 
 
 class Costs:
-    """Each method is named for one of the contract, and takes what that op is made with.
+    """The cost of each op. Methods have the names and arguments of those in the contract.
 
     An op needs none here: without one it is timed all the same, and its cost is unknown.
     """

@@ -17,7 +17,7 @@ _HEADER = struct.Struct("<8sH")  # the magic, and the length of the JSON
 
 
 class StrangerError(ConnectionError):
-    """The other end is no rank that is wanted here."""
+    """The other end of a connection is not one of the expected ranks."""
 
 
 class Address(BaseModel):
@@ -52,7 +52,7 @@ class Greeting(BaseModel):
 
 
 class Answer(BaseModel):
-    """Rank 0's: where the ranks below the caller are, or why the caller is turned away."""
+    """Rank 0's reply: the addresses of the ranks below the caller, or why it is refused."""
 
     lower_ranks: list[Address] = []
     refusal: str | None = None

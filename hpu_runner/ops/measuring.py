@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class MeasuringBackend:
-    """A layer starts where a model makes an attention op."""
+    """Records the largest inputs of a back end's ops. Each attention op starts a new layer."""
 
     has_fp8 = False  # what is measured is a model that has been widened
 

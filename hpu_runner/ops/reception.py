@@ -17,7 +17,7 @@ Guests = dict[int, tuple[Address, socket.socket]]  # by rank
 
 
 class Reception:
-    """It never waits for a caller, so none can hold up another. `links` closes those admitted."""
+    """A listener that never blocks on one caller. `links` closes the admitted connections."""
 
     def __init__(self, listener: socket.socket, mine: Greeting, links: ExitStack) -> None:
         self._listener, self._mine, self._links = listener, mine, links

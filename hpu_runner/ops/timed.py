@@ -42,7 +42,7 @@ def time_ops(backend: Backend, profiler: StepProfiler) -> Backend:
 
 
 class _TimedBackend:
-    """An op's layer is its number among those of its place, in the order the model made them."""
+    """Times each op. Its layer is the count of like ops that the model made before it."""
 
     def __init__(self, inner: Backend, profiler: StepProfiler) -> None:
         self._inner, self._profiler, self._costs = inner, profiler, Costs(inner)

@@ -1,1 +1,1 @@
-"""What needs a tokenizer and no scheduler, and so serves any engine: text, and its grammars."""
+"""The tokenizer and structured output. They need no scheduler, so any engine can use them."""

@@ -1,4 +1,4 @@
-"""A process with limits on time and memory, for the work that strangers' programs ask for."""
+"""A process with limits on time and memory, for untrusted chat templates and grammars."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The far end of a `LimitedProcess`. Each line of its input is a request, and gets a line back."""
+"""The child of a `LimitedProcess`. It answers each line of its input with one line."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Hold a back end against `reference`: op by op, then on a model's tokens, then for recipes."""
+"""Compare a back end with `reference`, op by op and on a model, and count its recipes."""

@@ -59,7 +59,7 @@ def _widest(limits: Limits, rows: int, wanted: int) -> int:
 
 @dataclass(frozen=True)
 class BucketPlan:
-    """Covers every step that `limits` allow: a plan that does not cannot be made, or loaded."""
+    """The buckets of a card. Making one fails unless it covers every step that `limits` allow."""
 
     limits: Limits
     prefill: dict[int, Sizes]  # tokens -> the strips of a tile with as many queries

@@ -58,7 +58,7 @@ def _column_values(params: SamplingParams, vocab_size: int) -> dict[str, float]:
 
 
 class Sampling(Feature):
-    """Keeps each slot's options, gathers them into a `SamplingMeta`, and files the tokens."""
+    """Keeps each slot's options, gathers them into a `SamplingMeta`, and records the tokens."""
 
     def __init__(self, setup: FeatureSetup) -> None:
         super().__init__(setup)

@@ -1,4 +1,4 @@
-"""What a scheme of quantization has to say: which tensors hold a matrix, and how."""
+"""The base of the quantization schemes. Each says which tensors hold a matrix, and how."""
 
 from __future__ import annotations
 

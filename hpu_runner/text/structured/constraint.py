@@ -24,7 +24,7 @@ def explain(matcher: LLMatcher) -> str:
 
 
 class Constraint:
-    """Owns `matcher`. The `end_tokens` are allowed wherever the output would be whole."""
+    """One output's grammar state. `end_tokens` are allowed wherever the output is complete."""
 
     def __init__(
         self, matcher: LLMatcher, end_tokens: Collection[int], vocab_size: int, *, rolls_back: bool

@@ -13,7 +13,7 @@ MAX_CHARACTERS = 2**20
 
 
 class Definition(NamedTuple):
-    """Requests with equal definitions share one compilation."""
+    """A schema, pattern, list of choices or grammar. Equal ones share one compilation."""
 
     kind: str  # the option's name
     text: str  # its value; as JSON, unless that is text

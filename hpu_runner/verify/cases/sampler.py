@@ -1,4 +1,4 @@
-"""The sampler, on logits that every back end holds to the bit, ties and all."""
+"""The sampler, on logits that every back end represents exactly, ties included."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Drafts by n-grams: what followed when the request's last tokens last came in its own text."""
+"""Drafts by n-grams: find a request's last tokens earlier in its text, and guess what followed."""
 
 from __future__ import annotations
 

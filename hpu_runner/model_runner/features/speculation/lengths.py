@@ -1,4 +1,4 @@
-"""How many tokens to draft for each request: as many as raise the step's tokens for its time."""
+"""How many tokens to draft for each request: the counts that give the most tokens a second."""
 
 from __future__ import annotations
 
