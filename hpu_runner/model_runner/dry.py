@@ -66,10 +66,10 @@ class DryRunner(ModelRunner):
         from hpu_runner.models.layers.decoder import Decoder
 
         super().load_model()
-        architecture = self._checkpoint.specs(self._ranks, self._limits.max_model_len)
+        architecture = self._checkpoint.specs(self.ranks, self._limits.max_model_len)
         architecture.layout = self._cache_layout
         if isinstance(self._model, Decoder) and isinstance(architecture, DecoderOnly):
-            plan = plan_fp8(self._checkpoint, self._ranks, self.backend)
+            plan = plan_fp8(self._checkpoint, self.ranks, self.backend)
             specs = (
                 plan.apply(at, architecture.block(at)) for at in range(architecture.num_layers)
             )

@@ -38,7 +38,6 @@ from hpu_runner.model_runner.warmup import warm_up
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.info import ModelInfo
 from hpu_runner.ops.contract import Backend, BackendOptions
-from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.measuring import MeasuringBackend
 from hpu_runner.ops.registry import ON_A_CARD, create_backend
 from hpu_runner.ops.rendezvous import Rendezvous
@@ -84,8 +83,8 @@ class ModelRunner:
         self.config = config = sizing.resolve_config(config, self.model_info)
         self._limits = sizing.limits_of(config)
         self._apply_stop_rules = apply_stop_rules
-        self._ranks = lay_out_ranks(config, rank, rendezvous)
-        layout_of = partial(self._checkpoint.cache_layout, self._ranks, config.max_model_len)
+        self.ranks = lay_out_ranks(config, rank, rendezvous)
+        layout_of = partial(self._checkpoint.cache_layout, self.ranks, config.max_model_len)
         self._draft_checkpoint: Checkpoint | None = None
         if config.speculative_model:
             self._draft_checkpoint = self._checkpoint_type.open(config.speculative_model)
@@ -96,7 +95,7 @@ class ModelRunner:
         # For each block table of a request, how many positions a query sees in it. None is all.
         self.cache_windows = self._cache_layout.windows if table_per_group else (None,)
 
-        world = self._ranks.world
+        world = self.ranks.world
         self.backend = self._create_backend(sizing.backend_options(config, world.rank))
         self.config = config.replace(threads=self.backend.threads or config.threads)
         self.buckets = self._plan_buckets()
@@ -113,8 +112,8 @@ class ModelRunner:
             meeting = rendezvous if isinstance(rendezvous, Rendezvous) else Rendezvous(rendezvous)
             models = self._checkpoint, self._draft_checkpoint
             terms = partial(terms_of, config, *models, self.backend, self.buckets)
-            self._ranks = meeting.connect(self._ranks, config.backend, terms)
-        self._lockstep = Lockstep(self._ranks)
+            self.ranks = meeting.connect(self.ranks, config.backend, terms)
+        self._lockstep = Lockstep(self.ranks)
         self._ops = self.backend
         self._measuring: MeasuringBackend | None = None
         if folder := environment.MEASURE_INTO.read():
@@ -151,28 +150,23 @@ class ModelRunner:
         runner.warm_up()
         return runner
 
-    @property
-    def ranks(self) -> Ranks:
-        """This runner's place among the ranks, and its connections to the others."""
-        return self._ranks
-
     # Start-up, in order.
 
     def load_model(self) -> None:
         from hpu_runner.models.loader import load_model  # imports Paddle
 
         self.backend.block_bytes(self._cache_layout)  # refuses a layout that it cannot serve
-        sizing.warn_of_widening(self._checkpoint, self._ranks, self._ops)
+        sizing.warn_of_widening(self._checkpoint, self.ranks, self._ops)
         try:
-            sizing.check_weights_fit(self._checkpoint, self._ranks, self._ops)
+            sizing.check_weights_fit(self._checkpoint, self.ranks, self._ops)
         except sizing.NoRoomError as error:
             raise sizing.NoRoomError(f"{error}. {self._advice(self.config)}") from None
         self._adapters = self._load_adapters()  # first, so that a bad one is refused at once
         self._model = load_model(
-            self._checkpoint, self._ops, self._ranks, table_per_group=self._table_per_group
+            self._checkpoint, self._ops, self.ranks, table_per_group=self._table_per_group
         )
         if self._draft_checkpoint:
-            step_bytes = sizing.step_bytes(self._checkpoint, self._ranks, self.backend)
+            step_bytes = sizing.step_bytes(self._checkpoint, self.ranks, self.backend)
             self._draft = DraftModel(self._draft_checkpoint, self.backend, self.config, step_bytes)
 
     @property
@@ -239,7 +233,7 @@ class ModelRunner:
         if (environment.WARMUP.read() or "").strip() != "0" and not self._measuring:
             if self._draft:
                 self._draft.warm_up(self._ready().requests)
-            warm_up(self._ready(), self.model_info, show_progress=self._ranks.world.rank == 0)
+            warm_up(self._ready(), self.model_info, show_progress=self.ranks.world.rank == 0)
 
     # Serving.
 
@@ -298,7 +292,7 @@ class ModelRunner:
             self._drop_cache()
             self._draft = None
             self.backend.close()
-            self._ranks.world.close()
+            self.ranks.world.close()
 
     # Adapters. With several ranks, make the same calls on each.
 
@@ -367,7 +361,7 @@ class ModelRunner:
         return self._adapters
 
     def _load_adapters(self) -> Adapters:
-        targets = self._checkpoint.lora_targets(self._ranks) if self.config.max_loras else ()
+        targets = self._checkpoint.lora_targets(self.ranks) if self.config.max_loras else ()
         adapters = Adapters(self._ops, targets)
         for name, folder in self.config.lora_modules.items():
             adapters.load(name, folder)
@@ -391,10 +385,10 @@ class ModelRunner:
             self._model = self._adapters = self._draft = None
             self._ops = self.backend = self._create_backend(self.backend.options)
             remedies.empty_card()
-            rank = self._ranks.world.rank
+            rank = self.ranks.world.rank
             room = remedies.room_on_card(cache, self._create_backend, rank)
         else:
-            room = remedies.room_on_host(cache, self.backend, self._ranks, loaded=loaded)
+            room = remedies.room_on_host(cache, self.backend, self.ranks, loaded=loaded)
         return remedies.advise(config, remedies.find_remedies(config, cache, room))
 
     def _create_backend(self, options: BackendOptions) -> Backend:
