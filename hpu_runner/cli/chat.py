@@ -6,7 +6,7 @@ import io
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,20 +24,20 @@ from hpu_runner.cli.output import EXIT_FAILED, printable, warn, write, write_jso
 from hpu_runner.cli.records import result_fields
 from hpu_runner.cli.start import engine_for
 from hpu_runner.cli.stats import stats_file, stats_option, write_stats
-from hpu_runner.engine import interrupt
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from hpu_runner.engine.engine import Engine
+    from hpu_runner.engine.intake import Prompt
     from hpu_runner.engine.results import Result
 
 _DEFAULT_MAX_TOKENS = 2048
 _KEYS = "Ctrl-C stops an answer, /clear forgets the history, and Ctrl-D or /exit ends the chat."
 
 
-class _LineDroppedError(Exception):
-    """Ctrl-C while typing. A `KeyboardInterrupt` is a signal that should end the program."""
+class _CtrlCError(Exception):
+    """Drops a line or stops an answer. A `KeyboardInterrupt` would end the program."""
 
 
 @click.command()
@@ -63,14 +63,16 @@ def chat(
     on_terminal, failed = sys.stdin.isatty(), False
     with engine_for("generate", make_config(settings), stats_file(stats)) as engine:
         conversation = Conversation(engine, params, system)
-        for text in _typed(conversation.clear) if on_terminal else _piped():
-            try:
-                _answer(engine, conversation, text, params, as_json)
-            except RequestError as error:
-                failed = True
-                warn(f"Error: {error.reason}")
-                if as_json:
-                    write_json({"error": error.reason})
+        # On a terminal, a Ctrl-C that comes just after its answer has ended means nothing.
+        with _noting_ctrl_c() if on_terminal else nullcontext():
+            for text in _typed(conversation.clear) if on_terminal else _piped():
+                try:
+                    _answer(engine, conversation, text, params, as_json)
+                except RequestError as error:
+                    failed = True
+                    warn(f"Error: {error.reason}")
+                    if as_json:
+                        write_json({"error": error.reason})
         write_stats(engine, stats)
     if failed and not on_terminal:
         sys.exit(EXIT_FAILED)
@@ -81,13 +83,13 @@ def _typed(clear: Callable[[], None]) -> Iterator[str]:
     from prompt_toolkit.output import create_output
 
     session: PromptSession[str] = PromptSession(
-        "> ", output=create_output(always_prefer_tty=True), interrupt_exception=_LineDroppedError
+        "> ", output=create_output(always_prefer_tty=True), interrupt_exception=_CtrlCError
     )
     warn(_KEYS)
     while True:
         try:
             text = session.prompt(handle_sigint=False)
-        except _LineDroppedError:
+        except _CtrlCError:
             continue
         except EOFError:
             return
@@ -111,10 +113,19 @@ def _answer(
     """An answer that is stopped stays in the history, as far as it got."""
     pieces: list[str] = []
     result: Result | None = None
+
+    def prompts() -> Iterator[Prompt | None]:
+        """The engine asks for more between any two steps, which is where it is safe to stop."""
+        yield conversation.prompt(text)
+        while result is None:
+            if presses:
+                raise _CtrlCError
+            yield None
+
     with (
-        _until_ctrl_c(),
-        interrupt.held(),
-        closing(engine.stream([conversation.prompt(text)], params)) as deltas,
+        _noting_ctrl_c() as presses,
+        suppress(_CtrlCError),
+        closing(engine.stream(prompts(), params)) as deltas,
     ):
         for delta in deltas:
             pieces.append(delta.text or "")
@@ -135,14 +146,13 @@ def _answer(
 
 
 @contextmanager
-def _until_ctrl_c() -> Iterator[None]:
-    """Ctrl-C ends the block, and nothing more. The other signals still end the program."""
-    stopper = interrupt.Stopper()
+def _noting_ctrl_c() -> Iterator[list[int]]:
+    """The list gets an item for each Ctrl-C, which does nothing else, however often it comes."""
+    presses: list[int] = []
+    before = signal.getsignal(signal.SIGINT)
     try:
-        with interrupt.stopping_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as stopper:
-            yield
-    except KeyboardInterrupt:
-        if stopper.signal is None:
-            raise
-        if stopper.signal != signal.SIGINT:
-            signal.raise_signal(stopper.signal)
+        if before != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, lambda number, _: presses.append(number))
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -39,13 +39,14 @@ def test_old_turns_are_forgotten_and_a_bad_message_costs_none(run):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_ctrl_c_stops_the_answer_and_sigterm_the_program(run, monkeypatch, number):
+def test_any_number_of_ctrl_c_stop_the_answer_and_sigterm_the_program(run, monkeypatch, number):
     real, calls = ModelRunner.submit, []
 
     def submit(*arguments):
         calls.append(None)
         if len(calls) in (3, 9):
-            signal.raise_signal(number)
+            for each in (signal.SIGINT, signal.SIGINT, number):
+                signal.raise_signal(each)
         return real(*arguments)
 
     monkeypatch.setattr(ModelRunner, "submit", submit)
@@ -77,6 +78,7 @@ def test_on_a_terminal(checkpoint):
             opening = at_prompt_type(b"dropped\x03")
             at_prompt_type(b"bxy\x7f\x7f\x01a\r")  # two backspaces, and then to the line's start
             at_prompt_type(b"/clear\r")
+            process.send_signal(signal.SIGINT)  # as a key does between an answer and the prompt
             at_prompt_type(b"\x1b[A\x1b[A\r")  # up, twice
             at_prompt_type(b"\x04")
             first, again = map(json.loads, process.stdout)
