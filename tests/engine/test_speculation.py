@@ -84,6 +84,17 @@ def test_a_draft_model_that_fails_is_seldom_asked(engine_for, checkpoint):
     assert accepted <= 1 and 0 < early < drafted < 15
 
 
+@pytest.mark.parametrize(("draft", "drafting"), [("llama", [0, 1, 2, 3]), ("llama3", [0])])
+def test_only_a_draft_model_that_pays_keeps_reading_long_prompts(
+    engine_for, checkpoint, draft, drafting
+):
+    engine, drafted = engine_for("llama", speculative_model=checkpoint(draft)), [0]
+    for seed in range(4):
+        engine.generate([prompt_of(100, seed)], GREEDY)
+        drafted.append(drafts_of(engine)[0])
+    assert np.diff(drafted).nonzero()[0].tolist() == drafting
+
+
 def test_a_draft_model_may_have_fewer_tokens(engine_for, small):
     engine = engine_for("llama", speculative_model=small)
     params = SEEDED.replace(top_k=100)

@@ -29,6 +29,7 @@ _USUAL_RATE, _FIRST_TRIALS = 0.7, 3.0
 _KEPT = 0.96  # of the earlier trials' weight, at each new one
 _IDLE_TRIALS = 0.01  # at the usual rate, for a step without drafts: so they are tried again
 _CATCH_UP_SHARE = 0.25  # of the time that a request has left, which catching up may take
+_RETRY_SHARE = 0.02  # of all time, which may go to long catch-ups that gain nothing
 _NO_ROWS = Rows()
 
 
@@ -54,12 +55,17 @@ class ModelDrafts(Proposer):
         self._hits, self._trials = np.zeros(slots), np.ones(slots)
         # By cache slot, 1 + the token that the draft model ran there: its own prefix cache.
         self._cached = np.zeros((tables.pad_block + 1) * tables.block_size, np.int32)
+        # The time of past catch-ups that drafts have yet to win back. Until then, long ones wait.
+        self._debt = 0.0
 
     def join(self, slot: int, request: CheckedRequest) -> bool:
         longest = self.table.limits.max_model_len
         self._final_len[slot] = min(request.num_prompt + request.params.max_tokens, longest)
         self._hits[slot], self._trials[slot] = _USUAL_RATE * _FIRST_TRIALS, _FIRST_TRIALS
         self._computed[slot] = 0
+        self._repay(
+            _RETRY_SHARE * (request.num_prompt - request.num_computed) / self.costs.ridge_rows
+        )
         self._skip_cached(slot, request.num_computed)
         return super().join(slot, request)
 
@@ -87,20 +93,27 @@ class ModelDrafts(Proposer):
             self._computed[slots] = np.minimum(self._computed[slots], computed)
             accepted = computed - drafts.starts[rows]
             self._learn(slots, accepted, np.minimum(accepted + 1, counts))
+            self._repay(self.costs.saved(drafts.decoding, counts, int(accepted.sum())))
         super().record(results)
 
     def propose(
         self, slots: Indices, lengths: Indices, room: int
     ) -> Iterator[tuple[int, list[int]]]:
         costs, rows = self.costs, len(slots)
-        behind = np.maximum(lengths - self._computed[slots] - 2, 0)
+        self._repay(_RETRY_SHARE * costs.step(rows))
+        catching_up = costs.catch_up(np.maximum(lengths - self._computed[slots] - 2, 0))
         time_left = (self._final_len[slots] - lengths) * costs.step(rows) / rows
-        in_reach = behind / costs.ridge_rows * costs.draft_pass < _CATCH_UP_SHARE * time_left
+        in_reach = catching_up < _CATCH_UP_SHARE * time_left
+        if self._debt:
+            in_reach &= catching_up < 1
         rates = self._hits[slots] / self._trials[slots] * in_reach
         counts = costs.best_lengths(rates[:, None] ** np.arange(1, self.most + 1), rows, room)
         self._learn(slots[counts == 0], _USUAL_RATE * _IDLE_TRIALS, _IDLE_TRIALS)
         for index in counts.nonzero()[0].tolist():
             yield index, [FROM_DRAFT_MODEL] * counts[index]
+
+    def _repay(self, time: float) -> None:
+        self._debt = max(self._debt - max(time, 0), 0)
 
     def _learn(self, slots: Indices, hits: Ints | float, trials: Ints | float) -> None:
         kept = _KEPT**trials
@@ -120,6 +133,8 @@ class ModelDrafts(Proposer):
             tokens = self._tables.token_ids[slot, noted:start]
             self._cached[self._cache_slots(slot, noted, start)] = tokens + 1
             if lag > 2 or crowded:
+                if (time := self.costs.catch_up(start - 1 - computed)) >= 1:
+                    self._debt += time
                 for first in range(computed, start - 1, limits.max_num_batched_tokens):
                     count = min(limits.max_num_batched_tokens, start - 1 - first)
                     chunk = Rows(np.array([slot]), *np.array([[first], [count]], np.int32))
