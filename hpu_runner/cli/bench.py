@@ -55,8 +55,8 @@ def bench(
     if workload is None:
         if request_rate is not None or chat:
             raise click.UsageError("--request-rate and --chat need --workload")
-        if params.num_beams > 1 or "max_tokens" in sampling:
-            raise click.UsageError("--num-beams and --max-tokens need --workload")
+        if params.num_beams > 1 or params.n or "max_tokens" in sampling:
+            raise click.UsageError("--n, --num-beams and --max-tokens need --workload")
         from hpu_runner.cli.bench_batch import bench_batch
 
         figures = bench_batch(config, params, **(_BATCH_DEFAULTS | given))

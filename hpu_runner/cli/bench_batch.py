@@ -132,7 +132,7 @@ def _measure(engine: Engine, prompts: list[list[int]], params: SamplingParams, s
                 if len(marks) == 2 + steps:
                     break
             if delta.result is not None and len(delta.result.token_ids) < params.max_tokens:
-                raise ConfigError("a request stopped early; leave the stop options out")
+                raise ConfigError("a request stopped early; leave out the stops and constraints")
     since = 1 if steps else 0
     host_share = 1 - (busy[-1] - busy[since]) / (marks[-1] - marks[since])
     return _Run(list(first_tokens.values()), np.diff(marks[1:]).tolist(), host_share)

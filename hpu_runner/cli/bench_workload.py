@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,20 @@ class _Timed:
     arrival: float = 0.0
     first_token: float | None = None
     end: float = 0.0
-    tokens: int = 0  # stays 0 if it fails
+    tokens: int = 0  # of all its answers; stays 0 if it fails
+
+    @property
+    def streams(self) -> bool:
+        """If not, all its tokens come at its end."""
+        return self.params.n is None and self.params.num_beams == 1
 
 
 def bench_workload(
     config: RunnerConfig, flags: SamplingParams, file: io.BufferedIOBase, *, rate: float, chat: bool
 ) -> dict[str, Any]:
-    requests, total = _read(file, flags, chat)
+    requests, total = _read(
+        file, partial(to_request, flags=flags, chat=chat, loras=config.lora_modules)
+    )
     if not requests:
         raise RequestError("the workload has no request that can run")
     gaps = np.random.default_rng(0).exponential(1 / rate, len(requests))  # a Poisson process
@@ -55,7 +63,7 @@ def bench_workload(
 
     done = [request for request in requests if request.tokens]
     output_tokens = sum(request.tokens for request in done)
-    waits = [(request, request.first_token or 0.0) for request in done]
+    waits = [(request, request.first_token or 0.0) for request in done if request.streams]
     return {
         **setup_of(used),
         "request_rate": rate if np.isfinite(rate) else None,
@@ -73,12 +81,14 @@ def bench_workload(
     }
 
 
-def _read(file: io.BufferedIOBase, flags: SamplingParams, chat: bool) -> tuple[list[_Timed], int]:
+def _read(
+    file: io.BufferedIOBase, parse: Callable[[Line], tuple[Prompt, SamplingParams]]
+) -> tuple[list[_Timed], int]:
     requests, total = [], 0
     for line in filter(None, read_jsonl(file, REQUEST_KEYS)):
         total += 1
         try:
-            requests.append(_Timed(line, *to_request(line, flags, chat)))
+            requests.append(_Timed(line, *parse(line)))
         except RequestError as error:
             line.report(error.reason)
     return requests, total
@@ -115,7 +125,8 @@ def _replay(engine: Engine, requests: list[_Timed]) -> tuple[float, float]:
             ended += 1
             bar.update()
             if delta.result.error is None:
-                request.tokens = len(delta.result.token_ids)
+                answers = delta.result.choices or [delta.result]
+                request.tokens = sum(len(answer.token_ids) for answer in answers)
             else:
                 request.line.report(delta.result.error)
     return clock(), idle

@@ -60,7 +60,7 @@ def calibrate(
     read = [*filter(None, read_jsonl(file, REQUEST_KEYS))]
     for line in read:
         try:
-            requests.append(to_request(line, flags, chat))
+            requests.append(to_request(line, flags, chat, loras=calibrating.config.lora_modules))
             lines.append(line)
         except RequestError as error:
             line.report(error.reason)

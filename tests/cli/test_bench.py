@@ -71,6 +71,13 @@ def test_a_workload_counts_the_wait_in_the_queue(run, steps):
     assert (figures["ttft_ms"]["p50"], figures["tpot_ms"]["p99"]) == (6000, 1000)
 
 
+def test_a_workload_counts_every_choice_and_times_only_what_streams(run, steps):
+    lines = [{"prompt": "abc", "max_tokens": 5, "ignore_eos": True, "n": n} for n in (3, None)]
+    [figures] = run("bench", "--workload", "-", stdin="\n".join(map(json.dumps, lines))).rows
+    assert figures["output_tokens"] == 20
+    assert (figures["ttft_ms"]["mean"], figures["tpot_ms"]["mean"]) == (1000, 1000)
+
+
 def test_requests_arrive_at_the_rate(run, steps):
     line = json.dumps({"prompt": "abc", "max_tokens": 1}) + "\n"
     [figures] = run("bench", "--workload", "-", "--request-rate", 0.01, stdin=line * 200).rows
@@ -82,6 +89,7 @@ def test_requests_arrive_at_the_rate(run, steps):
     ("arguments", "cause"),
     [
         ("--request-rate 1", "need --workload"),
+        ("--n 2", "need --workload"),
         ("--workload - --batch 2", "--batch is for random prompts"),
         ("--workload - --request-rate 0", "--request-rate"),
         ("--workload -", "no request"),
