@@ -92,3 +92,8 @@ TRACE_FOLDER = Text("HPU_PROFILE_TRACE_DIR")
 # Set by `paddle.distributed.launch`: docs/parallel.md.
 LAUNCHED_RANK = Number("PADDLE_TRAINER_ID", least=0)
 LAUNCHED_RANKS = Number("PADDLE_TRAINERS_NUM", least=0)
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if a launcher such as `paddle.distributed.launch` started it."""
+    return LAUNCHED_RANK.read() if (LAUNCHED_RANKS.read() or 1) > 1 else None

@@ -96,6 +96,8 @@ def open_answers(path: Path, *, resume: bool) -> Iterator[AnswerFile]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ConfigError(f"another run is writing {path}") from None
+            except OSError as error:  # a cluster's file system often has no locks
+                warn(f"cannot lock {path} ({error.strerror}): let no other run write to it")
             if resume:
                 answers.read_back()
             elif path.stat().st_size:

@@ -30,6 +30,7 @@ from hpu_runner.cli.request_lines import REQUEST_KEYS, to_request
 from hpu_runner.cli.start import check_files, engine_for
 from hpu_runner.cli.stats import stats_file, stats_option, write_stats
 from hpu_runner.engine import interrupt
+from hpu_runner.environment import launched_rank
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -86,9 +87,10 @@ def generate(
     config, flags = make_config(settings), SamplingParams(**sampling)
     read = partial(to_request, flags=flags, chat=chat, system=system, loras=config.lora_modules)
     with ExitStack() as stack:
-        if output:
+        answers = None
+        if output and not launched_rank():  # a launcher runs this command for every rank
             check_files(config, output)
-        answers = stack.enter_context(open_answers(output, resume=resume)) if output else None
+            answers = stack.enter_context(open_answers(output, resume=resume))
         engine = stack.enter_context(engine_for("generate", config, stats_file(stats)))
         bar = stack.enter_context(progress_bar(file, len(prompts), to_file=bool(answers)))
         writer = (

@@ -32,6 +32,7 @@ def check_outputs(
     given = click.get_current_context().params.values()
     values = [item for value in given for item in (value if isinstance(value, tuple) else [value])]
     files = [item for item in values if isinstance(item, Path | io.IOBase) and item is not output]
+    files = [file for file in files if file not in STDOUT_NAMES]
     inputs = {_identity(file) for file in (*files, *also_read) if file} - {None}
     results = _identity(sys.stdout)
     if results in inputs:

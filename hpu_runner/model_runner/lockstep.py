@@ -13,13 +13,6 @@ from hpu_runner.forward_meta.shapes import StepShape
 from hpu_runner.ops.groups import Ranks
 
 
-def launched_rank() -> int | None:
-    """This process's rank, if a launcher such as `paddle.distributed.launch` started it."""
-    return (
-        environment.LAUNCHED_RANK.read() if (environment.LAUNCHED_RANKS.read() or 1) > 1 else None
-    )
-
-
 def require_one_node(config: RunnerConfig) -> None:
     if config.nnodes > 1:
         raise ConfigError(
@@ -35,7 +28,7 @@ def lay_out_ranks(config: RunnerConfig, rank: int | None, rendezvous: object) ->
         rank = 0
     elif rank is None or rendezvous is None:
         require_one_node(config)
-        rank = launched_rank()
+        rank = environment.launched_rank()
         if rank is None or rendezvous is not None:
             raise ConfigError(
                 f"{size} ranks need a process each: use Engine, which starts them, or "

@@ -1,5 +1,6 @@
 """`generate` as a batch job: `--output`, `--resume`, `metadata` and what shapes a chat."""
 
+import errno
 import fcntl
 import json
 import signal
@@ -145,3 +146,11 @@ def test_score_lines(run, tmp_path):
     assert [list(row) for row in done.rows[:2]] == [["id", "logprob", "greedy", "metadata"]] * 2
     assert done.exit_code == 1 and "continuation is required" in done.rows[2]["error"]
     assert json.loads((tmp_path / "stats").read_text())["scheduled_tokens"] == 40 + 8
+
+
+def test_a_file_system_without_locks_runs_the_job(job, out, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert "cannot lock" in job().stderr and len(out.read_text().splitlines()) == len(REQUESTS)

@@ -121,14 +121,23 @@ def test_the_command_runs_under_paddles_launcher(checkpoint, tmp_path):
     prompts, tokens = cases_of("qwen2")
     requests = tmp_path / "requests.jsonl"
     requests.write_text(json.dumps({"prompt_token_ids": prompts[0], "max_tokens": NEW}))
+    command = generate_command(checkpoint("qwen2"), requests)
+    out = tmp_path / "answers.jsonl"  # every rank is given it, and only the first may take it
     launch(
-        tmp_path, ROOT / "hpu_runner/__main__.py", *generate_command(checkpoint("qwen2"), requests)
+        tmp_path,
+        ROOT / "hpu_runner/__main__.py",
+        *command,
+        "--output",
+        out,
+        "--stats",
+        "/dev/stdout",
     )
     printed = [
-        [json.loads(line)["token_ids"] for line in log.read_text().splitlines() if line[:1] == "{"]
+        [json.loads(line)["steps"] for line in log.read_text().splitlines() if line[:1] == "{"]
         for log in sorted(tmp_path.glob("workerlog.*"))
     ]
-    assert printed == [[tokens[0]], []]
+    assert printed == [[NEW], []]
+    assert json.loads(out.read_text())["token_ids"] == tokens[0]
 
 
 def test_a_killed_rank_is_named_and_the_others_end(checkpoint):

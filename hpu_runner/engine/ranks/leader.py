@@ -23,10 +23,11 @@ from hpu_runner.engine.ranks.channels import (
 )
 from hpu_runner.engine.ranks.follower import follow
 from hpu_runner.engine.ranks.launch import ChildRanks
+from hpu_runner.environment import launched_rank
 from hpu_runner.errors import DeviceError, RunnerError
 from hpu_runner.forward_meta.meta import Ints
 from hpu_runner.model_runner.batch import ModelForwardBatch, ModelRunnerOutput
-from hpu_runner.model_runner.lockstep import launched_rank, require_one_node
+from hpu_runner.model_runner.lockstep import require_one_node
 from hpu_runner.model_runner.pending import LaunchedStep, PendingStep
 from hpu_runner.model_runner.runner import ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
