@@ -80,8 +80,9 @@ class AnswerWriter(ABC):
             failure = responses.failure if line.is_openai else Line.failure
             return failure(line, str(answer.error))
         if line.is_openai:
-            spelling = self._engine._intake.spelling
-            return responses.success(line, result, self._engine.config.model, spelling)
+            config, asked = self._engine.config, line.fields["body"].get("model")
+            model = asked if asked in list(config.lora_modules) else config.model
+            return responses.success(line, result, model, self._engine._intake.token_bytes)
         return line.record(result_fields(result))
 
 

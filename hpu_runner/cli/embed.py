@@ -28,10 +28,15 @@ def embed(
     as_json: bool,
     settings: dict[str, Any],
 ) -> None:
-    """Turn texts into vectors, with an embedding model."""
+    """Turn texts into vectors, with an embedding model.
+
+    Lines in OpenAI's batch format are answered in its format.
+    """
     with engine_for("embed", make_config(settings)) as engine:
         make = engine._pooling.embed(
             truncate=truncate, normalize=normalize, prompt_name=prompt_name
         )
-        counts = answer_texts(file, engine, make, lambda values: {"embedding": values}, as_json)
+        counts = answer_texts(
+            file, engine, make, lambda values: {"embedding": values}, as_json, takes_openai=True
+        )
     exit_if_failed(*counts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from functools import partial
 from numbers import Integral
@@ -18,12 +18,11 @@ from hpu_runner.config import RunnerConfig
 from hpu_runner.engine.adapters import AdapterNames
 from hpu_runner.engine.answering import answer
 from hpu_runner.engine.block_pool import BlockPool
-from hpu_runner.engine.intake import Intake, Prompt, or_refusal
+from hpu_runner.engine.intake import Intake, Prompt
 from hpu_runner.engine.interrupt import catching_ctrl_c
 from hpu_runner.engine.loop import StepLoop
 from hpu_runner.engine.model_tokenizer import ModelTokenizer
 from hpu_runner.engine.perplexity import Windows, checked_sizes
-from hpu_runner.engine.pooling import PoolingTask
 from hpu_runner.engine.pooling_intake import PoolingIntake
 from hpu_runner.engine.ranks.replicas import Replicas
 from hpu_runner.engine.results import (
@@ -36,7 +35,8 @@ from hpu_runner.engine.results import (
     Score,
 )
 from hpu_runner.engine.scheduler import Scheduler
-from hpu_runner.engine.scoring import Pair, Scoring, scoring
+from hpu_runner.engine.scoring import Pair, scoring
+from hpu_runner.engine.values import MakeTask, values_as_done
 from hpu_runner.errors import ConfigError, RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from hpu_runner.model_runner.runner import ModelRunner
 
 T = TypeVar("T")
-_MakeTask = Callable[[Any], PoolingTask | Scoring]
 Params = SamplingParams | Iterable[SamplingParams] | None
 
 
@@ -245,22 +244,10 @@ class Engine:
         by_label = dict(zip(self._loop.runner.model_info.labels, values, strict=True))
         return Classification(max(by_label, key=by_label.__getitem__), by_label)
 
-    def _values(self, make: _MakeTask, inputs: Iterable[object]) -> list[tuple[Any, str | None]]:
-        with closing(self._values_as_done(make, inputs)) as news:
-            done = {index: (values, error) for index, values, error in news}
+    def _values(self, make: MakeTask, inputs: Iterable[object]) -> list[tuple[Any, str | None]]:
+        with closing(values_as_done(self._loop, make, inputs)) as news:
+            done = {index: (outcome.values, outcome.error) for index, outcome in news}
         return [done[index] for index in range(len(done))]
-
-    def _values_as_done(
-        self, make: _MakeTask, inputs: Iterable[object]
-    ) -> Generator[tuple[int, Any, str | None], None, None]:
-        """(index, values, error) for each input, as it ends. The commands write from this."""
-        tasks = (or_refusal(make, each) for each in inputs)
-        with closing(self._loop.run(tasks)) as news:
-            for index, task in news:
-                if isinstance(task, RequestError):
-                    yield index, None, task.reason
-                else:
-                    yield index, task.values, task.error
 
 
 def _start_ranks(config: RunnerConfig) -> Solo | Leader:

@@ -18,6 +18,7 @@ from hpu_runner.model_runner.batch import Request
 from hpu_runner.model_runner.sampling_params import SamplingParams, constraint_kind
 from hpu_runner.text.structured.compiler import Compiler
 from hpu_runner.text.structured.definition import Definition
+from hpu_runner.text.structured.spellings import speller_of
 from hpu_runner.text.tokenizer import Tokenizer, check_text
 
 if TYPE_CHECKING:
@@ -75,8 +76,14 @@ class Intake:
             raise RequestError(f"{what} needs a tokenizer, and this model has no tokenizer.json")
         return self._tokenizer
 
-    def spelling(self, token: int) -> str:
-        return self._tokenizer.spelling(token) if self._tokenizer else f"token_id:{token}"
+    def token_bytes(self, token: int) -> bytes:
+        """Its text in the middle of others, also where that is only a part of a character."""
+        if self._tokenizer is None:
+            return f"token_id:{token}".encode()
+        text = self._tokenizer.spelling(token)
+        if "\ufffd" in text and (spell := speller_of(self._tokenizer)):
+            return spell(self._tokenizer.piece(token) or "")
+        return text.encode()
 
     def generation(self, prompt: Prompt, params: SamplingParams) -> Generation:
         params = self._adapters.for_runner(params)

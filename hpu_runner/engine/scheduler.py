@@ -183,7 +183,7 @@ class Scheduler:
         run.computed = start + count
         if self._prefix_caching and run.computed >= (blocks.cached + 1) * size:
             # Before they are filled, so that a later task in this very step can share them.
-            blocks.cache(self.pool, run.tokens, min(run.computed, known))
+            blocks.cache(self.pool, run.tokens, min(run.computed, known, run.task.cacheable))
         return count == wanted
 
     def _serve_drafts(self, runner_id: str, drafts: list[int], batch: _NextBatch) -> None:

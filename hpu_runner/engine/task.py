@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field, replace
 
 from hpu_runner.engine.block_tables import BlockTables
@@ -38,6 +39,7 @@ class Task:
         self.runs = [TokenRun(self, list(request.prompt_token_ids), max_len)]  # none once done
         self.error: str | None = None
         self.streams = False  # whether its owner wants to hear of each token
+        self.cacheable = sys.maxsize  # the positions that the prefix cache may be told of
 
     def advance(
         self, run: TokenRun, sampled: list[int], output: ModelRunnerOutput, runner_id: str

@@ -1,10 +1,12 @@
 """OpenAI's batch files, against the same requests in our own lines."""
 
+import base64
 import json
 
+import numpy as np
 import pytest
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 HI = [{"role": "user", "content": "hi"}]
 PARAMETERS = {
     "type": "object",
@@ -22,9 +24,9 @@ def line(url=CHAT, name="r", **body):
 
 @pytest.fixture
 def answer(run):
-    def answers(*lines, flags=()):
+    def answers(*lines, flags=(), command="generate", model="llama"):
         text = "".join((x if isinstance(x, str) else json.dumps(x)) + "\n" for x in lines)
-        return run("generate", "--input", "-", *flags, stdin=text).rows
+        return run(command, "--input", "-", *flags, model=model, stdin=text).rows
 
     return answers
 
@@ -43,7 +45,8 @@ def test_a_chat_completion(answer):
         assert choice["message"] == {"role": "assistant", "content": one["text"], "refusal": None}
         content = choice["logprobs"]["content"]
         assert [entry["logprob"] for entry in content] == one["logprobs"]
-        assert [[x["token"] for x in e["top_logprobs"]] for e in content] == one["top_tokens"]
+        top = [[bytes(x["bytes"]) for x in entry["top_logprobs"]] for entry in content]
+        assert [[x.decode(errors="replace") for x in each] for each in top] == one["top_tokens"]
 
 
 def test_a_text_completion_takes_openais_defaults_unless_a_flag_is_given(answer):
@@ -72,7 +75,8 @@ def test_formats_and_forced_calls(answer):
 
 def test_a_bad_line_fails_alone_in_the_same_format(answer):
     bad = {
-        "should POST to": line("/v1/embeddings", input="a"),
+        "should POST to": line("/v1/responses", input="a"),
+        "under `hpu-runner embed`": line(EMBEDDINGS, input="a"),
         "takes messages": line(prompt="a"),
         "one prompt": line(COMPLETIONS, prompt=["a", "b"]),
         "echo is not implemented": line(COMPLETIONS, prompt="a", echo=True),
@@ -94,3 +98,57 @@ def test_a_batch_resumes_by_custom_id(answer, tmp_path):
     before = out.read_text()
     answer(*lines, flags=["--output", out, "--resume"])
     assert json.loads(out.read_text().removeprefix(before))["custom_id"] == "c"
+
+
+def test_each_tools_references_are_its_own(answer):
+    def tool(name, where=None):
+        schema = PARAMETERS | {"properties": {"unit": {"$ref": f"#/{where}/Unit"}}}
+        own = {"parameters": schema | {where: {"Unit": {"enum": [name]}}}} if where else {}
+        return {"type": "function", "function": {"name": name, **own}}
+
+    tools = [tool("f", "$defs"), tool("g", "$defs"), tool("é", "definitions"), tool("h")]
+    [row] = answer(
+        line(messages=HI, tools=tools, tool_choice="required", n=24, seed=0, temperature=99)
+    )
+    calls = (each["message"]["tool_calls"][0] for each in row["response"]["body"]["choices"])
+    made = {call["function"]["name"]: call["function"]["arguments"] for call in calls}
+    assert made == {name: f'{{"unit": "{name}"}}' for name in "fgé"} | {"h": "{}"}
+
+
+def test_tokens_that_split_a_character_have_its_bytes(answer):
+    chat, text = answer(
+        line(messages=HI, choice=["北x"], logprobs=True, top_p=0) | {"metadata": [1]},
+        line(COMPLETIONS, prompt="a", choice=["北x"], logprobs=0),
+    )
+    assert chat["metadata"] == [1]
+    content = chat["response"]["body"]["choices"][0]["logprobs"]["content"]
+    assert b"".join(bytes(entry["bytes"]) for entry in content) == "北x".encode()
+    logprobs = text["response"]["body"]["choices"][0]["logprobs"]
+    assert logprobs["tokens"] == ["\\xe5", "\\x8c", "\\x97", "x"]
+    assert logprobs["top_logprobs"] == [{token: 0} for token in logprobs["tokens"]]
+    assert logprobs["text_offset"] == [0, 0, 0, 1]
+
+
+def test_embeddings(answer):
+    bad = {
+        "under `hpu-runner generate`": line(messages=HI),
+        "input should be": line(EMBEDDINGS, input=[[1]]),
+        "max_model_len": line(EMBEDDINGS, input=["a", "x" * 5000]),
+        "dimensions can only be": line(EMBEDDINGS, input="a", dimensions=1),
+    }
+    lines = (
+        line(EMBEDDINGS, input=["a", "bc"]),
+        line(EMBEDDINGS, input="a", encoding_format="base64"),
+    )
+    ours = [{"text": text} for text in ("a", "bc")]
+    *refused, two, packed, a, bc = answer(
+        *bad.values(), *lines, *ours, command="embed", model="bert-cls"
+    )
+    assert all(cause in row["error"]["message"] for cause, row in zip(bad, refused, strict=True))
+    expected = np.array([a["embedding"], bc["embedding"]])
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    body = two["response"]["body"]
+    assert np.allclose([each["embedding"] for each in body["data"]], expected)
+    assert body["usage"] == {"prompt_tokens": 7, "total_tokens": 7}  # with two marks around each
+    [vector] = packed["response"]["body"]["data"]
+    assert np.allclose(np.frombuffer(base64.b64decode(vector["embedding"]), "<f4"), expected[0])

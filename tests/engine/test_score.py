@@ -3,6 +3,7 @@ import pytest
 from hpu_runner import ModelError
 from tests.oracle import expected
 from tests.support.byte_tokenizer import START
+from tests.support.driving import prompt_of
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,30 @@ def test_a_shared_context_is_computed_once(engine_for):
     assert engine.stats()["scheduled_tokens"] == 325 + 3 * (325 % 16)
     alone = engine_for("llama", max_model_len=400, enable_prefix_caching=False)
     assert together == alone.score([(context, [choice]) for choice in range(5, 9)])
+
+
+def test_large_blocks_share_the_contexts_last_one_too(engine_for):
+    engine = engine_for("llama", max_model_len=400, block_size=128)
+    context = [4 + i % 200 for i in range(325)]
+    engine.score([(context, [choice]) for choice in range(5, 9)])
+    assert engine.stats()["scheduled_tokens"] == 325 + 3
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_pairs_in_turn_leave_no_trace_in_one_another(engine_for, overlap):
+    contexts = [prompt_of(50), prompt_of(20, 1), prompt_of(50)[:49]]
+    endings = [prompt_of(length, length) for length in (1, 30, 45, 2, 20) * 2]
+    pairs = [(context, ending) for context in contexts for ending in endings]
+    pairs[13] = ([], [5])
+    # These would be served the blocks that a later choice has overwritten.
+    pairs += [(context + ending, [5]) for context, ending in pairs[:3]]
+    tight = {"block_size": 32, "num_blocks": 4, "max_num_batched_tokens": 24, "max_model_len": 96}
+    engine = engine_for("llama", **tight, enable_overlap=overlap)
+    alone = engine_for("llama", enable_prefix_caching=False)
+    assert engine.score(pairs) == alone.score(pairs)
+    assert engine.stats()["preemptions"]
+    for some in pairs[1:3], pairs[-2:]:
+        assert engine.score(some) == alone.score(some)
 
 
 def test_texts_are_tokenized_as_one(engine_for):

@@ -1,1 +1,1 @@
-"""OpenAI's batch files, in `generate`: their request lines, and their output format."""
+"""OpenAI's batch files, in `generate` and `embed`: their request lines, and their output format."""

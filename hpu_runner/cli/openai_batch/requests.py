@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from hpu_runner.errors import RequestError
 from hpu_runner.model_runner.sampling_params import SamplingParams
 from hpu_runner.validation import unknown_key
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+_COMMANDS = {CHAT: "generate", COMPLETIONS: "generate", EMBEDDINGS: "embed"}
 _DEFAULT_MAX_TOKENS = {CHAT: 2**24, COMPLETIONS: 16}  # a chat goes on to `max_model_len`
 _CHANGE_NO_OUTPUT = (
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "stream_options", "parallel_tool_calls"),
+    "verbosity",
 )
 _ONLY_AS = {"stream": False, "echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
 _KEYS = ("prompt", "messages", *SamplingParams.model_fields)
+_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+
+
+def body_of(line: dict[str, Any], urls: Sequence[str]) -> dict[str, Any]:
+    """The body without its nulls, if the line is for one of these."""
+    url, body = line.get("url"), line.get("body")
+    if url not in urls and isinstance(url, str) and url in _COMMANDS:
+        raise RequestError(f"lines for {url} run under `hpu-runner {_COMMANDS[url]}`")
+    if line.get("method", "POST") != "POST" or url not in urls:
+        raise RequestError(f"a batch line should POST to {' or '.join(urls)}")
+    if not isinstance(body, dict):
+        raise RequestError("body should be an object")
+    return {key: value for key, value in body.items() if value is not None}
 
 
 def request_fields(
     line: dict[str, Any], flags: SamplingParams, loras: Collection[str]
 ) -> dict[str, Any]:
     """OpenAI's defaults hold for what neither the body nor a flag sets."""
-    url, body = line.get("url"), line.get("body")
-    if line.get("method", "POST") != "POST" or url not in (CHAT, COMPLETIONS):
-        raise RequestError(f"a batch line should POST to {CHAT} or {COMPLETIONS}")
-    if not isinstance(body, dict):
-        raise RequestError("body should be an object")
-    fields = {k: v for k, v in body.items() if v is not None and k not in _CHANGE_NO_OUTPUT}
+    body, url = body_of(line, (CHAT, COMPLETIONS)), line["url"]
+    fields = {key: value for key, value in body.items() if key not in _CHANGE_NO_OUTPUT}
     for key, plain in _ONLY_AS.items():
         if fields.pop(key, plain) != plain:
             raise RequestError(f"{key} is not implemented")
@@ -37,6 +48,8 @@ def request_fields(
         fields["lora"] = body["model"]
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
+    if fields.get("top_p") == 0:  # OpenAI takes it for the likeliest token alone
+        fields |= {"top_p": 1, "top_k": 1}
     try:
         _translate_format(fields)
         (_translate_chat if url == CHAT else _translate_completion)(fields)
@@ -98,13 +111,10 @@ def _call_schema(choice: Any, tools: list[dict[str, Any]]) -> dict[str, Any]:
     if not functions:
         raise RequestError("tool_choice names no function among the tools")
     calls = []
-    shared: dict[str, Any] = {}
-    for function in functions:
-        arguments = dict(function.get("parameters") or {"type": "object"})
-        for name, definition in arguments.pop("$defs", {}).items():  # found from the root only
-            if shared.setdefault(name, definition) != definition:
-                raise RequestError(f"two tools define {reprlib.repr(name)} differently")
+    for number, function in enumerate(functions):
+        # With an id, a schema's references start from its own root.
+        arguments = {"$id": f"tool-{number}"} | (function.get("parameters") or _NO_PARAMETERS)
         parts = {"name": {"const": function["name"]}, "arguments": arguments}
         closed = {"required": list(parts), "additionalProperties": False}
         calls.append({"type": "object", "properties": parts, **closed})
-    return {"anyOf": calls, "$defs": shared}
+    return {"anyOf": calls}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import json
 import time
@@ -16,8 +17,8 @@ from hpu_runner.cli.openai_batch.requests import CHAT, forces_call
 if TYPE_CHECKING:
     from hpu_runner.engine.results import Result
 
-Spelling = Callable[[int], str]  # a token's text
-_Scored = tuple[str, float]
+Spelling = Callable[[int], bytes]  # a token's UTF-8, which may be part of a character
+_Scored = tuple[bytes, float]
 
 
 def failure(line: Line, reason: str) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def failure(line: Line, reason: str) -> dict[str, Any]:
     message = line.failure(reason)["error"]
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
     beside = {"code": "invalid_request_error", "message": message}
-    return _envelope(line, 400, {"error": error}) | {"error": beside}
+    return envelope(line, {"error": error}, 400) | {"error": beside}
 
 
 def success(line: Line, result: Result, model: str, spelling: Spelling) -> dict[str, Any]:
@@ -48,15 +49,18 @@ def success(line: Line, result: Result, model: str, spelling: Spelling) -> dict[
             "total_tokens": result.prompt_tokens + generated,
         },
     }
-    return _envelope(line, 200, completion) | {"error": None}
+    return envelope(line, completion)
 
 
-def _envelope(line: Line, status: int, body: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "id": _new_id("batch_req_"),
-        "custom_id": line.id if line.is_identified else None,
-        "response": {"status_code": status, "request_id": _new_id("req_"), "body": body},
-    }
+def envelope(line: Line, body: dict[str, Any], status: int = 200) -> dict[str, Any]:
+    return line.record(
+        {
+            "id": _new_id("batch_req_"),
+            "custom_id": line.id if line.is_identified else None,
+            "response": {"status_code": status, "request_id": _new_id("req_"), "body": body},
+            "error": None,
+        }
+    )
 
 
 def _chat_choice(result: Result, spelling: Spelling, is_call: bool) -> dict[str, Any]:
@@ -65,12 +69,13 @@ def _chat_choice(result: Result, spelling: Spelling, is_call: bool) -> dict[str,
     if is_call:
         with suppress(ValueError):  # one that was cut short stays text
             call = json.loads(result.text or "")
-            function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
+            arguments = json.dumps(call["arguments"], ensure_ascii=False)
+            function = {"name": call["name"], "arguments": arguments}
             calls = [{"id": _new_id("call_"), "type": "function", "function": function}]
             message, reason = message | {"content": None, "tool_calls": calls}, "tool_calls"
 
     def entry(scored: _Scored) -> dict[str, Any]:
-        return {"token": scored[0], "logprob": scored[1], "bytes": list(scored[0].encode())}
+        return {"token": _text(scored[0]), "logprob": scored[1], "bytes": list(scored[0])}
 
     content = [
         entry(own) | {"top_logprobs": list(map(entry, top))}
@@ -84,12 +89,14 @@ def _text_choice(result: Result, spelling: Spelling) -> dict[str, Any]:
     logprobs = None
     if result.logprobs is not None:
         positions = list(_positions(result, spelling))
-        tokens = [text for (text, _), _ in positions]
+        # A character's first bytes add nothing to the text, and its last adds all of it.
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        lengths = [len(decode(own[0])) for own, _ in positions]
         logprobs = {
-            "tokens": tokens,
+            "tokens": [_text(own[0]) for own, _ in positions],
             "token_logprobs": result.logprobs,
-            "top_logprobs": [dict(reversed(top)) for _, top in positions],  # the likelier stays
-            "text_offset": [*itertools.accumulate(map(len, tokens), initial=0)][:-1],
+            "top_logprobs": [_by_text([*top, own]) for own, top in positions],
+            "text_offset": [*itertools.accumulate(lengths, initial=0)][:-1],
         }
     return {"text": result.text, "logprobs": logprobs, "finish_reason": result.finish_reason}
 
@@ -100,6 +107,18 @@ def _positions(result: Result, spelling: Spelling) -> Iterator[tuple[_Scored, li
         top = result.top_logprobs[at].items() if result.top_logprobs else ()
         own = spelling(result.token_ids[at]), logprob
         yield own, [(spelling(token), value) for token, value in top]
+
+
+def _by_text(entries: list[_Scored]) -> dict[str, float]:
+    """Of tokens that are spelled alike, the first stays."""
+    found: dict[str, float] = {}
+    for spelled, logprob in entries:
+        found.setdefault(_text(spelled), logprob)
+    return found
+
+
+def _text(spelled: bytes) -> str:
+    return spelled.decode(errors="backslashreplace")
 
 
 def _new_id(prefix: str) -> str:
