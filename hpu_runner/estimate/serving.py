@@ -147,7 +147,7 @@ def _decode_step(runner: DryRunner, prompt: int, rows: int, steps: int) -> Array
 
     def stretch(answered: int, length: int) -> Array:
         times = _run(runner, rows, prompt, prompt + answered, length)[-1]
-        return np.diff(times, axis=0, prepend=0)
+        return np.array(np.diff(times, axis=0, prepend=0))
 
     if steps <= _DECODE_STEPS:
         return np.array(stretch(0, steps).mean(axis=0))

@@ -131,7 +131,8 @@ class PartInputs:
         def make() -> list[BlockStrip]:
             part, view = self._part, self._view
             if sharing and part.sharing:
-                part, view = part.sharing.rest, part.sharing.rest.blocks[0]
+                part = part.sharing.rest
+                view = part.blocks[0]
             return block_strips(part, view, self._packet, self._cache, self._has_source, window)
 
         return self.once(("strips", window, sharing), make)

@@ -53,7 +53,8 @@ class PagedAttention:
         sinks = self._device.number(_NO_SINK, "bfloat16") if sinks is None else sinks
 
         def by_row(x: Tensor) -> Tensor:
-            return paddle.matmul(mapping, x.reshape([entries, -1]), transpose_x=True)
+            summed: Tensor = paddle.matmul(mapping, x.reshape([entries, -1]), transpose_x=True)
+            return summed
 
         kept = self._cache.read(self._layer, strip.read_index.tensor, entries)
         keys, values = by_lane(self._cache.widened(self._group, self._layer, kept))
