@@ -164,3 +164,11 @@ def test_a_report_gives_its_findings_first_and_then_the_run(cli):
         "30 prefill tokens (750 tokens/s), prefix hit rate 25%",
         "9 decode tokens (225 tokens/s), batch size 3.0 on average and 5 at most",
     ]
+
+
+@pytest.mark.parametrize(("output_rows", "is_needless"), [(0, False), (1, True)])
+def test_the_wait_that_a_chunk_of_a_prompt_leaves_to_the_next_upload(output_rows, is_needless):
+    chunk = record(output_rows=[output_rows, 8])
+    following = record(device={"_prepare_inputs": {"host_syncs": 1}})
+    findings = " ".join(report_of([chunk, following])["findings"])
+    assert ("waited for the device" in findings) == is_needless

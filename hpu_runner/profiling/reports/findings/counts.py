@@ -62,14 +62,20 @@ def _idle(steps: Steps, report: Data) -> Iterator[Finding]:
 
 
 def _device(steps: Steps, report: Data) -> Iterator[Finding]:
+    # A step that ends mid-prompt has nothing to read, and leaves its wait to the next upload.
+    unread = int((steps.details.output_rows == 0).sum()) if steps.details else 0
     for counter, what, expected in (
-        ("host_syncs", "waited for the device", facts.POST_PROCESS),
-        ("cpu_fallbacks", "ran an op that the device lacks", None),
+        (
+            "host_syncs",
+            "waited for the device",
+            {facts.POST_PROCESS: len(steps), facts.PREPARE: unread},
+        ),
+        ("cpu_fallbacks", "ran an op that the device lacks", {}),
     ):
         if counter == "host_syncs" and report["ops"]:
             continue  # the breakdown itself waits after every op
         for stage, total in report["device"].get(counter, {}).items():
-            if total > (len(steps) if stage == expected else 0):
+            if total > expected.get(stage, 0):
                 yield Finding(
                     ratio(total, len(steps)),
                     f"The host {what} {counted(total, 'time')} in {stage}, over "

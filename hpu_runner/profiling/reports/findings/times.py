@@ -73,7 +73,8 @@ def _engine(steps: Steps, report: Data) -> Iterator[Finding]:
         yield Finding(
             share,
             f"While requests were running, {share:.0%} of the time passed between the runner's "
-            "stages: look at the engine's scheduler, tokenizer and output.",
+            "stages: look at the engine's scheduler, tokenizer and output."
+            + ("" if steps.on_host else " With enable_overlap, a Gaudi works during that time."),
         )
 
 
