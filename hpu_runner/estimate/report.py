@@ -11,7 +11,7 @@ from hpu_runner.estimate.workload import Workload
 from hpu_runner.model_runner.remedies import Remedy, no_room_on_cards
 from hpu_runner.model_runner.retention import Retention
 from hpu_runner.model_runner.sizing import limits_of
-from hpu_runner.ops.sim.figures import Figures
+from hpu_runner.ops.sim.figures import RECIPE_CACHE_SIZE, Figures
 
 if TYPE_CHECKING:
     from hpu_runner.ops.sim.arrays import Array
@@ -110,6 +110,11 @@ class Estimate:
                 ("KV cache", f"{size} GiB: {blocks}, for {users} at full length"),
                 ("Warmup", f"{started.buckets:,} buckets, {started.recipes:,} recipes"),
             ]
+            if started.recipes > RECIPE_CACHE_SIZE:
+                rows += [
+                    ("", f"The plugin keeps {RECIPE_CACHE_SIZE:,}, and compiles others again"),
+                    ("", "while serving: raise FLAGS_intel_hpu_recipe_cache_num"),
+                ]
         return [f"{name:10}{text}" for name, text in rows]
 
     def _by_cards(self) -> list[str]:
@@ -150,8 +155,11 @@ class Estimate:
         lines = [
             f"The times rest on {len(named('published'))} published and {len(named('assumed'))} "
             "assumed figures of the card, which --json lists.",
-            "The range has every assumed one at its best, and at its worst.",
+            "The range has every assumed one at its best, and at its worst. It is no bound:",
+            "at 256 rows, the calculation gave twice the published speed of another program.",
         ]
+        if not self.config.enable_overlap:
+            lines.append("The host's scheduling and input preparation are left out.")
         if measured := named("measured"):
             return [*lines, f"These were measured on a card: {', '.join(measured)}."]
         return [*lines, "On a card, `hpu-runner verify --save-figures FILE` measures most of them."]

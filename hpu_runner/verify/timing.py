@@ -22,7 +22,7 @@ from paddle import Tensor
 from hpu_runner.errors import ConfigError
 from hpu_runner.ops.hpu.device import Device
 from hpu_runner.ops.hpu.qkv import EPSILON, NEOX_STYLE, TRANSPOSE
-from hpu_runner.ops.sim.figures import FILE_VERSION, GAUDI2
+from hpu_runner.ops.sim.figures import FILE_VERSION, GAUDI2, SHARES_OF_A_PEAK
 from hpu_runner.ops.sim.plugin import DEVICE_TYPE as SIMULATED
 
 Work = Callable[[], object]
@@ -54,7 +54,7 @@ def measure(device: Device, clock: Callable[[], float]) -> dict[str, float]:
     return {
         name: value
         for name, value in figures.items()
-        if 0 < value < math.inf and (value <= 1 or name not in ("flops_share", "memory_share"))
+        if 0 < value < math.inf and (value <= 1 or name not in SHARES_OF_A_PEAK)
     }
 
 

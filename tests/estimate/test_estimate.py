@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hpu_runner import ConfigError, Engine, Request, RunnerConfig, SamplingParams
-from hpu_runner.estimate import serving
+from hpu_runner.estimate import report, serving
 from hpu_runner.model_runner import dry
 
 TINY = {"block_size": 8, "max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 16}
@@ -171,3 +171,12 @@ def test_only_the_config_is_fetched(command, llama, monkeypatch, no_warmup, name
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     assert command(name, model="some/model", max_model_len=8).exit_code == 0
     assert set(fetched) == {"config.json"}
+
+
+def test_it_says_when_the_plugin_cannot_keep_all_recipes(command, checkpoint, monkeypatch):
+    def text():
+        return command("estimate", model=checkpoint("llama"), **TINY).stdout
+
+    assert "recipe_cache_num" not in text()
+    monkeypatch.setattr(report, "RECIPE_CACHE_SIZE", 20)
+    assert "keeps 20, and compiles others again" in text()

@@ -88,3 +88,5 @@ def test_estimate_takes_a_file_of_version_1(command, estimate, llama, tmp_path):
 
     path.write_text(json.dumps(json.loads(VERSION_1) | {"version": 2}))
     assert "version" in command("estimate", model=model, figures=path).stderr
+    path.write_text(VERSION_1.replace("0.4", "40"))
+    assert "from 0 to 1, not 40" in command("estimate", model=model, figures=path).stderr

@@ -14,12 +14,17 @@ import numpy as np
 from hpu_runner.ops.sim import plugin, prices
 from hpu_runner.ops.sim.arrays import I64, Array
 from hpu_runner.ops.sim.checks import refuse
-from hpu_runner.ops.sim.figures import MASK_PLANE_LIMIT, Figures, by_case, load_figures
+from hpu_runner.ops.sim.figures import (
+    MASK_PLANE_LIMIT,
+    RECIPE_CACHE_SIZE,
+    Figures,
+    by_case,
+    load_figures,
+)
 from hpu_runner.ops.sim.plugin import Logged
 from hpu_runner.ops.sim.prices import Collective, Cost, Work
 from hpu_runner.ops.sim.timeline import Timeline
 
-RECIPE_CACHE_SIZE = 10240  # the vendor's default
 _TALLIED = ("launches", "host_syncs", "h2d_copies", "d2h_copies", "cpu_fallbacks")
 _T = TypeVar("_T")
 _serials = itertools.count(1)

@@ -18,6 +18,7 @@ CASES = ("central", "optimistic", "pessimistic")  # the order of every triple of
 CARD_MEMORY = int(94.62 * 2**30)  # published: what Synapse offers of the card's 96 GiB
 MASK_PLANE_LIMIT = 2**31  # published, for Gaudi 3: a mask of so many bytes a row gives NaN
 TENSORS_IN_A_LAUNCH = 1024  # the length of an array in the vendor's plugin
+RECIPE_CACHE_SIZE = 10240  # the plugin's default
 SMALLEST_GATHER = 256  # published: bandwidth falls sharply for pieces of fewer bytes
 
 
@@ -67,6 +68,9 @@ GAUDI2: Figures = {
 }
 
 
+SHARES_OF_A_PEAK = ("flops_share", "memory_share", "link_share")  # which cannot pass 1
+
+
 class _Measured(BaseModel):
     """A file of measured figures. It may hold other keys, such as where they were measured."""
 
@@ -89,6 +93,9 @@ def load_figures(path: str | os.PathLike[str] | None = None) -> Figures:
         raise ConfigError(f"{path} is no file of figures: {where}{first['msg']}") from None
     if unknown := sorted(measured.keys() - GAUDI2.keys()):
         raise ConfigError(f"{path}: {unknown[0]!r} is not one of {', '.join(GAUDI2)}")
+    for name in SHARES_OF_A_PEAK:
+        if measured.get(name, 0) > 1:
+            raise ConfigError(f"{path}: {name} is a share from 0 to 1, not {measured[name]:g}")
     return GAUDI2 | {
         name: Figure(value, value, value, "measured", GAUDI2[name].meaning)
         for name, value in measured.items()
