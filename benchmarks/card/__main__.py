@@ -23,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--tuning", action="store_true", help="use the seeds that are for tuning")
-    parser.add_argument("--seeds", type=int, default=1, help="how many to add up")
+    parser.add_argument("--seeds", type=int, default=3, help="how many to add up")
     parser.add_argument("--workload", default="", help="only those with this in their names")
     arguments = parser.parse_args()
     parts = arguments.parts or PARTS
@@ -45,7 +45,7 @@ def main():
     logging.getLogger("hpu_runner").setLevel(logging.ERROR)
     print("Calculated, not measured: central (optimistic, pessimistic).", end=" ")
     print(f"{'Tuning' if arguments.tuning else 'Held-out'} seeds: {', '.join(map(str, seeds))}.")
-    if set(parts) - {"ranks"}:
+    if set(parts) - {"throughput", "ranks"}:
         runner = ours.start()
         if "warmup" in parts:
             tables.warmup(runner)
@@ -53,10 +53,11 @@ def main():
             tables.steps(runner)
         if "pairs" in parts:
             tables.pairs(runner, seeds)
-        if "throughput" in parts:
-            tables.throughput(runner, workloads, seeds)
         if "overlap" in parts:
             tables.overlap(runner)
+        runner.close()
+    if "throughput" in parts:
+        tables.throughput(workloads, seeds)
     if "ranks" in parts:
         spawn, counts = multiprocessing.get_context("spawn"), (2, 8)
         with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:

@@ -49,7 +49,7 @@ class _Lent(Solo):
         self.runner = runner
 
 
-def start():
+def start(block_size=BLOCK_SIZE):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_3_1_8B))
         config = RunnerConfig(
@@ -58,8 +58,8 @@ def start():
             max_model_len=MAX_MODEL_LEN,
             max_num_seqs=MAX_NUM_SEQS,
             max_num_batched_tokens=MAX_NUM_BATCHED_TOKENS,
-            block_size=BLOCK_SIZE,
-            num_blocks=CACHE_TOKENS // BLOCK_SIZE,
+            block_size=block_size,
+            num_blocks=CACHE_TOKENS // block_size,
             enable_prefix_caching=True,
             enable_overlap=True,
         )
@@ -112,14 +112,15 @@ class Served(NamedTuple):
     steps: list[tuple[int, Times]]  # as each step was read: the tokens that it gave, and the times
 
 
-def serve(runner, turns, *, overlap=True):
+def serve(runner, turns, *, overlap=True, sampled=False):
     """With an empty prefix cache."""
+    drawing = {"temperature": 0.7, "top_p": 0.9, "seed": 0} if sampled else {"temperature": 0}
     card, users, began = runner.card, Users(turns), runner.card.times()
     token_times, steps, last_output = [[] for _ in turns], [], None
 
     class Answer(Task):
         def __init__(self, turn):
-            params = SamplingParams(max_tokens=turn.answer, ignore_eos=True)
+            params = SamplingParams(max_tokens=turn.answer, ignore_eos=True, **drawing)
             super().__init__(Request("", turn.prompt, params), len(turn.prompt) + turn.answer)
             self.turn = turn
 
@@ -151,8 +152,9 @@ def serve(runner, turns, *, overlap=True):
 def waits_a_step(ranks):
     """Rank 0's, in decode. Call it in a fresh process.
 
-    A dry card's collectives never wait, so this runs real ranks, with Paddle's own process group
-    and a tiny model. The count does not depend on the model's width.
+    A dry card's collectives never wait, so this runs real ranks with a tiny model. The count does
+    not depend on the model's width. tests/sim/test_ranks.py holds it equal to that under Paddle's
+    own process group, whose store would listen on every interface.
     """
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}

@@ -1,10 +1,13 @@
 """Each part of the comparison, printed as a Markdown table."""
 
+from contextlib import closing
+from itertools import groupby
+
 import numpy as np
 
 from benchmarks.card import ours
 from benchmarks.card.fastdeploy_scheduler import SETTINGS, shapes
-from benchmarks.card.fastdeploy_step import Settings, price, shape_of
+from benchmarks.card.fastdeploy_step import CASES, Settings, price, shape_of
 from benchmarks.card.setting import MAX_NUM_SEQS, Row
 from benchmarks.card.traffic import TOKENS_A_USER, Turn, write_turns
 
@@ -22,6 +25,7 @@ STEPS = {
     "16 x 128, each on 4k cached": [Row(128, 4 * 1024)] * 16,
 }
 RANDOM_STEPS = 30
+LAUNCH_SECONDS = np.array([case["launch_seconds"] for case in CASES])
 
 
 def show(header, rows):
@@ -87,13 +91,14 @@ def pairs(runner, seeds):
     show(header, ([name, f"{ratio:.2f}"] for name, ratio in ratios.items()))
 
 
-def throughput(runner, workloads, seeds):
+def throughput(workloads, seeds):
     """In each case of the figures, FastDeploy gets the settings that are best on these requests."""
 
-    def compare(name, workload):
+    def compare(runner, name, workload):
         runs, recipes = [write_turns(workload, seed) for seed in seeds], runner.card.compiled.total
-        before = recipes()
-        our = sum(ours.serve(runner, turns).seconds for turns in runs)
+        before, launched = recipes(), runner.card.counters()["launches"]
+        our = sum(ours.serve(runner, turns, sampled=workload.sampled).seconds for turns in runs)
+        launches = runner.card.counters()["launches"] - launched
         prices = {
             each: [price(shape) for turns in runs for shape in shapes(turns, each)]
             for each in SETTINGS
@@ -108,16 +113,23 @@ def throughput(runner, workloads, seeds):
             _cases(tokens / our, ".0f"),
             _cases(tokens / peer, ".0f"),
             _cases(peer / our, ".2f"),
+            _cases(peer / (our - launches * LAUNCH_SECONDS), ".2f"),
             f"{seconds[Settings()][0] / our[0]:.2f}",
             "{} / {} / {}".format(*best),
             f"{len(used[0]):,} ({len(used[1]):,})",
             recipes() - before,
         ]
 
+    def rows():
+        for size, alike in groupby(workloads.items(), lambda each: each[1].block_size):
+            with closing(ours.start(size)) as runner:
+                yield from (compare(runner, *each) for each in alike)
+
     header = ["Traffic", "Ours, calculated tokens/s", "FastDeploy's best", "Ratio of rates"]
-    header += ["Against its defaults", "Its best block / chunk / prefill rows"]
+    header += ["If our launches were free", "Against its defaults"]
+    header += ["Its best block / chunk / prefill rows"]
     header += ["Recipes it needs, not charged (at its defaults)", "Ours after warmup"]
-    show(header, (compare(*each) for each in workloads.items()))
+    show(header, rows())
 
 
 def overlap(runner):

@@ -22,13 +22,17 @@ class Workload(NamedTuple):
     turns: int  # the mean in a conversation
     pasting: float = 0  # the share of messages that are a long text of the user's own
     documents: int = 0  # shared by all users; a conversation starts with one of them
+    sampled: bool = False  # with a temperature and top-p, and not greedily
+    # Ours, as it was best on the tuning seed. A chat's next turn finds more in smaller blocks.
+    block_size: int = 64
 
 
 WORKLOADS = {
     "Chat, 8 users": Workload(8, turns=4),
     "Chat, 24 users": Workload(24, turns=4, pasting=0.05),
+    "Chat, 24 users, sampled": Workload(24, turns=4, pasting=0.05, sampled=True),
     "Chat, 100 users": Workload(100, turns=4, pasting=0.05),
-    "Documents, 24 users": Workload(24, turns=2, documents=12),
+    "Documents, 24 users": Workload(24, turns=2, documents=12, block_size=128),
 }
 
 
