@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from hpu_runner.models.architectures.base import Architecture
+from hpu_runner.errors import ModelError
+from hpu_runner.models.architectures.base import Architecture, DecoderOnly
 from hpu_runner.models.checkpoint import Checkpoint, read_config, scheme_of
 from hpu_runner.models.files.hub import find_config_folder
 from hpu_runner.models.files.tensor_files import DTYPES
@@ -18,6 +19,7 @@ from hpu_runner.ops.specs import Weights
 from hpu_runner.ops.weightless import Weightless
 
 _DTYPE = DTYPES["BF16"]
+_MOST_LAYERS = 1024  # with no files to contradict it, a mistyped count would be read for hours
 
 
 class ConfigOnlyCheckpoint(Checkpoint):
@@ -30,6 +32,11 @@ class ConfigOnlyCheckpoint(Checkpoint):
         self._architecture, self._config = read_config(folder)
         self._scheme = scheme_of(self._config, folder)
         whole = self._specs(Ranks())
+        if isinstance(whole, DecoderOnly) and whole.num_layers > _MOST_LAYERS:
+            raise ModelError(
+                f"{folder / 'config.json'} has {whole.num_layers:,} layers, and at most "
+                f"{_MOST_LAYERS:,} can be taken without their weights"
+            )
         whole.read_all()
         self.info = self._describe(whole)
 

@@ -180,3 +180,8 @@ def test_it_says_when_the_plugin_cannot_keep_all_recipes(command, checkpoint, mo
     assert "recipe_cache_num" not in text()
     monkeypatch.setattr(report, "RECIPE_CACHE_SIZE", 20)
     assert "keeps 20, and compiles others again" in text()
+
+
+def test_a_mistyped_count_of_layers_is_refused_at_once(command, llama):
+    result = command("estimate", model=llama(num_hidden_layers=320_000))
+    assert result.exit_code == 2 and "320,000 layers, and at most 1,024" in result.stderr
