@@ -17,6 +17,7 @@ from tests.vllm.test_devices import FLAGS, NEW_TOKENS, PROMPTS, served_through_p
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make the two hosts")
 END_SECONDS = 100  # well within vLLM's own limit for a step
+QUICK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # or every process imports vLLM anew
 
 
 @pytest.fixture
@@ -43,14 +44,13 @@ def test_experts_on_two_hosts_until_the_link_goes_silent(checkpoint, hosts, tmp_
     wrong_log, log = tmp_path / "wrong", tmp_path / "second"
 
     def wrong_node_then_right():
-        quick = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-        with second.headless(folder, wrong_log, *flags, "--max-num-seqs=3", **quick) as wrong:
+        with second.headless(folder, wrong_log, *flags, "--max-num-seqs=3", **QUICK) as wrong:
             status = wrong.wait(280)
         return status, stack.enter_context(second.headless(folder, log, *flags))
 
     with ExitStack() as stack, ThreadPoolExecutor(1) as threads:
         started = threads.submit(wrong_node_then_right)
-        server = stack.enter_context(serve(folder, tmp_path / "first", *flags))
+        server = stack.enter_context(serve(folder, tmp_path / "first", *flags, **QUICK))
         status, node = started.result()
         assert status == 1
         assert "its max_num_seqs is '3', and rank 0's is '4'" in wrong_log.read_text()
@@ -79,10 +79,9 @@ def test_two_simulated_cards_a_host_until_one_host_dies(checkpoint, hosts, tmp_p
     (first, second), folder = hosts, checkpoint("llama3")
     flags = [*FLAGS, "--nnodes=2", f"--master-addr={first.address}", "--tensor-parallel-size=4"]
     cards = {"backend": "sim", "HPU_RUNNER_SIM_PROCESS_GROUP": "1", "HPU_RUNNER_SIM_MODULES": "0,1"}
-    cards |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # or each of six more processes imports vLLM
     with (
-        second.headless(folder, tmp_path / "second", *flags, **cards) as node,
-        serve(folder, tmp_path / "first", *flags, **cards) as server,
+        second.headless(folder, tmp_path / "second", *flags, **cards, **QUICK) as node,
+        serve(folder, tmp_path / "first", *flags, **cards, **QUICK) as server,
     ):
         results = served_through_preemption(server)
         assert first.listening() == ["0.0.0.0", "127.0.0.1", first.address]  # with Paddle's store
