@@ -1,4 +1,5 @@
 import functools
+import signal
 
 import pytest
 
@@ -9,6 +10,9 @@ from tests.support.checkpoints_pooling import POOLING_MODELS, write_pooling_chec
 # A plugin loads only while Paddle is imported. With it in place the default device is the
 # simulated card, so these tests also show that the other back ends name their tensors' place.
 install_simulator()
+# A shell starts a background job with Ctrl-C ignored, and the product would leave it so.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
