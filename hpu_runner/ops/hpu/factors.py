@@ -25,6 +25,8 @@ Fold: TypeAlias = Callable[[int, Array], Array]
 
 
 class Matrix(Protocol):
+    """What holds a weight on the card, which the factors replace with a wider one."""
+
     weight: Tensor  # [in, out]
     scales: fp8.Scales
 

@@ -143,6 +143,8 @@ def is_swiglu(spec: MlpSpec) -> bool:
 
 @dataclass
 class _GateUp:
+    """The gate and up weights side by side."""
+
     weight: Tensor
     scales: fp8.Scales = (None, None)
 

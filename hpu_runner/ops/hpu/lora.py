@@ -68,16 +68,12 @@ class Seats:
             return fused
         factors = self._inputs(parts, [fused.qkv], fused.qkv.fold)
         if spec.query.fp8:
-            widen, narrow = (
-                self._widen(factors, [fused.qkv]),
-                self._narrow(spec.output, fused.output),
-            )
+            widen = self._widen(factors, [fused.qkv])
+            narrow = self._narrow(spec.output, fused.output)
             fused.claim_recipes(spec)
             return lambda x, meta: narrow(fused(widen(x), meta))
-        heads, output = (
-            fused.up_to_heads(spec, *factors.weights),
-            self.linear(fused.output, spec.output),
-        )
+        heads = fused.up_to_heads(spec, *factors.weights)
+        output = self.linear(fused.output, spec.output)
 
         def attention(x: Tensor, meta: ForwardMeta) -> Tensor:
             if self._of_tokens is None:
@@ -114,10 +110,8 @@ class Seats:
 
     def _narrow(self, spec: Projection, linear: Linear) -> RowOp:
         """Give `linear` its columns for good. Returns what finishes its [T, out + S * K]."""
-        factors, add_bias = (
-            OutputFactors(self._device, self._limits, spec, linear),
-            linear.take_bias(),
-        )
+        factors = OutputFactors(self._device, self._limits, spec, linear)
+        add_bias = linear.take_bias()
         self._factors.add(factors)
         width, each = factors.outputs, factors.each
 
