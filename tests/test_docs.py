@@ -38,13 +38,13 @@ def commands(group=main):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code(p, "python")], ids=lambda p: p.name)
 def test_the_python_runs(page, checkpoint, tmp_path, monkeypatch):
-    """A page's examples run in order. Those of models.md belong among the architectures."""
+    """A page's examples run in order. A new model's belong among the architectures."""
     monkeypatch.chdir(tmp_path)
     for folder in ("models", "adapters"):
         Path(folder).mkdir()
     Path("models/base").symlink_to(checkpoint("llama"))
     write_adapter(next(iter(ADAPTERS)), checkpoint("llama"), Path("adapters/sql"))
-    names = vars(blocks) | vars(qwen3) if page.name == "models.md" else {}
+    names = vars(blocks) | vars(qwen3) if page.name == "adding-a-model.md" else {}
     for example in code(page, "python"):
         exec(example, names)
     if "engine" in names:
@@ -75,6 +75,7 @@ def test_the_flags_exist(page):
     others = source_of(
         "benchmarks/**/*.py", "tests/vllm/*.py", "tests/*/*harness*.py", "tests/harness/*.py"
     )
+    others += source_of("hpu_runner/integrations/vllm/*.py")
     others += ' "--weight-format"'  # of OpenVINO's exporter
     named = set(re.findall(r"`(--[a-z][\w-]*)", prose(page)))
     assert [flag for flag in named - ours if f'"{flag}' not in others] == []
