@@ -143,7 +143,7 @@ class InOrder(AnswerWriter):
 
 
 class AsTheyEnd(AnswerWriter):
-    """Each answer goes to the file at once. The counts take in those that it had already."""
+    """Writes each answer to the file at once. Its counts include the file's earlier answers."""
 
     def __init__(self, engine: Engine, on_end: Callable[[], object], file: AnswerFile) -> None:
         super().__init__(engine, on_end)

@@ -25,6 +25,8 @@ _WARMUP_STEPS = 4
 
 @dataclass
 class _Run:
+    """The times of one run of the batch."""
+
     first_tokens: list[float]  # seconds from the start, by request
     steps: list[float]  # seconds that each decode step took
     host_share: float  # of the decode steps; of the prefill if there are none

@@ -15,7 +15,7 @@ Message = dict[str, str]
 
 
 class Conversation:
-    """Each turn sends the whole history again, and the prefix cache spares computing it."""
+    """A chat's messages. Each turn sends them all again, mostly from the prefix cache."""
 
     def __init__(self, engine: Engine, params: SamplingParams, system: str | None) -> None:
         self._intake, self._params = engine._intake, params

@@ -35,6 +35,8 @@ COMMANDS = (
 
 
 class _Commands(click.Group):
+    """The subcommands, each of which is imported only when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

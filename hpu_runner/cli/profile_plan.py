@@ -21,6 +21,8 @@ _REPLAYED_STEPS = 300
 
 @dataclass(frozen=True)
 class Offer:
+    """The plan that `profile plan` recommends, and the evidence for it."""
+
     default: BucketPlan
     plan: BucketPlan  # the one to use
     is_fitted: bool

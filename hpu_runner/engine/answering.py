@@ -17,7 +17,7 @@ from hpu_runner.model_runner.sampling_params import SamplingParams
 
 
 class _Owner(NamedTuple):
-    """Whose answer a task is."""
+    """The prompt that a task answers."""
 
     prompt: int
     choices: Choices | None = None

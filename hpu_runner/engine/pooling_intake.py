@@ -40,7 +40,7 @@ _log = logging.getLogger("hpu_runner")
 
 
 class PoolingIntake:
-    """The way in for the pooling jobs. Each method refuses at once what no text could mend."""
+    """Makes the pooling jobs' tasks. Each method refuses bad options before it reads a text."""
 
     def __init__(self, runner: ModelRunner, intake: Intake) -> None:
         self._runner, self._intake = runner, intake

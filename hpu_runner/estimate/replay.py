@@ -38,6 +38,8 @@ _STAND_IN_CONFIG = {
 
 
 class RecordedStep(NamedTuple):
+    """The sizes that one step of a profile needed, before padding."""
+
     need: StepShape
     output_rows: int
 

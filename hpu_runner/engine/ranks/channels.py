@@ -22,7 +22,7 @@ READ, STATS, CLOSE = "read", "stats", "close"
 
 
 class SetAdapter(NamedTuple):
-    """Rank 0's word to load an adapter, or without a folder, to unload it. Each rank answers."""
+    """Rank 0's order to load an adapter, or without a folder, to unload it. Each rank answers."""
 
     name: str
     folder: str | None

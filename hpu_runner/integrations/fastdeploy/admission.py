@@ -22,6 +22,8 @@ _GUIDED = {
 
 
 class Admission:
+    """Checks each request as FastDeploy's server tokenizes it."""
+
     def __init__(self, model_config: Any, generation_config: Any) -> None:
         self._vocab_size = model_config.vocab_size
         self._grammars = Grammars(Path(model_config.model), self._vocab_size)

@@ -14,6 +14,8 @@ from hpu_runner.model_runner.batch import TokenLogprobs
 
 @dataclass
 class Slot:
+    """One of FastDeploy's running requests, at its index in the batch."""
+
     index: int
     request_id: str  # FastDeploy's. Clients can choose it, so the runner goes by the index
     eos_token_ids: list[int]

@@ -20,6 +20,8 @@ _BELOW_ONE = 1 - 2.0**-22  # times a float32, still rounds to less than it
 
 
 class Draw:
+    """One step's temperatures, filters and noise, and the kernels that apply them."""
+
     def __init__(self, packet: Packet, meta: SamplingMeta) -> None:
         def column(values: Array) -> Field:
             return packet.floats(values[:, None])

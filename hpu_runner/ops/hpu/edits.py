@@ -21,6 +21,8 @@ _LEAST_PIECE = 2048
 
 
 class Edits:
+    """One step's bans, biases and penalties, and the kernels that apply them."""
+
     def __init__(self, packet: Packet, meta: SamplingMeta) -> None:
         self._packet, self._device = packet, packet.device
         self._rows = len(meta.temperature)

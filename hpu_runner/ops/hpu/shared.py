@@ -14,7 +14,7 @@ from hpu_runner.ops.hpu.masks import Opening
 
 
 class SharedInputs:
-    """Spare queries repeat the part's first, see one key, and are dropped."""
+    """The tile's inputs. Spare queries repeat the part's first, see one key, and are dropped."""
 
     def __init__(self, tile: SharedTile, size: int, packet: Packet, cache: Cache) -> None:
         count, strip = tile.opened.shape

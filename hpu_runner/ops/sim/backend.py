@@ -20,7 +20,7 @@ from hpu_runner.ops.sim.vendor import Vendor
 
 
 class SimBackend(HpuBackend):
-    """Each starts with no recipes and no counts, as in a new process. Memory is shared."""
+    """A simulated Gaudi. Each starts with no recipes and no counts, but all share the memory."""
 
     def __init__(self, options: BackendOptions, card: Card | None = None) -> None:
         self.card = card or Card()

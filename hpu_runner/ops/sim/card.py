@@ -58,6 +58,8 @@ class Launch:
 
 
 class _Recipe(NamedTuple):
+    """A compiled graph: the arguments that it was compiled for, and what a launch of it costs."""
+
     frozen: Mapping[str, object]
     seconds: list[float]  # in each case
     workspace: int

@@ -13,7 +13,7 @@ from hpu_runner.ops.sim.card import Card
 
 
 class DryGroup(Group):
-    """Its collectives take their turn on the compute stream, and never stop the host."""
+    """Ranks that do not exist. Collectives queue on the compute stream, and stop no host."""
 
     def __init__(self, card: Card, group: Group) -> None:
         super().__init__(group.rank, group.size, group.nodes)

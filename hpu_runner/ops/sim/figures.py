@@ -23,6 +23,8 @@ SMALLEST_GATHER = 256  # published: bandwidth falls sharply for pieces of fewer 
 
 
 class Figure(NamedTuple):
+    """One number about the card, in each of the three cases, and where it comes from."""
+
     central: float
     optimistic: float
     pessimistic: float

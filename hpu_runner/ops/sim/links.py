@@ -29,7 +29,7 @@ _REDUCTIONS: dict[int, np.ufunc] = {0: np.add, 2: np.maximum, 3: np.minimum, 4: 
 
 
 class _Communicator:
-    """`identity` is random. Its first half names the socket, and its second admits a rank."""
+    """A group's sockets. Half of the random `identity` names one, and half admits a rank."""
 
     def __init__(self, identity: bytes, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

@@ -30,6 +30,8 @@ _FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
 class Tally(ctypes.Structure):
+    """A card's counters and state, laid out as in plugin.cc."""
+
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
@@ -46,6 +48,8 @@ class Logged(IntEnum):
 
 
 class Call(ctypes.Structure):
+    """The arguments of one kernel call, laid out as in plugin.cc."""
+
     _fields_ = (
         ("words", ctypes.c_uint64 * 20),
         ("reals", ctypes.c_double * 4),
@@ -60,6 +64,8 @@ OnKernel = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)
 
 
 class Shared(ctypes.Structure):
+    """The state and callbacks that Python shares with plugin.cc."""
+
     _fields_ = (
         ("tally", ctypes.POINTER(Tally)),
         ("memory_used", ctypes.c_uint64),

@@ -21,6 +21,8 @@ class Work(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """What one launch asks of the card."""
+
     stages: Sequence[Work]
     workspace: int = 0  # bytes between the stages, beside the scores
     attention_scores: int = 0  # pairs of a query and a key; half of them in causal mode

@@ -25,6 +25,8 @@ _WRITTEN = {"index_copy_": ("input",), "fused_block_attention": ("key_cache", "v
 
 
 class Vendor:
+    """The vendor's module of fused ops, for one simulated card."""
+
     def __init__(self, card: Card) -> None:
         self.card, self.place = card, paddle.CustomPlace(DEVICE_TYPE, card.module)
         # The plugin learns from a kernel where Paddle keeps the current stream.

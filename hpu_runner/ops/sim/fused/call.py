@@ -10,6 +10,8 @@ from hpu_runner.ops.sim.card import Launch
 
 
 class Call(NamedTuple):
+    """A checked call: its launch, the shapes of its results, and how to compute them."""
+
     launch: Launch | None  # None where the op returns at once
     dtype: Dtype | tuple[Dtype, ...]  # of the results, or of each
     shapes: Sequence[Sequence[int]]  # of the results; none if it returns what it has written to

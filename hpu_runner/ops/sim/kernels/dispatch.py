@@ -64,6 +64,8 @@ _LETTERS = {
 
 @dataclass(frozen=True)
 class Kernel:
+    """One of the vendor's kernels: its signature, and the NumPy function that stands for it."""
+
     name: str
     dtypes: Sequence[Dtype]
     arguments: Sequence[Arg]

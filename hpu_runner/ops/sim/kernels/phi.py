@@ -45,7 +45,7 @@ _NO_ADJUSTMENTS = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(lambda key, kernel:
 
 
 class Phi:
-    """Tensors, scalars and contexts are the addresses of Paddle's own objects."""
+    """Paddle's C functions. Tensors, scalars and contexts are passed as their addresses."""
 
     def __init__(self) -> None:
         library = ctypes.PyDLL("libphi_core.so")  # loaded by now, so its name is enough
@@ -128,6 +128,8 @@ class Phi:
 
 
 class _List(ctypes.Structure):
+    """A list as Paddle's C interface returns it."""
+
     _fields_ = (("size", c_size_t), ("data", c_void_p))
 
 
