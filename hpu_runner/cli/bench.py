@@ -50,7 +50,7 @@ def bench(
     """
     from hpu_runner.cli.bench_figures import as_table, peak_rss_mb
 
-    config, params = make_config(settings), SamplingParams(**sampling)
+    config, params = make_config(settings, sampling.get("lora")), SamplingParams(**sampling)
     given = {name: value for name, value in sizes.items() if value is not None}
     if workload is None:
         if request_rate is not None or chat:

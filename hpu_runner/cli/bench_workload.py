@@ -34,7 +34,8 @@ class _Timed:
     arrival: float = 0.0
     first_token: float | None = None
     end: float = 0.0
-    tokens: int = 0  # of all its answers; stays 0 if it fails
+    tokens: int = 0  # of all its answers
+    succeeded: bool = False
 
     @property
     def streams(self) -> bool:
@@ -61,7 +62,7 @@ def bench_workload(
         after, busy = engine.stats(), engine.device_seconds - busy
         used = engine.config
 
-    done = [request for request in requests if request.tokens]
+    done = [request for request in requests if request.succeeded]
     output_tokens = sum(request.tokens for request in done)
     waits = [(request, request.first_token or 0.0) for request in done if request.streams]
     return {
@@ -127,6 +128,7 @@ def _replay(engine: Engine, requests: list[_Timed]) -> tuple[float, float]:
             if delta.result.error is None:
                 answers = delta.result.choices or [delta.result]
                 request.tokens = sum(len(answer.token_ids) for answer in answers)
+                request.succeeded = True
             else:
                 request.line.report(delta.result.error)
     return clock(), idle

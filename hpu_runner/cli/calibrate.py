@@ -52,7 +52,7 @@ def calibrate(
     """
     from hpu_runner.engine.calibrating import Calibrating
 
-    calibrating = Calibrating(make_config(settings))
+    calibrating = Calibrating(make_config(settings, sampling.get("lora")))
     check_files(calibrating.config, save)
     if not save.parent.is_dir():
         raise click.UsageError(f"--save: {save.parent} is no folder")

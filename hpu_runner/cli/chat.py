@@ -61,7 +61,9 @@ def chat(
         raise click.UsageError("a chat goes on from one answer, so it takes no --n")
     params = SamplingParams(**{"max_tokens": _DEFAULT_MAX_TOKENS} | sampling)
     on_terminal, failed = sys.stdin.isatty(), False
-    with engine_for("generate", make_config(settings), stats_file(stats)) as engine:
+    with engine_for(
+        "generate", make_config(settings, sampling.get("lora")), stats_file(stats)
+    ) as engine:
         conversation = Conversation(engine, params, system)
         # On a terminal, a Ctrl-C that comes just after its answer has ended means nothing.
         with _noting_ctrl_c() if on_terminal else nullcontext():

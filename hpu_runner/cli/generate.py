@@ -84,7 +84,7 @@ def generate(
         output, as_json = None, True
     if resume and output is None:
         raise click.UsageError("--resume needs the file of --output")
-    config, flags = make_config(settings), SamplingParams(**sampling)
+    config, flags = make_config(settings, sampling.get("lora")), SamplingParams(**sampling)
     read = partial(to_request, flags=flags, chat=chat, system=system, loras=config.lora_modules)
     with ExitStack() as stack:
         answers = None

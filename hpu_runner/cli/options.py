@@ -43,12 +43,16 @@ def config_options(command: Callback) -> Callback:
     )(_add_flags(RunnerConfig, with_settings))
 
 
-def make_config(settings: dict[str, Any]) -> RunnerConfig:
+def make_config(settings: dict[str, Any], lora: str | None = None) -> RunnerConfig:
+    """A wrong `--lora` is refused here, or a job would file every request as failed."""
     if "model" not in settings:
         raise click.UsageError(
             "give --model (a Hugging Face name or a folder), or a --config file that has one"
         )
-    return RunnerConfig(**settings)
+    config = RunnerConfig(**settings)
+    if lora is not None and lora not in config.lora_modules:
+        raise click.UsageError(f"--lora takes a name from --lora-modules, and {lora!r} is none")
+    return config
 
 
 def sampling_options(command: Callback) -> Callback:

@@ -37,7 +37,7 @@ def score(
     def fields(values: tuple[float, bool]) -> dict[str, Any]:
         return dict(zip(("logprob", "greedy"), values, strict=True))
 
-    with engine_for("score", make_config(settings), stats_file(stats)) as engine:
+    with engine_for("score", make_config(settings, lora), stats_file(stats)) as engine:
         make = partial(scoring, engine._intake, lora=lora)
         counts = answer_texts(file, engine, make, fields, as_json, keys=_KEYS)
         write_stats(engine, stats)

@@ -36,9 +36,10 @@ class HpuRunnerLM(TemplateLM):
         lora: str | None = None,
         max_length: int | None = None,
         max_gen_toks: int = 256,
-        batch_size: object = None,  # the harness sends these three, and the engine needs none
+        batch_size: object = None,  # the harness sends these four, and the engine needs none
         max_batch_size: object = None,
         device: object = None,
+        trust_remote_code: object = None,  # for a dataset; no checkpoint's code is ever run
         **settings: Any,
     ) -> None:
         super().__init__()

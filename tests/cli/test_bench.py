@@ -78,6 +78,11 @@ def test_a_workload_counts_every_choice_and_times_only_what_streams(run, steps):
     assert (figures["ttft_ms"]["mean"], figures["tpot_ms"]["mean"]) == (1000, 1000)
 
 
+def test_an_empty_answer_is_no_failure(run):
+    done = run("bench", "--workload", "-", stdin='{"prompt": "a", "regex": ""}')
+    assert (done.exit_code, done.rows[0]["failed"], done.rows[0]["output_tokens"]) == (0, 0, 0)
+
+
 def test_requests_arrive_at_the_rate(run, steps):
     line = json.dumps({"prompt": "abc", "max_tokens": 1}) + "\n"
     [figures] = run("bench", "--workload", "-", "--request-rate", 0.01, stdin=line * 200).rows

@@ -115,6 +115,11 @@ def test_a_repeated_id_and_a_strangers_answer_are_named(job, out):
     assert (done.exit_code, out.read_text().count('"a"')) == (1, 1)
 
 
+def test_a_wrong_adapter_flag_files_no_failures(job, out):
+    done = job("--lora", "typo")
+    assert done.exit_code == 2 and "'typo' is none" in done.stderr and not out.exists()
+
+
 def test_a_key_of_ones_own_is_pointed_to_metadata(run):
     [row] = run("generate", "--input", "-", stdin='{"prompt": "a", "gold": 1}').rows
     assert "your own go under metadata" in row["error"]

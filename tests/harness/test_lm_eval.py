@@ -6,7 +6,9 @@ from tests.oracle import expected
 from tests.support.harness_tasks import responses
 
 
-@pytest.mark.parametrize(("name", "flags"), [("plain", []), ("chat", ["--apply_chat_template"])])
+@pytest.mark.parametrize(
+    ("name", "flags"), [("plain", ["--trust_remote_code"]), ("chat", ["--apply_chat_template"])]
+)
 def test_every_request_gets_what_its_transformers_model_gives(checkpoint, tmp_path, name, flags):
     ours = responses(tmp_path, "hpu-runner", f"model={checkpoint('llama')},backend=cpu", *flags)
     [theirs] = expected("harness")[name]

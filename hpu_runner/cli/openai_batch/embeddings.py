@@ -28,7 +28,7 @@ def texts_of(line: Line) -> list[str]:
     if body.get("encoding_format", "float") not in ("float", "base64"):
         raise RequestError("encoding_format should be float or base64")
     given = body.get("input")
-    texts = given if isinstance(given, list) else [given]
+    texts: list[Any] = given if isinstance(given, list) else [given]
     if not 0 < len(texts) <= _MAX_TEXTS or not all(isinstance(text, str) for text in texts):
         raise RequestError(f"input should be a text, or a list of 1 to {_MAX_TEXTS:,} texts")
     return texts
