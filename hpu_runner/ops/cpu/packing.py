@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -72,6 +73,8 @@ class Packer:
             layout.codebook() if layout else None,
         )
         self.seats.attach(linear, parts)
+        for part in parts:
+            _release_pages(part.weight)
         return linear
 
     def embedding(self, spec: specs.EmbeddingSpec, tokens: _native.Linear) -> _native.Embedding:
@@ -139,6 +142,15 @@ class Packer:
 def _projections_of_input(spec: specs.AttentionSpec) -> list[Projection]:
     own = spec.key_value
     return [spec.query, own.key, own.value] if own else [spec.query]
+
+
+def _release_pages(weights: Weights) -> None:
+    """A mapped file's pages would otherwise stay resident until a whole block is packed."""
+    owner: object = weights
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
+        owner.obj.madvise(mmap.MADV_DONTNEED)
 
 
 def _floats(weights: Weights | None) -> Floats:
