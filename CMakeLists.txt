@@ -56,7 +56,7 @@ endfunction()
 
 add_path(portable kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT APPLE)
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_path(avx2 kernels ${avx2})
   add_path(avx2_vnni kernels ${avx2} -mavxvnni)

@@ -21,12 +21,13 @@ INLINE void run_sweep(int streams, int rows, const Sweep& sweep, Pair* out) {
 
 INLINE Index panel_outputs(const Panels& weights) { return weights.gated ? kLanes : kPanelWidth; }
 
-// The rows of an output lie far apart, so the CPU does not see these stores coming.
+// The rows of an output lie far apart, so the CPU does not see these stores coming. And a thread
+// cannot claim its next task until they are done.
 INLINE void prefetch_outputs(const Panels& weights, Index panel, int rows, float* out) {
   const Index count = panel_outputs(weights);
   for (int r = 0; r < rows; ++r) {
     for (Index at = 0; at < count; at += 16) {
-      prefetch(out, (r * weights.width + panel * count + at) * sizeof(float));
+      prefetch_to_write(out, (r * weights.width + panel * count + at) * sizeof(float));
     }
   }
 }
@@ -96,7 +97,9 @@ void multiply(const Panels& weights, const Product& product) {
     float* out = product.out + row * weights.width;
     const float* addend = product.addend;
     if (addend) addend += row * weights.width << weights.gated;
-    if (tiles > 1) prefetch_outputs(weights, product.first_panel, rows, out);
+    for (int s = 0; s < product.streams; ++s) {
+      prefetch_outputs(weights, product.first_panel + s * product.panel_step, rows, out);
+    }
     if (kExpands && sweep.panel == product.spare)
       run_sweep<typename F::Expanded>(1, rows, sweep, sums);
     else run_sweep<F>(product.streams, rows, sweep, sums);

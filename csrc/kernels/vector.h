@@ -94,6 +94,11 @@ INLINE void prefetch(const void* base, Index offset) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 2);
 }
 
+// The same for a line that will be written, which other cores must first give up.
+INLINE void prefetch_to_write(const void* base, Index offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset), 1, 2);
+}
+
 // Lane i of the result is lane `pick(i)` of a and b laid end to end.
 template <auto pick, class V>
 INLINE V shuffle(V a, V b) {
