@@ -24,7 +24,7 @@ _PRECISIONS = {
     "int8": Precision(2.0**-9, 1.5 * 2.0**-7, 1.6 * 2.0**-7, 0.01),
     # Each of FP8's roundings is 2.65% of a value, and a product has one on each side.
     "fp8": Precision(2.0**-9, 0.0375, 0.04, 0.02, at_ends=False),
-    "int4": Precision(2.0**-9, 1.25 * 2.0**-4, 1.5 * 2.0**-4, 0.05),
+    "int4": Precision(2.0**-9, 1.25 * 2.0**-4, 1.25 * 2.0**-4, 0.05),
 }
 # Of a narrow KV cache. A head's largest value is about 2.7 times its root mean square, and rounding
 # is uniform over a 127th of that. With an FP8 cache the queries are rounded too.
