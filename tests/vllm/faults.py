@@ -25,7 +25,7 @@ class Faults:
 
     def spoil_the_output(self):
         """vLLM's output thread cannot encode this, and ends."""
-        self._steps._head = lambda pooled, params: object()
+        self._steps._pooler.finish = lambda pooled, params: object()
 
 
 def assert_ends_the_server(server, fault, ask, logged):

@@ -13,9 +13,11 @@ import vllm
 from safetensors.numpy import load_file, save_file
 from vllm.exceptions import GenerationError, VLLMValidationError
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hpu_runner import Engine, SamplingParams
+from hpu_runner.integrations.vllm.steps import split_bitmask
 from tests.support.adapters import write_adapters
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
 from tests.support.checkpoints_quantized import write_quantized
@@ -298,6 +300,14 @@ def test_failures_give_their_slots_back(llm, alone):
     assert tokens_of(last) == alone([5, 6], max_tokens=16).token_ids
 
 
+@pytest.mark.parametrize(("vocab_size", "first"), [(32, [0]), (33, [0, 1]), (65, [0, 1, 0])])
+def test_a_grammars_mask_is_fitted_to_the_models_vocabulary(vocab_size, first):
+    grammars = GrammarOutput(["a", "b"], np.arange(8, dtype=np.int32).reshape(4, 2))
+    masks = split_bitmask(grammars, {"a": [9, 9]}, vocab_size)
+    assert masks["a"][0].tolist() == first
+    assert [masks[name][:, 0].tolist() for name in "ab"] == [[0, 2, 4], [6]]
+
+
 def test_streamed_input_is_refused(llm):
     engine, prompt = llm.llm_engine, {"type": "token", "prompt_token_ids": [5]}
     params = vllm.SamplingParams()
@@ -344,6 +354,7 @@ def test_additional_config_reaches_the_runner(checkpoint):
     [
         ("mistral", "", {}, 1, 13),
         ("gemma2", "", {}, 3, 40),
+        ("gemma3", "", {"hf_overrides": {"architectures": ["Gemma3ForCausalLM"]}}, 3, 46),
         ("gemma2", "ffssf", {}, 5, 70),  # vLLM would pair these groups up, if it could
         ("gemma2", "", {"disable_hybrid_kv_cache_manager": True}, 1, 24),
     ],

@@ -10,7 +10,7 @@ import vllm
 from safetensors.numpy import load_file, save_file
 from vllm.config import PoolerConfig
 
-from hpu_runner import Engine, RunnerError
+from hpu_runner import Engine, RunnerError, SamplingParams
 from tests.support.checkpoints_pooling import amend
 from tests.vllm import faults
 from tests.vllm.servers import MODEL_NAME, serve
@@ -77,18 +77,33 @@ def test_the_server_reranks_scores_and_classifies(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3-embed", "llama-embed"])
-def test_a_decoder_embeds_in_chunks(checkpoint, tmp_path, name):
+def test_a_decoder_embeds_in_chunks(checkpoint, name):
     """One reads the last token, after a prefix hit; the other averages, and also generates."""
-    folder = shutil.copytree(checkpoint(name), tmp_path / "model")
-    amend(folder / "config.json", is_matryoshka=True)
+    folder = checkpoint(name)
     expected = np.array([each.embedding for each in alone(folder, "embed", TEXTS)])[:, :8]
     limits = LIMITS | {"max_num_batched_tokens": 12, "block_size": 4}
+    limits["hf_overrides"] = {"is_matryoshka": True}
     llm = vllm.LLM(str(folder), runner="pooling", enable_chunked_prefill=True, **limits)
     params = vllm.PoolingParams(dimensions=8, use_activation=True)
     results = llm.embed(TEXTS, pooling_params=params, use_tqdm=False)
     llm.llm_engine.engine_core.shutdown()
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     assert np.array([r.outputs.embedding for r in results]) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_language_model_reranks_by_its_answer(checkpoint):
+    """As vLLM serves Qwen3-Reranker. The score is that of yes, among yes and no."""
+    folder, prompt, words = checkpoint("qwen3"), "Is it? It is.", ["n", "y"]
+    with Engine.from_pretrained(folder, backend="cpu") as engine:
+        tokens = [engine.tokenizer.encode(word, add_special_tokens=False)[0] for word in words]
+        params = SamplingParams(max_tokens=1, logprob_token_ids=tokens)
+        no, yes = np.exp(list(engine.generate([prompt], params)[0].top_logprobs[0].values()))
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"]}
+    overrides |= {"classifier_from_token": words, "is_original_qwen3_reranker": True}
+    llm = vllm.LLM(str(folder), runner="pooling", hf_overrides=overrides, **LIMITS)
+    (result,) = llm.score("Is it?", " It is.", use_tqdm=False)
+    llm.llm_engine.engine_core.shutdown()
+    assert result.outputs.score == pytest.approx(yes / (yes + no), rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,7 @@ _logger = init_logger("vllm.hpu_runner")
 # By part of vLLM's configuration, the keys that have to keep their defaults. Each is also a flag.
 _REFUSED = {
     "model_config": "logprobs_mode logits_processors enable_prompt_embeds use_fp64_gumbel "
-    "enable_trace_replay return_sampling_mask hf_overrides "
-    "hf_config_path model_impl model_class_overrides",
+    "enable_trace_replay return_sampling_mask hf_config_path model_impl model_class_overrides",
     "cache_config": "prefix_match_unit kv_sharing_fast_prefill",
     "lora_config": "default_mm_loras enable_tower_connector_lora",
     "load_config": "model_loader_extra_config",
@@ -31,6 +30,9 @@ _REFUSED = {
     "parallel_config": "enable_eplb enable_dbo ubatch_size enable_batch_sharded_sampling "
     "expert_placement_strategy enable_fault_tolerance",
 }
+# The runner reads config.json itself. These only tell vLLM what kind of model it serves.
+_OVERRIDES = {"architectures", "classifier_from_token", "is_original_qwen3_reranker"}
+_OVERRIDES |= {"is_matryoshka", "matryoshka_dimensions"}
 _POOLER_KEYS = "logit_mean logit_sigma step_tag_id returned_token_ids"
 _DRAFT_KEYS = (
     "rejection_sample_method draft_sample_method num_speculative_tokens_per_batch_size "
@@ -76,7 +78,11 @@ def _features(config: VllmConfig) -> list[str]:
         "--lora-target-modules": config.lora_config and config.lora_config.target_modules,
         "watermarking": config.watermark_config,
         "--diffusion-config or --engram-config": config.diffusion_config or config.engram_config,
-        "models that take images, audio or video": model.is_multimodal_model,
+        "models that take images, audio or video (for text, name the language model's class in "
+        """--hf-overrides '{"architectures": [...]}')""": model.is_multimodal_model,
+        f"--hf-overrides other than {', '.join(sorted(_OVERRIDES))}": (
+            callable(model.hf_overrides) or set(model.hf_overrides or ()) - _OVERRIDES
+        ),
         f"--pooler-config ({', '.join(pooler_keys)})": pooler_keys,
         "encoder-decoder models (use hpu-runner generate)": model.is_encoder_decoder,
         "--quantization-config": model.quantization_config,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from vllm import PoolingParams
 from vllm import SamplingParams as VllmSamplingParams
 from vllm.config import VllmConfig
@@ -25,9 +27,10 @@ from hpu_runner import (
     TokenLogprobs,
 )
 from hpu_runner.forward_meta.meta import Ints
+from hpu_runner.forward_meta.sampling import bitmask_words
 from hpu_runner.integrations.vllm import logprobs, metrics, versions
 from hpu_runner.integrations.vllm.adapters import Adapters
-from hpu_runner.integrations.vllm.pooling import PoolerHead, as_pooling
+from hpu_runner.integrations.vllm.pooling import Pooler
 from hpu_runner.integrations.vllm.scheduler import StepOutput
 from hpu_runner.integrations.vllm.settings import sampling_params
 
@@ -46,8 +49,8 @@ class Step:
 class Steps:
     """The translator of vLLM's steps, with the little that it must remember between them."""
 
-    def __init__(self, runner: ModelRunner, config: VllmConfig) -> None:
-        self._runner, self._head = runner, PoolerHead(config)
+    def __init__(self, runner: ModelRunner, config: VllmConfig, pooler: Pooler | None) -> None:
+        self._runner, self._pooler = runner, pooler
         self.adapters = Adapters(runner, config.lora_config)
         self._seeds = random.Random(config.model_config.seed)  # for requests that have none
         self._dropped: set[str] = set()  # failed in the runner; vLLM may schedule them once more
@@ -70,7 +73,8 @@ class Steps:
 
     def sample(self, step: Step, grammars: GrammarOutput | None) -> None:
         if step.unsampled:
-            bitmasks = _bitmasks(step.scheduled, grammars) if grammars else None
+            drafts, info = step.scheduled.scheduled_spec_decode_tokens, self._runner.model_info
+            bitmasks = split_bitmask(grammars, drafts, info.vocab_size) if grammars else None
             step.pending = self._last = step.unsampled.sample(bitmasks)
 
     def wait(self) -> None:
@@ -95,9 +99,10 @@ class Steps:
         )
         if out.logprobs:
             result.logprobs = logprobs.sampled_table(out, names)
-        if wanted := out.pooled.keys() & self._pooling.keys():
+        if self._pooler:
+            finish, wanted = self._pooler.finish, out.pooled.keys() & self._pooling.keys()
             result.pooler_output = [
-                self._head(out.pooled[name], self._pooling[name]) if name in wanted else None
+                finish(out.pooled[name], self._pooling[name]) if name in wanted else None
                 for name in names
             ]
         for name, so_far in step.prompt_logprobs.items():
@@ -146,8 +151,8 @@ class Steps:
         lora = None
         try:
             lora = new.lora_request and self.adapters.join(new.req_id, new.lora_request)
-            if new.pooling_params:
-                request = as_pooling(plain, new.pooling_params, info)
+            if self._pooler:
+                request = self._pooler.ask(plain, new.pooling_params)
             else:
                 request = self._as_generation(plain, new.sampling_params)
             if lora:
@@ -173,11 +178,17 @@ class Steps:
         return replace(request, sampling_params=params)
 
 
-def _bitmasks(scheduled: SchedulerOutput, grammars: GrammarOutput) -> dict[str, Ints]:
+def split_bitmask(
+    grammars: GrammarOutput, drafts: Mapping[str, list[int]], vocab_size: int
+) -> dict[str, Ints]:
     """Each request's rows of vLLM's one array: a row for each draft token, and one more."""
+    # Some of vLLM's grammars go by the tokenizer's size, which need not be the model's.
+    whole, words = grammars.grammar_bitmask, bitmask_words(vocab_size)
+    if whole.shape[1] != words:
+        whole = np.pad(whole, [(0, 0), (0, words)])[:, :words]
     bitmasks, first = {}, 0
     for name in grammars.structured_output_request_ids:
-        rows = 1 + len(scheduled.scheduled_spec_decode_tokens.get(name, ()))
-        bitmasks[name] = grammars.grammar_bitmask[first : first + rows]
+        rows = 1 + len(drafts.get(name, ()))
+        bitmasks[name] = whole[first : first + rows]
         first += rows
     return bitmasks

@@ -22,7 +22,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from hpu_runner import ConfigError, ModelForwardBatch, ModelRunner, Request
 from hpu_runner.integrations.vllm import cache
 from hpu_runner.integrations.vllm.nodes import WorkersMeeting
-from hpu_runner.integrations.vllm.pooling import task_of
+from hpu_runner.integrations.vllm.pooling import Pooler
 from hpu_runner.integrations.vllm.scheduler import StepOutput
 from hpu_runner.integrations.vllm.settings import runner_config
 from hpu_runner.integrations.vllm.steps import Step, Steps
@@ -73,8 +73,13 @@ class HpuRunnerWorker(WorkerOfEitherRelease, WorkerBase):
             rendezvous=self._meeting,
             table_per_group=not self.scheduler_config.disable_hybrid_kv_cache_manager,
         )
-        self._task = task_of(self.vllm_config, self.runner.model_info)
-        self._steps = Steps(self.runner, self.vllm_config)
+        info, pooler = self.runner.model_info, None
+        if self.model_config.runner_type == "generate":
+            info.require("generate", self.model_config.model)
+        else:
+            pooler = Pooler(self.vllm_config, info)
+        self._task = pooler.task if pooler else "generate"
+        self._steps = Steps(self.runner, self.vllm_config, pooler)
         self._watchdog = Watchdog(self.vllm_config)
 
     def _folder(self, model: ModelConfig) -> str:
