@@ -11,6 +11,7 @@ from contextlib import aclosing
 from typing import Any
 
 from vllm.config import ModelConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor
@@ -24,6 +25,7 @@ def apply() -> None:
     _raise_failed_generations()
     _read_outputs_first()
     _leave_quantization_to_the_runner()
+    _leave_auto_dtype_to_the_runner()
 
 
 def _raise_failed_generations() -> None:
@@ -65,3 +67,17 @@ def _leave_quantization_to_the_runner() -> None:
     """vLLM would import its kernels for a checkpoint's format, and refuse what those cannot do."""
     ModelConfig._verify_quantization = lambda self: None
     VllmConfig._get_quantization_config = staticmethod(lambda model_config, load_config: None)
+
+
+def _leave_auto_dtype_to_the_runner() -> None:
+    """For a quantized checkpoint it depends on the kernels. vLLM forgets that it was `auto`."""
+    create_model_config = EngineArgs.create_model_config
+
+    @functools.wraps(create_model_config)
+    def create_and_note(self: EngineArgs) -> ModelConfig:
+        model = create_model_config(self)
+        if self.dtype == "auto" and model.model_arch_config.quantization_config:
+            self.additional_config = {"dtype": "auto", **self.additional_config}
+        return model
+
+    EngineArgs.create_model_config = create_and_note

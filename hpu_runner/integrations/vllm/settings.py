@@ -16,6 +16,7 @@ from hpu_runner.integrations.vllm import versions
 _ADDITIONAL = (
     "quantization",
     "calibration",
+    "dtype",
     "threads",
     "device_id",
     "bucket_plan",
@@ -56,7 +57,6 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
     return RunnerConfig(
         model=model.model,
         backend=chosen_backend(),
-        dtype=dtype,
         kv_cache_dtype=cache_dtypes[cache.cache_dtype],
         max_model_len=model.max_model_len,
         max_num_seqs=config.scheduler_config.max_num_seqs,
@@ -68,7 +68,7 @@ def runner_config(config: VllmConfig) -> RunnerConfig:
         max_loras=lora and lora.max_loras,
         max_lora_rank=lora and lora.max_lora_rank,
         **_speculation(config.speculative_config),
-        **config.additional_config,
+        **{"dtype": dtype, **config.additional_config},
     )
 
 
