@@ -183,6 +183,16 @@ def test_an_op_check_catches(target, plant, fault):
     assert "tolerance" in check.figures, check.detail
 
 
+@pytest.mark.parametrize("target", [TARGETS["int8"]], ids=["cpu"])
+def test_in_int4_an_op_check_catches_a_result_a_tenth_too_small(plant):
+    plant(*output_too_large("mlp", "down", 0.9))
+    options = BackendOptions(limits_for(16), "bfloat16", "int4", threads=1)
+    create = functools.partial(registry.create_backend, "cpu")
+    check = check_op(BY_NAME["MLP: gated silu"], create, options)
+    assert check.status == "failed"
+    assert "tolerance" in check.figures, check.detail
+
+
 @pytest.mark.parametrize("target", [TARGETS["int8"]], ids=["int8"])
 def test_a_worse_back_end_is_compared_at_as_many_positions(checkpoint, plant, model_checks):
     right = model_checks(checkpoint("llama"))["log-probabilities"]
