@@ -71,6 +71,10 @@ def test_the_engine_starts_its_ranks_and_ends_them(checkpoint, name, layout):
             "data_parallel_size", 1
         )
         assert [result.token_ids for result in engine.generate(prompts, GREEDY)] == tokens
+        # A draft model pays off only for a longer answer in a small batch.
+        longer = expected("greedy")[name][0]["tokens"]
+        (alone,) = engine.generate(prompts[:1], GREEDY.replace(max_tokens=len(longer)))
+        assert alone.token_ids == longer
         assert bool(engine.stats()["accepted_tokens"]) == bool(drafter)
         # Ranks that drew different unseeded tokens would spoil each other's sums.
         (drawn,) = engine.generate(prompts[:1], GREEDY.replace(temperature=1, logprobs=0))
