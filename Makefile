@@ -22,7 +22,7 @@ demo: setup
 	$(BIN)/hpu-runner generate --config configs/cpu.yaml --chat --input examples/prompts.jsonl
 
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check
