@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from hpu_runner.errors import DeviceError
-from hpu_runner.ops.sim.card import CacheLayout
+from hpu_runner.ops.sim.card import CacheExtent
 from tests.support.card_tensors import BF16, assert_close, get, normal, put
 
 HIDDEN, HEADS, DIM, BLOCK, BLOCKS, WIDTH = 32, 4, 8, 4, 6, 16
@@ -271,7 +271,7 @@ def test_index_copy_writes_in_place(vendor):
 
 
 def test_only_the_pad_block_may_be_written_twice(vendor, card):
-    card.cache_layouts[0] = CacheLayout(BLOCKS, BLOCK * DIM)
+    card.cache_extents[0] = CacheExtent(BLOCKS, BLOCK * DIM)
     slots, source = put(np.zeros((2 * BLOCKS * BLOCK, DIM)), BF16), put(np.ones((2, DIM)), BF16)
     for slot in (PAD * BLOCK, 2 * BLOCKS * BLOCK - 1):
         vendor.index_copy_(slots, put([slot, slot]), source, 0)

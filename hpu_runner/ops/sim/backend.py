@@ -15,7 +15,7 @@ from hpu_runner.ops.contract import Backend, BackendOptions, RowOp
 from hpu_runner.ops.hpu.backend import HpuBackend
 from hpu_runner.ops.hpu.workspace import no_workspace
 from hpu_runner.ops.sim import plugin
-from hpu_runner.ops.sim.card import CacheLayout, Card
+from hpu_runner.ops.sim.card import CacheExtent, Card
 from hpu_runner.ops.sim.vendor import Vendor
 
 
@@ -41,7 +41,7 @@ class SimBackend(HpuBackend):
     def allocate_cache(self, layout: cache_layout.CacheLayout, num_blocks: int) -> None:
         group = layout.groups[0]
         block = self.options.limits.block_size * group.num_kv_heads * group.key_dim
-        self.card.cache_layouts[self._model_index] = CacheLayout(num_blocks + 1, block)
+        self.card.cache_extents[self._model_index] = CacheExtent(num_blocks + 1, block)
         super().allocate_cache(layout, num_blocks)
 
     @contextmanager

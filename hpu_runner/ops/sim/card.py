@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 _serials = itertools.count(1)
 
 
-class CacheLayout(NamedTuple):
+class CacheExtent(NamedTuple):
     """Each of a layer's keys and values is `blocks` blocks, and the last is the pad block."""
 
     blocks: int
@@ -97,7 +97,7 @@ class Card:
     def __init__(self, *, dry: bool = False, figures: Figures | None = None) -> None:
         self.dry, self.figures = dry, figures or load_figures()
         self.module = 0  # its id, by which Paddle names its place
-        self.cache_layouts: dict[int, CacheLayout] = {}  # by model
+        self.cache_extents: dict[int, CacheExtent] = {}  # by model
         self.compiled: Counter[str] = Counter()  # recipes, by op
         self.fell_back: Counter[str] = Counter()  # by kernel
         self.skipped: Counter[str] = Counter()  # launches that found no workspace, by op
@@ -217,7 +217,7 @@ class Card:
         repeated = ordered[1:][ordered[1:] == ordered[:-1]].astype(I64)
         if not len(repeated):
             return
-        for blocks, block_elements in self.cache_layouts.values():
+        for blocks, block_elements in self.cache_extents.values():
             if target.size in (blocks * block_elements, 2 * blocks * block_elements):
                 ends = np.stack([repeated * row_elements, (repeated + 1) * row_elements - 1])
                 repeated = repeated[(ends // block_elements % blocks != blocks - 1).any(axis=0)]
