@@ -100,7 +100,7 @@ class HpuRunnerWorker(WorkerOfEitherRelease, WorkerBase):
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return cache.cache_layers(self.runner)
 
-    def get_supported_kv_cache_extents(self) -> list[str]:
+    def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
