@@ -17,6 +17,7 @@ from hpu_runner.integrations.fastdeploy import reports
 from hpu_runner.integrations.fastdeploy.admission import Admission
 from hpu_runner.integrations.fastdeploy.bodies import adopt_or_refuse
 from hpu_runner.integrations.fastdeploy.patching import around
+from hpu_runner.integrations.fastdeploy.reader import Reader
 from hpu_runner.integrations.fastdeploy.runner import HPUModelRunner
 from hpu_runner.integrations.fastdeploy.settings import runner_config
 from tests.fastdeploy import stand_in
@@ -457,6 +458,19 @@ def test_a_version_without_a_refused_feature_is_served():
     config = fd_config("model")
     del config.routing_replay_config, config.model_config.enable_entropy
     assert runner_config(config) == runner_config(fd_config("model"))
+
+
+def test_a_version_that_waits_for_a_preemptions_answer_is_left_to_do_so(monkeypatch):
+    monkeypatch.setattr(reports, "_FOLDER", Path())
+    monkeypatch.setitem(sys.modules, "fastdeploy.config", SimpleNamespace(PREEMPTED_TOKEN_ID=-9))
+    heard = []
+    processor = SimpleNamespace(  # with neither `_reschedule_preempt_task` nor a scheduler to patch
+        cfg=fd_config("model"),
+        postprocess=lambda batch_result, mtype=3: None,
+        _process_batch_output=lambda: heard.extend(processor.output_tokens.numpy()[:, 0]),
+    )
+    Reader(processor).hear([reports.Entry(2, PREEMPTED), reports.Entry(0, 0)])
+    assert heard == [1, 3, 0, -1, PREEMPTED]
 
 
 def test_a_patch_checks_the_arguments_that_it_names():

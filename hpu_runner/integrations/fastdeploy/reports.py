@@ -58,12 +58,12 @@ class Receiver:
     def __init__(self, parallel_config: Any) -> None:
         self._path = _path(parallel_config)
         self._path.unlink(missing_ok=True)
-        self._listener = socket.create_server(str(self._path), family=socket.AF_UNIX)  # type: ignore[arg-type]
+        self._listener = socket.create_server(str(self._path), family=socket.AF_UNIX)
 
     def __iter__(self) -> Iterator[list[Entry]]:
         with self._listener:
             connection, _ = self._listener.accept()
-        self._path.unlink()
+        self._path.unlink(missing_ok=True)
         with connection, connection.makefile("rb") as lines:
             for line in lines:
                 yield [Entry(*entry) for entry in json.loads(line)]

@@ -73,7 +73,7 @@ def _quantization(model_config: Any, backend: str) -> dict[str, Any]:
             f"one of {', '.join(_WEIGHTS)} for all layers, a kv_cache_quant_type of "
             f"{', '.join(_CACHES)}, and a calibration"
         )
-    weights, cache = _WEIGHTS.get(name), _CACHES.get(cache)
+    weights, cache = _WEIGHTS.get(name or ""), _CACHES.get(cache)
     if "fp8" in (weights, cache) and not calibration and MEASUREMENTS.exists():
         calibration = MEASUREMENTS
     stored = (model_config.quantization_config or {}).get("kv_cache_quant_type")
