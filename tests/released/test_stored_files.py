@@ -18,6 +18,7 @@ from hpu_runner.cli.config_file import read_config_file
 from hpu_runner.cli.main import main
 
 RELEASE = Path(__file__).parent / "0.1.0"
+SECOND = Path(__file__).parent / "0.2.0"
 PRINTED = json.loads((RELEASE / "printed.json").read_text())
 ON_CPU = "--model llama --backend cpu --threads 1"
 
@@ -120,8 +121,23 @@ def test_the_output_keeps_its_keys(command):
     assert keys_of(PRINTED[command]) <= keys_of(run(command)[0])
 
 
+def test_a_jobs_answers_resume():
+    *kept, last = (SECOND / "job-answers.jsonl").read_text().splitlines(keepends=True)
+    Path("out").write_text("".join(kept))
+    command = f"generate {ON_CPU} --input {SECOND / 'job.jsonl'} --output out --resume"
+    assert CliRunner().invoke(main, command.split()).stderr == "3 of 6 requests failed\n"
+    added = json.loads(Path("out").read_text().removeprefix("".join(kept)))
+    assert keys_of(json.loads(last)) <= keys_of(added)
+
+
+def test_a_bucket_plan_of_version_2_is_read_whole():
+    limits = "--max-model-len 8192 --max-num-seqs 16 --max-num-batched-tokens 512"
+    (today,) = run(f"buckets {limits} --bucket-plan {SECOND / 'plan.json'}")
+    assert_holds(today, json.loads((SECOND / "plan.json").read_text()))
+
+
 def test_a_calibration_of_version_1_serves():
-    scales = Path(__file__).parent / "calibration" / "version-1.json"
+    scales = SECOND / "calibration.json"
     fp8 = f"--quantization fp8 --kv-cache-dtype fp8 --calibration {scales}"
     (answer,) = run(f"generate --config config.yaml {fp8} --prompt Hi --max-tokens 2")
     assert len(answer["token_ids"]) == 2
