@@ -130,7 +130,7 @@ BREAKING = {
 HARMLESS = {
     "a method": method("planted", lambda self: 0),
     "a last argument": method("generate", lambda self, prompts, params=None, lora=None: 0),
-    "a keyword": method("embed", lambda self, texts, *, batch=1, truncate=False: 0),
+    "a keyword": method("classify", lambda self, texts, *, batch=1, truncate=False: 0),
     "a last field": score(SCORE, ERROR, LABEL),
     "a key": keys(SamplingParams, planted=(int, 1)),
     "a choice": keys(RunnerConfig, dtype=(Literal["auto", "fp8", "bfloat16", "float32"], "auto")),
