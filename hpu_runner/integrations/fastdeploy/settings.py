@@ -73,11 +73,11 @@ def _quantization(model_config: Any, backend: str) -> dict[str, Any]:
             f"one of {', '.join(_WEIGHTS)} for all layers, a kv_cache_quant_type of "
             f"{', '.join(_CACHES)}, and a calibration"
         )
-    weights, cache = _WEIGHTS.get(name or ""), _CACHES.get(cache)
+    weights, cache = _WEIGHTS.get(name or ""), _CACHES.get(cache or "")
     if "fp8" in (weights, cache) and not calibration and MEASUREMENTS.exists():
         calibration = MEASUREMENTS
     stored = (model_config.quantization_config or {}).get("kv_cache_quant_type")
-    if not cache and _CACHES.get(stored) == "fp8" and backend in ON_A_CARD:
+    if not cache and _CACHES.get(stored or "") == "fp8" and backend in ON_A_CARD:
         cache = "fp8"
     return {"quantization": weights, "kv_cache_dtype": cache, "calibration": calibration}
 
