@@ -93,6 +93,15 @@ def test_bfloat16_weights_are_resident_in_12_bits(make, rng):
     assert bits == pytest.approx(16 if backend.path == "portable" else 12, abs=2), head
 
 
+def test_padding_does_not_keep_weights_in_16_bits(make, rng):
+    backend, weights = make("bfloat16"), np.broadcast_to(normal(rng, 88, 712), (400, 88, 712))
+    gc.collect()
+    resident = psutil.Process().memory_info().rss
+    op = backend.head_linear(weights)
+    bits = 8 * (psutil.Process().memory_info().rss - resident) / (400 * 96 * 736)
+    assert bits == pytest.approx(15 if backend.path == "portable" else 12, abs=2), op
+
+
 def test_python_threads_may_share_a_back_end(make, rng):
     backend, x = make(), normal(rng, 60, 64)
     heads = [backend.head(projection(rng, 300, 64)) for _ in range(4)]

@@ -58,11 +58,13 @@ struct Bfloat16 {
     return count_chunks<Bfloat16>(weights.depth) * kChunkSteps * kStepBytes;
   }
 
+  // Padding repeats real weights, since each zero would need a patch once the panel is squeezed.
+  // Padded inputs meet activations of zero, and padded outputs are dropped.
   static void pack_panel(const Panels& weights, const StoredRow* rows, Byte* panel) {
     const Index depth = weights.depth;
     for (Index step = 0; step < count_chunks<Bfloat16>(depth) * kChunkSteps; step += kLanes) {
       const auto read = [&](int r, Index later = 0) {
-        return read_stored(rows[r], step * kStepInputs + later, depth);
+        return read_stored(rows[rows[r].data ? r : 0], step * kStepInputs + later, depth);
       };
       Byte* to = panel + step * kStepBytes;
       if constexpr (kInDots) {
@@ -74,6 +76,9 @@ struct Bfloat16 {
         store_steps(to, kStepBytes,
                     [&](int r) { return bfloat16_pair(read(r), read(r + kLanes)); });
       }
+    }
+    for (Index step = ceil_div(depth, kStepInputs); step % kChunkSteps; ++step) {
+      std::memcpy(panel + step * kStepBytes, panel, kStepBytes);
     }
   }
 
