@@ -26,6 +26,8 @@ KERNEL void score_keys(const Byte* queries, const Byte* const (&keys)[2], Index 
               add_product<F::kInDots>(sums[r][b], key[b], query + r * kChunkBytes + 4 * half);
         }
       }
+      // GCC would interleave the two steps, and keep some sums on the stack.
+      if constexpr (kPerWord > 1 && kRegisters == 16) asm volatile("" ::: "memory");
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
