@@ -1,5 +1,6 @@
 #include "ops/experts.h"
 
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -10,7 +11,15 @@ namespace {
 constexpr float kTaken = -1, kClosed = -2;
 
 // A wave of experts has no more rows than the step has tokens, or than a small one.
-constexpr Index kWaveRowsPerThread = 32, kSmallWave = 256;
+constexpr Index kWaveRowsPerThread = 256, kSmallWave = 256;
+
+// A number above 0 that orders experts by score, then the earlier above the later. The highest of
+// those is found without a branch, which routing would make unpredictable.
+uint64_t rank_of(float score, Index expert) {
+  const uint32_t bits = std::bit_cast<uint32_t>(score);
+  const uint32_t ordered = score < 0 ? ~bits : bits | 0x80000000;
+  return uint64_t{ordered} << 32 | ~uint32_t(expert);
+}
 
 }  // namespace
 
@@ -64,16 +73,18 @@ void Route::close_groups(float* shares, float* group_scores) const {
 }
 
 // Overwrites the shares. NaN in them gives some experts, with NaN for weights.
-void Route::choose(float* shares, float* weights) const {
+void Route::choose(float* shares, float* weights, uint64_t* ranks) const {
   const Index total = router_->width();
-  const auto score = [&](Index e) { return shares[e] + routing_bias_[e]; };
+  for (Index e = 0; e < total; ++e) {
+    ranks[e] = shares[e] < 0 ? 0 : rank_of(shares[e] + routing_bias_[e], e);
+  }
   float chosen_sum = 0;
   std::fill_n(weights, total, 0.0f);
   for (Index k = 0; k < rule_.top_k; ++k) {
-    Index best = -1;
-    for (Index e = 0; e < total; ++e) {
-      if (!(shares[e] < 0) && (best < 0 || score(e) > score(best))) best = e;
-    }
+    uint64_t highest = 0;
+    for (Index e = 0; e < total; ++e) highest = std::max(highest, ranks[e]);
+    const Index best = ~uint32_t(highest);
+    ranks[best] = 0;
     chosen_sum += weights[best] = std::exchange(shares[best], kTaken);
   }
   const float divisor = rule_.normalize ? std::max(chosen_sum, 1e-20f) : 1;
@@ -87,10 +98,11 @@ void Route::run(const Step&, Operands in, Operands out) {
   require_shapes(out, 1, router_->width(), tokens);
   const Matrix logits = machine->inner.matrix(tokens, router_->width());
   router_->apply(in[0], logits);
+  uint64_t* ranks = machine->outer.get<uint64_t>(tokens * logits.width);
   machine->for_rows(tokens, rule_.top_k * logits.width, [&](Index t) {
     share_out(logits[t]);
     if (rule_.kept_groups < rule_.groups) close_groups(logits[t], out[0][t]);
-    choose(logits[t], out[0][t]);
+    choose(logits[t], out[0][t], ranks + t * logits.width);
   });
 }
 
@@ -117,7 +129,7 @@ void MixExperts::run(const Step&, Operands in, Operands out) {
     }
   }
 
-  // Experts run in waves, with enough rows for the threads, and few enough to stay in their caches.
+  // Experts run in waves, with enough rows that threads seldom wait, and few enough to cache.
   const Index most_rows =
       std::min(kWaveRowsPerThread * machine->pool.size(), std::max(sums.rows, kSmallWave));
   std::vector<Share> wave;

@@ -22,7 +22,7 @@ class Route final : public Op {
  private:
   void share_out(float* logits) const;
   void close_groups(float* shares, float* group_scores) const;
-  void choose(float* shares, float* weights) const;
+  void choose(float* shares, float* weights, uint64_t* ranks) const;
 
   std::shared_ptr<Linear> router_;
   Rule rule_;

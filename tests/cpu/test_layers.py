@@ -3,7 +3,7 @@ import pytest
 
 from hpu_runner.forward_meta.step import FORWARD, Output, Step
 from hpu_runner.ops.cache_layout import CacheLayout
-from hpu_runner.ops.specs import EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec
+from hpu_runner.ops.specs import EmbeddingSpec, ExpertsSpec, MlpSpec, NormSpec, RouteSpec
 from tests.support import cpu
 from tests.support.cpu import Requests, assert_same_bits, normal, projection, run
 
@@ -97,6 +97,14 @@ def test_experts_give_the_same_bits_in_any_batch(make, rng, width):
     together = run(backend, op, x)
     assert np.isnan(together[0]).all()
     assert_same_bits(together[1:], alone[1:])
+
+
+def test_routing_orders_scores_of_either_sign_and_gives_a_tie_to_the_first(make):
+    bias, backend = np.float32([-3, -1, 2, -2, -1, -1, -0.5]), make()  # each share is 0.5
+    router = np.zeros((7, 4), np.float32)
+    spec = RouteSpec(router=router, top_k=4, normalize=False, scoring="sigmoid", routing_bias=bias)
+    weights = run(backend, backend.route(spec), np.ones((1, 4), np.float32))
+    assert weights.tolist() == [[0, 0.5, 0.5, 0, 0.5, 0, 0.5]]
 
 
 def test_pooling(make, rng):
