@@ -44,6 +44,33 @@ INLINE auto max_lanes(V x) {
   else return max_lanes<kDistance / 2>(max(x, swap_lanes<kDistance>(x)));
 }
 
+template <int kDistance, int kHalf>
+constexpr int folded_from(int lane) {
+  return (lane & kDistance ? kLanes : 0) + (lane & ~kDistance) + kHalf * kDistance;
+}
+
+// Lane i of the result is the sum of the lanes of x[i].
+template <int kCount, int kDistance = kLanes / 2>
+INLINE Floats fold(Floats* x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    constexpr int kLeft = min(kCount, kDistance);
+    UNROLL for (int i = 0; i < kLeft; ++i) {
+      const Floats a = x[i], b = x[i + kDistance < kCount ? i + kDistance : i];
+      x[i] = shuffle<folded_from<kDistance, 0>>(a, b) + shuffle<folded_from<kDistance, 1>>(a, b);
+    }
+    return fold<kLeft, kDistance / 2>(x);
+  }
+}
+
+// `sum_lanes` of each x[i], bit for bit, in fewer steps. Overwrites x, and writes whole vectors.
+template <int kCount>
+INLINE void sum_lanes_of_each(Floats* x, float* sums) {
+  store(sums, fold<min(kCount, kLanes)>(x));
+  if constexpr (kCount > kLanes) sum_lanes_of_each<kCount - kLanes>(x + kLanes, sums + kLanes);
+}
+
 INLINE void transpose(Words (&rows)[kLanes]) {
   UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Words zipped[kLanes];

@@ -116,6 +116,7 @@ QueryRun Attend::make_run(const Pass& pass, const Task& task, Matrix queries, Ma
   run.bias_reach = bias_reach_;
   run.rows = task.queries;
   run.upcoming = {};
+  const Index out_stride = out.width / heads.query_heads;
   const Index group = heads.query_heads / heads.kv_heads;
   for (Index r = 0; r < task.queries; ++r) {
     const Index offset = (task.first_query + r) / group;
@@ -123,7 +124,7 @@ QueryRun Attend::make_run(const Pass& pass, const Task& task, Matrix queries, Ma
     const Index token = row.first_token + offset, position = row.first_position + offset;
     run.queries[r] = {
         .vector = queries[token] + head * heads.head_dim,
-        .out = out[token] + head * run.value_dim,
+        .out = out[token] + head * out_stride,
         .begin = first_key(row, position),
         .end = end_of_keys(row, position),
         .position = position,
@@ -158,9 +159,13 @@ void Attend::run(const Step& step, Operands in, Operands out) {
 }
 
 void Attend::apply(const Pass& pass, Matrix queries, Matrix out) {
-  if (std::ssize(pass.real_tokens) < pass.tokens()) {
-    std::fill_n(out.data, out.rows * out.width, 0.0f);
+  float* padding = out.data;  // what lies between real tokens
+  for (const Pass::Row& row : pass.rows) {
+    std::fill(padding, out[row.first_token], 0.0f);
+    padding = out[row.first_token + row.tokens];
   }
+  std::fill(padding, out[out.rows], 0.0f);
+
   const Plan plan = split(pass);
   const CacheKernels& kernels = cache->kernels;
   const Index summary_bytes = machine->kernels.summary_bytes(heads.value_dim());

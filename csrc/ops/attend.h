@@ -33,7 +33,8 @@ class Attend final : public Op {
   // The pass of this op's cache group, checked against the cache.
   const Pass& checked_pass(const Step& step) const;
 
-  // Each row of `queries` begins with its queries, already times `scale`.
+  // Each row of `queries` begins with its queries, already times `scale`. Each head has an equal
+  // part of a row of `out`, which may be `queries` itself if that holds nothing else.
   void apply(const Pass& pass, Matrix queries, Matrix out);
 
   const std::shared_ptr<KvCache> cache;

@@ -19,20 +19,35 @@ class HeadLinear final : public Op {
     }
   }
 
+  Index heads() const { return heads_.size(); }
+  Index depth() const { return heads_[0]->depth(); }
+  Index width() const { return heads_[0]->width(); }
+
   void run(const Step&, Operands in, Operands out) override {
-    const Index heads = heads_.size(), depth = heads_[0]->depth(), width = heads_[0]->width();
-    const Index rows = require_shapes(out, 1, heads * width, require_shapes(in, 1, heads * depth));
-    const Index bands = ceil_div(rows, kBandRows), threads = machine->pool.size();
+    require_shapes(out, 1, heads() * width(), require_shapes(in, 1, heads() * depth()));
+    apply(in[0], out[0]);
+  }
+
+  // Each head has an equal part of a row of x, which begins with its input.
+  void apply(Matrix x, Matrix out) const {
+    for_results(x, [&](Index row, Index head, const float* result) {
+      std::copy_n(result, width(), out[row] + head * width());
+    });
+  }
+
+  // The same, but calls keep(row, head, result) while the result is at hand.
+  template <class Keep>
+  void for_results(Matrix x, const Keep& keep) const {
+    const Index bands = ceil_div(x.rows, kBandRows), threads = machine->pool.size();
     Byte* scratch = machine->per_thread.get<Byte>(threads * scratch_bytes_);
-    const Matrix results = machine->inner.matrix(threads * kBandRows, width);
-    machine->pool.run(heads * bands, [&](Index task, int thread) {
+    const Matrix results = machine->inner.matrix(threads * kBandRows, width());
+    machine->pool.run(heads() * bands, [&](Index task, int thread) {
       const Index head = task / bands, first = task % bands * kBandRows;
-      const Matrix band = {results[thread * kBandRows], std::min(kBandRows, rows - first), width};
-      heads_[head]->apply_here(in[0][first] + head * depth, in[0].width, band,
+      const Index rows = std::min(kBandRows, x.rows - first);
+      const Matrix band = {results[thread * kBandRows], rows, width()};
+      heads_[head]->apply_here(x[first] + head * (x.width / heads()), x.width, band,
                                scratch + thread * scratch_bytes_);
-      for (Index r = 0; r < band.rows; ++r) {
-        std::copy_n(band[r], width, out[0][first + r] + head * width);
-      }
+      for (Index r = 0; r < rows; ++r) keep(first + r, head, band[r]);
     });
   }
 

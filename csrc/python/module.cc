@@ -13,6 +13,7 @@
 #include "ops/embedding.h"
 #include "ops/experts.h"
 #include "ops/heads.h"
+#include "ops/latent_attend.h"
 #include "ops/lora.h"
 #include "ops/program.h"
 #include "python/convert.h"
@@ -210,6 +211,8 @@ void bind_attention(nb::module_& m) {
   nb::class_<HeadLinear, Op>(m, "HeadLinear")
       .def(nb::init<Shared<Machine>, std::vector<Shared<Linear>>>());
   nb::class_<JoinHeads, Op>(m, "JoinHeads").def(nb::init<Shared<Machine>, Index>());
+  nb::class_<LatentAttend, Op>(m, "LatentAttend")
+      .def(nb::init<Shared<HeadLinear>, Shared<Attend>, Shared<HeadLinear>>());
 
   nb::class_<Attention, Op>(m, "Attention")
       .def(

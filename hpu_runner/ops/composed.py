@@ -6,7 +6,7 @@ They are right on any back end whose small ops are. T: tokens. H: hidden size. D
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from hpu_runner.errors import ConfigError
@@ -36,7 +36,7 @@ class ComposingBackend(Backend):
         return lambda x, meta: output(attend(*project(x, meta), meta))
 
     def latent_attention(self, spec: specs.LatentAttentionSpec) -> PassOp:
-        return latent.compose(self, spec)
+        return latent.compose(self, spec, partial(latent.compose_attend, self))
 
     def cache_writer(self, spec: specs.KeyValueSpec, layer: int, group: int = 0) -> PassOp:
         keys, values = self._heads(spec.key, spec.key_norm, None), self.linear(spec.value)

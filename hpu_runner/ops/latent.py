@@ -7,21 +7,27 @@ does so too: expanding them would take fewer flops there, but would give other b
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import ForwardMeta
 from hpu_runner.ops.contract import OpMaker, PassOp
-from hpu_runner.ops.specs import LatentAttentionSpec, Projection
+from hpu_runner.ops.specs import AttendSpec, LatentAttentionSpec, Projection, Weights
 
 if TYPE_CHECKING:
     from paddle import Tensor
 
+# (plain queries [T, Nq * Dn], rotated ones [T, Nq * Dr], keys [T, L + Dr], meta) -> [T, Nq * Dv]
+LatentAttendOp: TypeAlias = Callable[["Tensor", "Tensor", "Tensor", ForwardMeta], "Tensor"]
+# Makes one, of the weights that absorb, [Nq, L, Dn], and of those that expand, [Nq, Dv, L].
+MakeLatentAttend: TypeAlias = Callable[[Weights, AttendSpec, Weights], LatentAttendOp]
 
-def compose(ops: OpMaker, spec: LatentAttentionSpec) -> PassOp:
+
+def compose(ops: OpMaker, spec: LatentAttentionSpec, make_attend: MakeLatentAttend) -> PassOp:
     """The contract's `latent_attention`. Sizes are named as in the spec."""
     heads, latent_dim = spec.num_heads, spec.key_value.shape[1]
     plain_dim = (spec.key_value.shape[0] - spec.output.shape[1]) // heads
@@ -31,19 +37,26 @@ def compose(ops: OpMaker, spec: LatentAttentionSpec) -> PassOp:
     latents, rotary_keys = map(ops.linear, _split_heads(spec.latent, 1, latent_dim))
     latent_norm, rotate = ops.head_norm(spec.latent_norm), ops.rotate(spec.rotary)
     up = spec.key_value.widened().reshape(heads, -1, latent_dim)
-    absorb = ops.head_linear(up[:, :plain_dim].transpose(0, 2, 1))
-    expand = ops.head_linear(up[:, plain_dim:])
-    join_queries, join_keys = ops.join_heads(heads), ops.join_heads(1)
-    attend, output = ops.attend(spec.attend), ops.linear(spec.output)
+    attend = make_attend(up[:, :plain_dim].transpose(0, 2, 1), spec.attend, up[:, plain_dim:])
+    join_keys, output = ops.join_heads(1), ops.linear(spec.output)
 
     def attention(x: Tensor, meta: ForwardMeta) -> Tensor:
         keys = join_keys(latent_norm(latents(x)), rotate(rotary_keys(x), meta))
         x = narrow(x) if narrow else x
         x = query_norm(x) if query_norm else x
-        queries = join_queries(absorb(plain_queries(x)), rotate(rotary_queries(x), meta))
-        return output(expand(attend(queries, keys, None, meta)))
+        return output(attend(plain_queries(x), rotate(rotary_queries(x), meta), keys, meta))
 
     return attention
+
+
+def compose_attend(
+    ops: OpMaker, absorbing: Weights, spec: AttendSpec, expanding: Weights
+) -> LatentAttendOp:
+    absorb, expand = ops.head_linear(absorbing), ops.head_linear(expanding)
+    join, attend = ops.join_heads(spec.num_heads), ops.attend(spec)
+    return lambda plain, rotated, keys, meta: expand(
+        attend(join(absorb(plain), rotated), keys, None, meta)
+    )
 
 
 def _split_heads(spec: Projection, heads: int, at: int) -> list[Projection]:

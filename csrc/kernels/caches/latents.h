@@ -35,7 +35,7 @@ KERNEL void score_latents(const Byte* queries, const Byte* const* latents, Index
   Lookahead ahead = lookahead;
   for (Index i = keys.begin; i < keys.end; i += 2) {
     const Byte *pair[2] = {latents[i], latents[min(i + 1, keys.end - 1)]}, *query = queries;
-    Floats sums[kRows][2] = {};
+    Floats sums[2 * kRows] = {};  // [row][latent]
     for (Index at = 0; at < bytes; at += kVectorBytes) {
       ahead.after_reading(2 * kVectorBytes);
       UNROLL for (int half = 0; half < F::kWordValues / F::kStepInputs; ++half) {
@@ -44,13 +44,15 @@ KERNEL void score_latents(const Byte* queries, const Byte* const* latents, Index
         UNROLL for (int r = 0; r < kRows; ++r, query += kVectorBytes) {
           const Floats part = load(query);
           UNROLL for (int b = 0; b < 2; ++b) {
-            sums[r][b] = add_products<F::kInDots>(sums[r][b], key[b], part);
+            sums[2 * r + b] = add_products<F::kInDots>(sums[2 * r + b], key[b], part);
           }
         }
       }
     }
+    float totals[round_up(2 * kRows, kLanes)];
+    sum_lanes_of_each<2 * kRows>(sums, totals);
     UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int b = 0; b < 2; ++b) scores[r][i + b] = sum_lanes(sums[r][b]);
+      std::memcpy(scores[r] + i, totals + 2 * r, 2 * sizeof(float));
     }
   }
   lookahead = ahead;

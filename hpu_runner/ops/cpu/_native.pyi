@@ -188,6 +188,9 @@ class HeadLinear(Op):
 class JoinHeads(Op):
     def __init__(self, machine: Machine, heads: int, /) -> None: ...
 
+class LatentAttend(Op):
+    def __init__(self, absorb: HeadLinear, attend: Attend, expand: HeadLinear, /) -> None: ...
+
 class Attention(Op):
     """A whole attention block. `projection` yields [queries | keys | values], or queries alone."""
 

@@ -11,7 +11,7 @@ from hpu_runner.errors import ConfigError
 from hpu_runner.forward_meta.meta import Floats, ForwardMeta
 from hpu_runner.forward_meta.sampling import Samples
 from hpu_runner.forward_meta.step import Output, Step
-from hpu_runner.ops import specs
+from hpu_runner.ops import latent, specs
 from hpu_runner.ops.cache_layout import CacheLayout, CacheNeed
 from hpu_runner.ops.composed import ComposingBackend
 from hpu_runner.ops.contract import (
@@ -97,9 +97,7 @@ class CpuBackend(ComposingBackend):
 
     def head_linear(self, weights: specs.Weights) -> RowOp:
         heads, outputs, inputs = weights.shape
-        linears = [self._pack.linear([specs.Projection(weight)]) for weight in weights]
-        op = _native.HeadLinear(self._machine, linears)
-        return self._layer(op, (heads * outputs, heads * inputs))
+        return self._layer(self._pack.head_linear(weights), (heads * outputs, heads * inputs))
 
     def join_heads(self, heads: int) -> PairOp:
         return layers.Join(self._launcher, _native.JoinHeads(self._machine, heads))
@@ -151,6 +149,18 @@ class CpuBackend(ComposingBackend):
         if not self._fuses(spec):
             return super().attention(spec)
         return self._layer(self._pack.attention(spec), spec.output.shape)
+
+    def latent_attention(self, spec: specs.LatentAttentionSpec) -> PassOp:
+        return latent.compose(self, spec, self._latent_attend)
+
+    def _latent_attend(
+        self, absorbing: specs.Weights, spec: specs.AttendSpec, expanding: specs.Weights
+    ) -> layers.LatentAttend:
+        self._widest_layer = max(self._widest_layer, spec.num_heads * spec.head_dim)
+        absorb, expand = map(self._pack.head_linear, (absorbing, expanding))
+        op = _native.LatentAttend(absorb, self._pack.attend(spec), expand)
+        write = self.write_cache(spec.cache_layer, spec.cache_group)
+        return layers.LatentAttend(self._launcher, write, op, spec.num_heads * expanding.shape[1])
 
     def mlp(self, spec: specs.MlpSpec) -> RowOp:
         if not self._fuses(spec):

@@ -117,3 +117,18 @@ class Attend:
         if keys is not None:
             self.write(keys, values, meta)
         return self.read(queries, meta)
+
+
+@dataclass
+class LatentAttend:
+    """A `latent.LatentAttendOp`, as two native ops: write the cache, then read it."""
+
+    launcher: Launcher
+    write: WriteCache
+    op: _native.LatentAttend
+    width: int
+
+    def __call__(self, plain: Tensor, rotated: Tensor, keys: Tensor, meta: ForwardMeta) -> Tensor:
+        self.write(keys, None, meta)
+        shape = (plain.shape[0], self.width)
+        return self.launcher.launch(self.op, [plain, rotated], [shape], meta)[0]

@@ -93,6 +93,9 @@ class Packer:
         up = self.linear(parts, spec.activation, gated=spec.gate is not None, clamp=spec.clamp)
         return _native.Mlp(up, self.linear([spec.down]))
 
+    def head_linear(self, weights: Weights) -> _native.HeadLinear:
+        return _native.HeadLinear(self._machine, [self.linear([Projection(w)]) for w in weights])
+
     def route(self, spec: specs.RouteSpec) -> _native.Route:
         router = self.linear(
             [Projection(spec.router, spec.logit_bias)], format=_native.Format.float32

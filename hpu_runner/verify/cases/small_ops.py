@@ -39,6 +39,13 @@ def _linear(bench: Bench, *, bias: bool = False, scales: bool = False) -> Result
         yield f"{tokens} tokens", bench.read(linear(bench.activations(tokens, _HIDDEN)))
 
 
+def _head_linear(bench: Bench) -> Results:
+    weights = bench.projection(_HIDDEN // _HEAD * 37, _HEAD).weight.reshape(-1, 37, _HEAD)
+    linear = bench.backend.head_linear(weights)
+    for tokens in _TOKENS:
+        yield f"{tokens} tokens", bench.read(linear(bench.activations(tokens, _HIDDEN)))
+
+
 def _activation(bench: Bench) -> Results:
     for name in get_args(Activation):
         x = bench.activations(70, _HIDDEN + 1)
@@ -180,6 +187,7 @@ CASES = (
     Case("linear", _linear, 2),
     Case("linear: bias", partial(_linear, bias=True), 3),
     Case("linear: scales", partial(_linear, scales=True), 2),
+    Case("head linear", _head_linear, 2),
     Case("activation", _activation, 1, has_matrices=False),
     Case("multiply", _multiply, 1, has_matrices=False),
     Case("scale", _scale, 2, has_matrices=False),
