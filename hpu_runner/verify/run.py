@@ -75,11 +75,12 @@ def verify(settings: dict[str, Any], save_figures: Path | None = None) -> Report
             served = copy.copy(backend)
             served.options = backend_options(config, 0)
             plan = plan_fp8(checkpoint, ranks, served)
-            rounded = config.replace(quantization="fp8") if plan.ops else config
+            as_served = config.replace(quantization="fp8") if plan.ops else config
+            rounded = _with_rounded_activations(as_served, checkpoint.info)
             model, costs = _check_model(config, rounded, checkpoint.info, text, recipes)
             if plan.used and checkpoint.info.job == "generate":
                 model.append(check_calibration(config, plan, text.tokens))
-            config = rounded
+            config = as_served
         if backend.compiles_shapes:
             trusted = unproven(backend.options.limits.block_size, head_sizes, _has_fp8(config))
         else:
@@ -119,6 +120,14 @@ def _check_ops(config: RunnerConfig) -> list[Check]:
     cases = tqdm(CASES, desc="Checking ops", leave=False, disable=None)
     checks = [check_op(case, create, _options(config)) for case in cases]
     return [*checks, check_saturation(create(_options(config)))] if _has_fp8(config) else checks
+
+
+def _with_rounded_activations(config: RunnerConfig, info: ModelInfo) -> RunnerConfig:
+    """`cpu` multiplies a checkpoint's 4-bit codes by activations in int8."""
+    keeps_codes = config.backend == "cpu" and not config.quantization
+    if keeps_codes and config.dtype != "float32" and info.stored_dtype in ("int4", "fp4"):
+        return config.replace(quantization="int8")
+    return config
 
 
 def _has_fp8(config: RunnerConfig) -> bool:

@@ -25,6 +25,7 @@ from hpu_runner.verify.ops import check_op
 from hpu_runner.verify.unproven import unproven
 from hpu_runner.verify.workload import Text, Workload
 from tests.support.adapters import write_adapter
+from tests.support.checkpoints_quantized import gptq, write_quantized
 from tests.support.on_card import write_variant
 
 SMALL = "--block-size 8 --max-model-len 64 --max-num-seqs 4 --max-num-batched-tokens 16"
@@ -50,6 +51,16 @@ def outcome(folder, backend="sim"):
     for check in report["ops"] + report["model"] + report["device"]:
         names[check["status"]].add(check["name"])
     return result.exit_code, names
+
+
+def test_it_allows_for_the_int8_activations_that_4_bit_codes_meet_on_cpu(tmp_path):
+    def add_outlier(tensors, _):  # as trained models have
+        for name, values in tensors.items():
+            if name.endswith("layernorm.weight"):
+                values[3] *= 4
+
+    folder = write_quantized("dense", gptq(group=-1), tmp_path, edit=add_outlier).quantized
+    assert not outcome(folder, "cpu")[1]["failed"]
 
 
 @pytest.mark.parametrize("strength", [1, 0.8])
