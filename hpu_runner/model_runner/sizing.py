@@ -104,8 +104,9 @@ def weight_bytes(checkpoint: Checkpoint, ranks: Ranks, backend: Backend) -> int:
         if (kept := backend.narrow_bytes(spec)) is not None:
             floats -= count * math.prod(spec.shape)
             narrow += count * kept
-    seats = seat_bytes(checkpoint, ranks, backend.options)
-    return count_bytes(floats, backend.options.weight_dtype) + narrow + seats
+    options, head = backend.options, checkpoint.head_count(ranks)
+    body = count_bytes(floats - head, options.weight_dtype) + narrow
+    return body + count_bytes(head, options.head_dtype) + seat_bytes(checkpoint, ranks, options)
 
 
 def seat_bytes(checkpoint: Checkpoint, ranks: Ranks, options: BackendOptions) -> int:

@@ -83,6 +83,10 @@ class Checkpoint:
         codes = sum(n * math.prod(spec.shape) for spec, n in self.quantized(ranks))
         return read.counts.total() + read.widened_count + codes
 
+    def head_count(self, ranks: Ranks) -> int:
+        """Those of them that make logits."""
+        return self._shard(ranks).read.head_count
+
     def quantized(self, ranks: Ranks) -> list[tuple[Projection, int]]:
         """This rank's kinds of quantized matrix, without their values, and how many it has."""
         return [(weightless(kind), n) for kind, n in self._shard(ranks).read.quantized.items()]

@@ -46,6 +46,7 @@ class WeightReader:
         self.counts: Counter[str] = Counter()  # floats handed out, by dtype
         self.quantized: Counter[unpacking.Outline] = Counter()  # matrices handed out
         self.widened_count = 0  # codes handed out as floats
+        self.head_count = 0  # the weights of the head, or of the table that serves as it
         self.is_target: Callable[[Target], bool] | None = None  # which matrices adapters update
 
     def __contains__(self, name: str) -> bool:
@@ -128,10 +129,10 @@ class WeightReader:
 
         A stored head that differs from the table wins over `tied`, as it does in transformers.
         """
-        name = "lm_head.weight"
+        name, rows = "lm_head.weight", split_vocabulary(vocab_size, self._group)
+        self.head_count = len(range(vocab_size)[rows]) * hidden
         if tied and not self._has_own_head(name, table, vocab_size, hidden):
             return None
-        rows = split_vocabulary(vocab_size, self._group)
         spec = self.matrix(name, vocab_size, hidden, rows=rows)
         scales = spec.scales and spec.scales.of_outputs(lambda table: self._padded(table, rows))
         return Projection(self._padded(spec.weight, rows), scales=scales)

@@ -89,6 +89,11 @@ class BackendOptions:
         return self.dtype if self.quantization in (None, "fp8") else self.quantization
 
     @property
+    def head_dtype(self) -> str:
+        """Logits suffer most from rounding, and a head is a small share of a model."""
+        return "int8" if self.weight_dtype == "int4" else self.weight_dtype
+
+    @property
     def cache_dtype(self) -> str:
         """What the back end keeps keys and values in."""
         return self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -21,13 +22,14 @@ CODE_DTYPES: dict[Format, np.dtype[Any]] = {
 }
 
 _FORMATS = {dtype: name for name, dtype in CODE_DTYPES.items()}
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4}
+# `quantization: int4` adds a byte for each 32 weights, and a float for each 256 at most.
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4.375}
 _WIDENED_AT_ONCE = 2**18  # values, which then stay in the processor's cache
 
 
 def count_bytes(values: int, dtype: str) -> int:
-    """The memory that this many values take, without any scales."""
-    return -(-values * _BITS[dtype] // 8)
+    """The memory that this many values take. Only int4's scales are enough to count."""
+    return math.ceil(values * _BITS[dtype] / 8)
 
 
 def format_of(weights: Weights) -> Format:

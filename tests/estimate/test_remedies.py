@@ -6,8 +6,10 @@ from contextlib import closing
 import pytest
 
 from hpu_runner import ConfigError, Engine, ModelRunner, RunnerConfig
+from hpu_runner.model_runner import sizing
 from hpu_runner.model_runner.dry import dry_runner
 from hpu_runner.ops.cpu import backend as cpu
+from tests.support.on_card import write_variant
 
 LIMITS = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 32}
 # 11.7 GiB a layer, and heads that 1, 2, 3 and 6 ranks can share.
@@ -106,6 +108,17 @@ def test_more_machines_are_the_last_resort(estimate, llama):
     on_two, on_four = estimate(model, **settings), estimate(model, **settings, nnodes=4)
     assert on_two["fits"] and on_two["settings"]["nnodes"] == 2
     assert on_two["tpot_ms"] < on_four["tpot_ms"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int4_is_sized_with_its_scales_and_its_head_in_int8(tmp_path, tied):
+    model = write_variant("llama", tmp_path, tie_word_embeddings=tied)
+    runner = ModelRunner(RunnerConfig(model=model, backend="cpu", quantization="int4"))
+    stored, head = runner._checkpoint, 251 * 72
+    expected = head + (stored.weight_count(runner.ranks) - head) * (4 + 8 / 32 + 32 / 256) / 8
+    assert sizing.weight_bytes(stored, runner.ranks, runner.backend) == pytest.approx(
+        expected, abs=1
+    )
 
 
 def test_on_the_cpu(checkpoint, monkeypatch):

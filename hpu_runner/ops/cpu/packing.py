@@ -26,8 +26,7 @@ class Packer:
         self._machine, self._cache = machine, cache
         self._options = options
         self._format = _native.Format[options.weight_dtype]
-        # Logits suffer most from rounding, and a head is a small share of a model.
-        self.head_format = _native.Format.int8 if options.quantization else self._format
+        self.head_format = _native.Format[options.head_dtype]
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
         self.seats = Seats(options)
