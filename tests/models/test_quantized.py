@@ -12,11 +12,12 @@ from hpu_runner import ModelRunner
 from hpu_runner.models.checkpoint import Checkpoint
 from hpu_runner.models.config_only import ConfigOnlyCheckpoint
 from hpu_runner.models.tensor_source import TensorSource
+from hpu_runner.ops.cpu.codes import CodeLayout
 from hpu_runner.ops.groups import Ranks
 from hpu_runner.ops.specs import Projection
 from tests import oracle
 from tests.models.test_sharding import on_threads
-from tests.support.against_oracle import assert_same_output, config_for, follow, generate
+from tests.support.against_oracle import assert_same_output, config_for, generate
 from tests.support.checkpoints_quantized import (
     INPUT_MAX,
     OUTPUT_MAX,
@@ -27,7 +28,6 @@ from tests.support.checkpoints_quantized import (
     write_quantized,
 )
 from tests.support.driving import prompt_of
-from tests.support.on_card import NEAR_TIE
 
 ANY_CASES = [{"prompt": prompt_of(13), "tokens": [0] * 4}]
 IN_LIBRARIES = [scheme for scheme in SCHEMES if not scheme.startswith("fastdeploy")]
@@ -100,14 +100,43 @@ def test_float32_gives_the_results_of_the_widened_weights(pair, scheme, backend)
     assert_same_output(run(pair(scheme).quantized, backend, cases), cases)
 
 
+def scores(model, backend, dtype, **settings):
+    """The log-probabilities of a long prompt's tokens."""
+    runner = ModelRunner.from_config(config_for(model, backend, dtype, **settings))
+    case = {"prompt": prompt_of(100), "tokens": [0], "prompt_logprobs": True}
+    return np.array([entry.logprob for entry in generate(runner, [case]).prompt_logprobs["0"]])
+
+
+def share_of_allowed_error(quantized, widened):
+    """In bfloat16 on `cpu`. It takes the median, since a router's near tie moves a token far."""
+    errors = abs(scores(quantized, "cpu", "bfloat16") - scores(widened, "reference", "float32"))
+    in_int8 = Checkpoint(quantized).info.stored_dtype in ("int4", "fp4")  # the activations
+    return np.median(errors) / (0.07 if in_int8 else 0.035)  # right results reach 0.05 and 0.025
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_bfloat16_on_cpu_departs_from_them_by_rounding_alone(pair, scheme):
-    cases = cases_of(pair, scheme)
-    runner = ModelRunner.from_config(config_for(pair(scheme).quantized, "cpu", "bfloat16"))
-    [entries] = follow(runner, cases)
-    errors = np.abs(np.subtract([entry.logprob for entry in entries], cases[0]["logprobs"]))
-    # A router's near tie may move one token far. A neighbour's scales give 0.2 or more.
-    assert np.median(errors) < NEAR_TIE / 4
+    assert share_of_allowed_error(*pair(scheme)) < 1
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "gptq-int8", "awq", "mxfp4"])
+def test_one_group_whose_scales_are_a_tenth_off_departs_further(pair, scheme, monkeypatch):
+    def planted(layout, spec, arrange=CodeLayout.arrange):
+        codes = arrange(layout, spec)
+        codes.scales[:, -1] *= 1.1
+        return codes
+
+    monkeypatch.setattr(CodeLayout, "arrange", planted)
+    assert share_of_allowed_error(*pair(scheme)) > 1
+
+
+@pytest.mark.parametrize(
+    ("scheme", "quantization"),
+    [("fp8-block", "int4"), ("gptq-actorder", "int8"), ("mxfp4", "int8")],
+)
+def test_quantization_rounds_a_checkpoints_weights_as_it_does_its_twins(pair, scheme, quantization):
+    narrow, wide = (scores(x, "cpu", "float32", quantization=quantization) for x in pair(scheme))
+    assert np.array_equal(narrow, wide)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
