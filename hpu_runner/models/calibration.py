@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import re
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,10 @@ from hpu_runner.validation import Float, Int, Settings
 
 VERSION = 1
 _MOST_BYTES = 2**26
-_FASTDEPLOY_LINE = re.compile(r"\S*?\blayers\.([0-9]{1,6})\.(\S+)\.activation_scale\t(\S+)")
+_NUMBER = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf|nan)"
+_FASTDEPLOY_LINE = re.compile(
+    rf"\S*?\blayers\.([0-9]{{1,6}})\.(\S+)\.activation_scale\t({_NUMBER})"
+)
 _FASTDEPLOY_NAMES = {
     "self_attn.qkv_proj": "qkv",
     "self_attn.q_matmul": "queries",
@@ -86,7 +90,8 @@ def _from_json(text: str) -> Calibration:
     if "version" not in content or "layers" not in content:
         raise ConfigError("not a calibration; `hpu-runner calibrate` saves one")
     if content["version"] != VERSION:
-        raise ConfigError(f"it has version {content['version']!r}; this release reads {VERSION}")
+        version = reprlib.repr(content["version"])
+        raise ConfigError(f"it has version {version}; this release reads {VERSION}")
     saved = _Saved(**content)
     return Calibration(dict(enumerate(saved.layers)), saved.model, saved.fingerprint)
 

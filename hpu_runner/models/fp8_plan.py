@@ -36,6 +36,7 @@ _SMALLEST, _LARGEST = 1e-20, 1e20  # of a maximum whose scale and its inverse st
 _OUTLIER = 16  # times the median of the layers
 _SPARED_ONE_IN = 10  # layers, at most
 _HOW = "Give --calibration a file that `hpu-runner calibrate` has saved"
+_HOW_IF_ZERO = f"{_HOW}. If it is zero for any text, as after pruning, make it 1 in that file"
 
 
 def in_fp8(spec: _Op, maximum: Maximum) -> _Op:
@@ -117,10 +118,10 @@ class Fp8Plan:
                 f"fp8 needs a scale for {name} in layer {layer}, and has none. {_HOW}"
             )
         if value is not None and not _SMALLEST <= value <= _LARGEST:
-            problem = "zero" if value == 0 else f"{value:g}"
+            problem, how = (f"{value:g}", _HOW) if value else ("zero", _HOW_IF_ZERO)
             raise ConfigError(
                 f"in {source}, the largest value of {name} in layer {layer} is {problem}, "
-                f"which gives no scale. {_HOW}"
+                f"which gives no scale. {how}"
             )
         return value or 1.0
 
@@ -195,14 +196,15 @@ def _outliers(calibration: Calibration) -> list[int]:
     """Layers whose MLP has massive activations, which one scale for a tensor serves badly."""
     inner = {at: each["down"] for at, each in calibration.layers.items() if "down" in each}
     largest = sorted(inner, key=inner.__getitem__, reverse=True)[: len(inner) // _SPARED_ONE_IN]
-    return sorted(at for at in largest if inner[at] > _OUTLIER * median(inner.values()))
+    # A maximum that gives no scale is left to be refused.
+    return sorted(at for at in largest if _OUTLIER * median(inner.values()) < inner[at] <= _LARGEST)
 
 
 def _load(path: str, checkpoint: Checkpoint, layers: int) -> Calibration:
     calibration = Calibration.load(Path(path))
     made_for = f"calibration {path} was made for another model"
     if calibration.model:
-        made_for += f", {calibration.model[:200]}"
+        made_for += f", {calibration.model[:200]!r}"
     if sorted(calibration.layers) != [*range(layers)]:
         raise ConfigError(
             f"{made_for}: it has scales for {len(calibration.layers)} layers, up to layer "

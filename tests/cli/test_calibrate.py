@@ -88,11 +88,13 @@ def test_a_bad_line_is_reported_and_the_others_are_measured(checkpoint, tmp_path
     ("edit", "message"),
     [
         (lambda saved: saved["layers"][1].pop("keys"), "no scale for keys in layer 1"),
-        (lambda saved: saved["layers"][1].update(down=0), "down in layer 1 is zero"),
+        (lambda saved: saved["layers"][1].update(down=0), "down in layer 1 is zero.*make it 1"),
         (lambda saved: saved["layers"][0].update(qkv=-2), "qkv in layer 0 is -2"),
         (lambda saved: saved["layers"][0].update(qkv=float("nan")), "finite"),
-        (lambda saved: saved["layers"].pop(), "another model, llama.*1 layers.*has 2"),
+        (lambda saved: saved["layers"].pop(), "another model, 'llama.*1 layers.*has 2"),
         (lambda saved: saved.update(version=2), "version 2; this release reads 1"),
+        (lambda saved: saved.update(version="2" * 999), r"version '2+\.\.\.2+';"),
+        (lambda saved: saved.update(model="a\nb", fingerprint=""), r"model, 'a\\nb'"),
         (lambda saved: saved.clear(), "not a calibration"),
     ],
 )
@@ -129,6 +131,7 @@ def test_fastdeploys_measurements_load_and_those_of_ranks_can_be_joined(checkpoi
     expected |= {"down": 18, "experts.gate_up": 19, "experts.3.down": 20}
     assert Calibration.load(path).layers[1].items() >= expected.items()
     load(checkpoint("llama"), path)
-    path.write_text("".join(lines) + "ernie.layers.0\t1\n")
-    with pytest.raises(ConfigError, match="line 61 is not one of FastDeploy's"):
-        load(checkpoint("llama"), path)
+    for last in ("ernie.layers.0\t1\n", lines[0].replace("0.5", "half")):
+        path.write_text("".join(lines) + last)
+        with pytest.raises(ConfigError, match="line 61 is not one of FastDeploy's"):
+            load(checkpoint("llama"), path)

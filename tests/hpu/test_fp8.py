@@ -183,6 +183,18 @@ def test_fp8_checkpoints_stay_fp8_where_there_are_scales(
     assert 0 < saved < codes if kept is None else saved == kept * codes
 
 
+def test_an_infinite_weight_fails_requests_as_it_does_in_bfloat16(tmp_path, no_warmup):
+    def edit(tensors, _):
+        name = "model.layers.1.mlp.up_proj.weight"
+        tensors[name] = tensors[name].copy()  # or the twin would have it too
+        tensors[name][3, 5] = np.inf
+
+    pair = write_quantized("dense", "fp8-tensor", tmp_path, modules="", edit=edit)
+    calibrate(pair.widened, path := tmp_path / "scales.json")
+    engine = card_engine(pair.quantized, strict_shapes=False, calibration=path, **WEIGHTS)
+    assert engine.generate([prompt_of(3)], SamplingParams(max_tokens=1))[0].error
+
+
 def test_a_checkpoints_codes_without_their_doubled_scales_are_beyond_that_error(
     tmp_path, no_warmup, monkeypatch
 ):
@@ -232,6 +244,9 @@ def test_mlps_with_outliers_stay_bfloat16_in_a_tenth_of_the_layers_at_most(tmp_p
     )
     assert spared - plain == 2 * 3 * 72 * 139
     assert "stay bfloat16: 2, 19" in caplog.text
+    edited(scales, scales, lambda content: content["layers"][2].update(down=1e30))
+    with pytest.raises(ConfigError, match="down in layer 2 is 1e"):
+        loaded(folder, calibration=scales, **WEIGHTS)
 
 
 def test_what_has_no_fp8_op_is_refused_or_named(checkpoint, tmp_path, caplog):

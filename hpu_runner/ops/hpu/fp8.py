@@ -70,6 +70,7 @@ def quantize(
     if not by_output:
         largest, units = largest.max(keepdims=True), units.max(keepdims=True)
     descales = np.ldexp(units, np.frexp(largest / units / _ROUNDS_TO_MAX)[1])
+    descales[np.isinf(largest)] = np.nan  # or an infinite weight would saturate, and go unnoticed
     each = np.broadcast_to(descales, len(weights))[:, None]
     codes = [codes_of(weights[rows].astype(np.float32) / each[rows]) for rows in pieces]
     return np.concatenate(codes).T, descales
