@@ -9,6 +9,7 @@ from hpu_runner import ConfigError, Engine, ModelRunner, RunnerConfig
 from hpu_runner.model_runner import sizing
 from hpu_runner.model_runner.dry import dry_runner
 from hpu_runner.ops.cpu import backend as cpu
+from tests.support.checkpoints_quantized import write_quantized
 from tests.support.on_card import write_variant
 
 LIMITS = {"max_model_len": 256, "max_num_seqs": 1, "max_num_batched_tokens": 32}
@@ -119,6 +120,22 @@ def test_int4_is_sized_with_its_scales_and_its_head_in_int8(tmp_path, tied):
     assert sizing.weight_bytes(stored, runner.ranks, runner.backend) == pytest.approx(
         expected, abs=1
     )
+
+
+@pytest.mark.parametrize(
+    ("scheme", "given", "remedy"),
+    [("fp8-block", "bfloat16", "quantization int4"), ("awq", "float32", "dtype bfloat16")],
+)
+def test_a_checkpoints_codes_are_sized_as_a_remedy_would_keep_them(
+    tmp_path, monkeypatch, scheme, given, remedy
+):
+    model = write_quantized("dense", scheme, tmp_path, intermediate_size=2048).quantized
+    settings = {"backend": "cpu", "dtype": given, "threads": 1}
+    settings |= {"max_model_len": 8, "max_num_seqs": 1, "max_num_batched_tokens": 1}
+    codes = 2 * 3 * 96 * 2048  # of the MLPs, which take a byte each under the given settings
+    monkeypatch.setattr(cpu, "memory_for_rank", lambda ranks: codes)
+    with pytest.raises(ConfigError, match=f"fits with {remedy}"):
+        Engine.from_pretrained(model, **settings)
 
 
 def test_on_the_cpu(checkpoint, monkeypatch):

@@ -25,6 +25,7 @@ from hpu_runner.ops.contract import (
 )
 from hpu_runner.ops.cpu import _native, collectives, host, layers
 from hpu_runner.ops.cpu.capture import Captured
+from hpu_runner.ops.cpu.codes import layout_of
 from hpu_runner.ops.cpu.launcher import Launcher
 from hpu_runner.ops.cpu.packing import Packer
 from hpu_runner.ops.cpu.tensors import Results, view, wrap
@@ -194,7 +195,7 @@ class CpuBackend(ComposingBackend):
         return self._cache.block_bytes(self._native_groups(layout))
 
     def narrow_bytes(self, spec: specs.Projection) -> int | None:
-        layout = self._pack.layout_of(spec)
+        layout = layout_of(spec, self.options)
         return spec.shape[0] * layout.row_bytes() if layout else None
 
     def free_memory(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpu_runner.forward_meta.meta import Floats, Ints
+from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu import _native
 from hpu_runner.ops.formats import CODE_DTYPES
 from hpu_runner.ops.specs import Projection
@@ -43,6 +44,11 @@ def are_alike(parts: Sequence[Projection]) -> bool:
         )
         for part in others
     )
+
+
+def layout_of(spec: Projection, options: BackendOptions) -> CodeLayout | None:
+    """None for floats, and for codes that `quantization` has rounded anew."""
+    return CodeLayout(spec, options.dtype) if spec.scales and not options.quantization else None
 
 
 class CodeLayout:

@@ -12,7 +12,7 @@ from hpu_runner.forward_meta.meta import Floats
 from hpu_runner.ops import specs
 from hpu_runner.ops.contract import BackendOptions
 from hpu_runner.ops.cpu import _native
-from hpu_runner.ops.cpu.codes import CodeLayout, are_alike
+from hpu_runner.ops.cpu.codes import are_alike, layout_of
 from hpu_runner.ops.cpu.lora import Seats
 from hpu_runner.ops.specs import Projection, Weights
 
@@ -30,11 +30,6 @@ class Packer:
         self._unquantized = _native.Format[options.dtype]
         self._rotaries: WeakKeyDictionary[specs.Rotary, _native.Rotary] = WeakKeyDictionary()
         self.seats = Seats(options)
-
-    def layout_of(self, spec: Projection) -> CodeLayout | None:
-        """None for floats, and for codes that `quantization` has rounded anew."""
-        keeps = spec.scales and not self._options.quantization
-        return CodeLayout(spec, self._options.dtype) if keeps else None
 
     def can_join(self, spec: object) -> bool:
         """Whether the projections of `spec` that share an input can be packed as one."""
@@ -60,7 +55,7 @@ class Packer:
             bias = np.concatenate(
                 [np.zeros(p.shape[0]) if p.bias is None else _floats(p.bias) for p in parts]
             )
-        layout = self.layout_of(parts[0])
+        layout = layout_of(parts[0], self._options)
         linear = _native.Linear(
             self._machine,
             layout.format if layout else self._format if format is None else format,
