@@ -29,6 +29,12 @@ def test_the_card_loads_in_silence_and_is_not_passed_on_to_children():
     assert start(code, CUSTOM_DEVICE_ROOT="").communicate() == ("False\nnan sim_hpu:0 ''\n", "")
 
 
+def test_nor_is_it_passed_on_by_the_child_of_a_process_that_never_imported_paddle():
+    child = INSTALL + "import os, paddle; print('CUSTOM_DEVICE_ROOT' in os.environ)"
+    code = INSTALL + f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert start(code).communicate()[0] == "False\n"
+
+
 def test_the_kernels_are_registered_though_their_modules_were_imported_before_paddle():
     code = INSTALL + (
         "import hpu_runner.ops.sim.fused.mlp, paddle; from hpu_runner.ops.sim.card import Card; "

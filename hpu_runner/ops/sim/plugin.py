@@ -129,7 +129,7 @@ def load() -> Plugin:
     def on_load() -> None:
         # A child process gets no card unless it asks for one.
         del os.environ["CUSTOM_DEVICE_ROOT"]
-        if inherited is not None:
+        if inherited not in (None, str(path.parent)):  # as a parent leaves it, until it has Paddle
             os.environ["CUSTOM_DEVICE_ROOT"] = inherited
         plugin.register_kernels()
 
