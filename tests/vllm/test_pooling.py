@@ -9,6 +9,7 @@ import pytest
 import vllm
 from safetensors.numpy import load_file, save_file
 from vllm.config import PoolerConfig
+from vllm.lora.request import LoRARequest
 
 from hpu_runner import Engine, RunnerError, SamplingParams
 from tests.support.checkpoints_pooling import amend
@@ -89,6 +90,18 @@ def test_a_decoder_embeds_in_chunks(checkpoint, name):
     llm.llm_engine.engine_core.shutdown()
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     assert np.array([r.outputs.embedding for r in results]) == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_refused_text_of_full_length_fails_alone(checkpoint, tmp_path):
+    """Though its model can generate, and the text would leave no room for a token."""
+    folder, absent = checkpoint("llama-embed"), LoRARequest("absent", 1, str(tmp_path / "absent"))
+    llm = vllm.LLM(str(folder), runner="pooling", enable_lora=True, **LIMITS)
+    prompts = [{"prompt_token_ids": [7] * LIMITS["max_model_len"]}, QUERY]
+    refused, served = llm.embed(prompts, lora_request=[absent, None], use_tqdm=False)
+    llm.llm_engine.engine_core.shutdown()
+    assert np.isnan(refused.outputs.embedding).all()
+    (expected,) = alone(folder, "embed", [QUERY])
+    assert served.outputs.embedding == pytest.approx(expected.embedding, abs=1e-6)
 
 
 def test_a_language_model_reranks_by_its_answer(checkpoint):

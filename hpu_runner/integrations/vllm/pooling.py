@@ -28,7 +28,7 @@ class Pooler:
         self._model, self._info = config.model_config, info
         answers = _answer_tokens(self._model)
         # A request may cut the vector before it is normalized, or want it as it is.
-        self._params = PoolingParams(answer_tokens=answers, normalize=False)
+        self.params = PoolingParams(answer_tokens=answers, normalize=False)
         self.task = "classify" if answers or info.labels else "embed"
         if not answers:
             _check_pooling(config, info, self.task)
@@ -42,14 +42,14 @@ class Pooler:
         if compressed is not None and self._info.num_token_types > 1:
             second = versions.second_text(compressed, length)
             types = [int(position in second) for position in range(length)]
-        return replace(request, sampling_params=self._params, token_type_ids=types)
+        return replace(request, sampling_params=self.params, token_type_ids=types)
 
     def finish(self, pooled: Floats, params: VllmPoolingParams) -> torch.Tensor:
         """Cut and normalize a vector, or activate logits."""
         if self.task == "embed":
             vector = pooled[: params.dimensions]
             return torch.from_numpy(unit_length(vector) if params.use_activation else vector)
-        logits = torch.from_numpy(pooled[1:] - pooled[:1] if self._params.answer_tokens else pooled)
+        logits = torch.from_numpy(pooled[1:] - pooled[:1] if self.params.answer_tokens else pooled)
         return self._activation(logits) if params.use_activation else logits
 
     @cached_property

@@ -162,7 +162,8 @@ class Steps:
             # It fails, but runs first: others in this step may count on the blocks that it fills.
             refused[new.req_id] = error.reason if isinstance(error, RequestError) else str(error)
             known = [token % info.vocab_size for token in prompt]
-            return replace(plain, prompt_token_ids=known, sampling_params=SamplingParams(lora=lora))
+            params = self._pooler.params if self._pooler else SamplingParams()
+            return replace(plain, prompt_token_ids=known, sampling_params=params.replace(lora=lora))
         if new.pooling_params:
             self._pooling[new.req_id] = new.pooling_params
         if request.sampling_params.prompt_logprobs is not None:
