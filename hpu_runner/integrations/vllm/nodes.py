@@ -85,6 +85,9 @@ class WorkersMeeting(Rendezvous):
             "vLLM": vllm.__version__,
             "--async-scheduling": str(scheduler.async_scheduling),
             "--disable-hybrid-kv-cache-manager": str(scheduler.disable_hybrid_kv_cache_manager),
+            "--seed": str(
+                self._config.model_config.seed
+            ),  # each rank draws requests' seeds from it
             "--runner": self._config.model_config.runner_type,
         }
         mesh = super().meet(rank, size, {**terms, **own})
