@@ -37,4 +37,5 @@ def assert_ends_the_server(server, fault, ask, logged):
     with pytest.raises(OSError):
         server.get("/health")
     assert not psutil.wait_procs(family, timeout=100)[1]
+    assert root.returncode == 1
     assert logged in server.log.read_text()

@@ -97,7 +97,7 @@ def serve(model, log, *flags, backend="cpu", **variables):
         _wait_until_healthy(server, process)
         yield server
         process.terminate()
-        process.wait(60)
+        assert process.wait(60) == 0  # also if a test has already taken its status
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import itertools
+import multiprocessing
+import queue
 import re
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +20,7 @@ from vllm.v1.core.sched.output import GrammarOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from hpu_runner import Engine, SamplingParams
+from hpu_runner.integrations.vllm import watchdog
 from hpu_runner.integrations.vllm.steps import split_bitmask
 from tests.support.adapters import write_adapters
 from tests.support.byte_tokenizer import END, STOP, VOCAB_SIZE
@@ -281,6 +285,38 @@ def test_an_adapter_is_loaded_on_sight_and_kept_while_pinned(checkpoint, tmp_pat
         assert engine.remove_lora(2) and engine.list_loras() == {4}
     assert list(map(tokens_of, results)) == expected
     assert re.match("refused: .*absent", failed.outputs[0].stop_reason)
+
+
+def test_an_adapter_replaced_in_place_finds_no_stale_prefix(checkpoint, tmp_path):
+    folder, path = checkpoint("llama"), tmp_path / "same"
+    adapters, prompt = write_adapters(folder, tmp_path), {"prompt_token_ids": prompt_of(9)}
+    with started(folder, enable_lora=True, max_lora_rank=32) as llm:
+
+        def hits(**options):
+            lora = LoRARequest("same", 1, str(path), **options)
+            return llm.generate(prompt, lora_request=lora, use_tqdm=False)[0].num_cached_tokens
+
+        shutil.copytree(adapters["plain"], path)
+        assert [hits(), hits(), hits(load_inplace=True), hits()] == [0, 8, 0, 8]
+        llm.llm_engine.add_lora(LoRARequest("same", 1, str(path), load_inplace=True))
+        assert [hits(), hits()] == [0, 8]
+
+
+def test_an_engine_that_waits_does_not_outlive_its_worker(monkeypatch):
+    ended = queue.Queue()
+    monkeypatch.setenv("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", "0")
+    monkeypatch.setattr(watchdog, "_ORDERLY_END_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "_owns_process", lambda: True)
+    monkeypatch.setattr(watchdog, "_end_process", ended.put)
+    worker = multiprocessing.get_context("spawn").Process(
+        target=time.sleep, args=[100], name="VllmWorker-0", daemon=True
+    )
+    worker.start()
+    watchdog.end_with_the_workers()
+    with pytest.raises(queue.Empty):
+        ended.get(timeout=0.2)
+    worker.kill()
+    assert "a worker has ended" in str(ended.get(timeout=60))
 
 
 @pytest.mark.parametrize("scheme", ["awq", "gptq", "fp8-block", "ct-int4"])

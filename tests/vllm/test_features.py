@@ -3,6 +3,7 @@
 Its tiny checkpoint is quantized and has sliding windows. The standalone engine is the oracle.
 """
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -80,6 +81,22 @@ def test_adapters_come_and_go_while_serving(server, adapters, alone):
     server.post("/v1/unload_lora_adapter", lora_name="few")
     with pytest.raises(openai.NotFoundError):
         served(server, PROMPTS[0], "few")
+
+
+def test_new_weights_under_an_old_name_find_no_stale_prefix(server, adapters, alone, tmp_path):
+    def load_and_ask(weights, **options):
+        shutil.copytree(adapters[weights], tmp_path, dirs_exist_ok=True)
+        server.post("/v1/load_lora_adapter", lora_name="same", lora_path=str(tmp_path), **options)
+        assert served(server, prompt, "same") == alone(prompt, weights)
+
+    prompt = prompt_of(20, 7)
+    load_and_ask("plain")
+    load_and_ask("patterns", load_inplace=True)
+    hits = server.metric("prefix_cache_hits_total")
+    served(server, prompt, "same")
+    assert server.metric("prefix_cache_hits_total") > hits
+    server.post("/v1/unload_lora_adapter", lora_name="same")
+    load_and_ask("few")
 
 
 def test_a_bad_adapter_is_refused_with_its_reason(server, model, alone, tmp_path):

@@ -33,6 +33,7 @@ def family(pid):
 def assert_ended(server, processes):
     _, alive = psutil.wait_procs(processes, END_SECONDS)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert processes[0].returncode == 1  # the server's
     with pytest.raises(OSError):
         server.get("/health")
 

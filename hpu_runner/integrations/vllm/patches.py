@@ -6,7 +6,8 @@ All are in the process that takes requests. None changes what is scheduled or co
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import aclosing
 from typing import Any
 
@@ -18,12 +19,15 @@ from vllm.v1.engine.output_processor import OutputProcessor
 
 from hpu_runner.integrations.vllm import metrics
 from hpu_runner.integrations.vllm.failures import error_of
+from hpu_runner.integrations.vllm.reloads import salt_reloaded_adapters
 
 
 @functools.cache
 def apply() -> None:
     _raise_failed_generations()
     _read_outputs_first()
+    _exit_as_the_engine_did()
+    salt_reloaded_adapters()
     _leave_quantization_to_the_runner()
     _leave_auto_dtype_to_the_runner()
 
@@ -61,6 +65,34 @@ def _read_outputs_first() -> None:
         return process_outputs(self, outputs, *args, **kwargs)
 
     OutputProcessor.process_outputs = read_and_process
+
+
+def _exit_as_the_engine_did() -> None:
+    """A server whose engine has failed would end with status 0, and so not be restarted."""
+    entry: Any = sys.modules.get("vllm.entrypoints.launchers.api_server.entry")
+    if entry is None:  # no server runs in this process
+        return
+    serve_http = entry.serve_http
+
+    async def close_and_fail(closing: Awaitable[None]) -> None:
+        await closing
+        raise SystemExit(1)
+
+    @functools.wraps(serve_http)
+    async def serve_or_fail(app: Any, *args: Any, **kwargs: Any) -> Any:
+        engine, on_purpose = app.state.engine_client, False
+        shutdown = engine.shutdown
+
+        def note_and_shut_down(*args: Any, **kwargs: Any) -> None:
+            nonlocal on_purpose
+            on_purpose = True  # from here on it looks like an engine that has failed
+            shutdown(*args, **kwargs)
+
+        engine.shutdown = note_and_shut_down
+        closing = await serve_http(app, *args, **kwargs)
+        return close_and_fail(closing) if engine.errored and not on_purpose else closing
+
+    entry.serve_http = serve_or_fail
 
 
 def _leave_quantization_to_the_runner() -> None:

@@ -44,6 +44,7 @@ class RunnerScheduler(Scheduler):
         self._cached_len: dict[str, int] = {}  # tokens that each request found in the prefix cache
         self._counts_sent: metrics.Counts = {}
         watchdog.end_with_the_socket_threads()
+        watchdog.end_with_the_workers()
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)

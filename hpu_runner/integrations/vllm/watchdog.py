@@ -12,14 +12,19 @@ import re
 import signal
 import sys
 import threading
+import time
+from multiprocessing.connection import wait
 from typing import NoReturn
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
+from hpu_runner import DeviceError
+
 _logger = init_logger("vllm.hpu_runner")
 _VLLMS_PROCESSES = ("EngineCore", "VllmWorker")  # any other is the user's own, under `vllm.LLM`
+_ORDERLY_END_SECONDS = 30
 
 
 def _owns_process() -> bool:
@@ -42,6 +47,20 @@ def end_with_the_socket_threads() -> None:
 
     if _owns_process():
         threading.excepthook = report_or_end
+
+
+def end_with_the_workers() -> None:
+    """An engine that awaits another node's answer does not hear that a worker of its own died."""
+    children = multiprocessing.active_children()
+    workers = [child for child in children if child.name.startswith("VllmWorker")]
+
+    def outlive_them_briefly() -> None:
+        wait([worker.sentinel for worker in workers])
+        time.sleep(_ORDERLY_END_SECONDS + envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS)
+        _end_process(DeviceError("a worker has ended, and the engine still waits"))
+
+    if workers and _owns_process():
+        threading.Thread(target=outlive_them_briefly, daemon=True).start()
 
 
 class Watchdog:
