@@ -1,5 +1,6 @@
 """`vllm serve` on the simulated card and on two ranks, over a tiny checkpoint."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import openai
 import pytest
 
 from hpu_runner import Engine, Result, SamplingParams
+from tests.support.checkpoints_quantized import write_quantized
+from tests.support.fp8 import calibrate
 from tests.support.on_card import NEAR_TIE, disagreements, reference_engine
 from tests.vllm import faults
 from tests.vllm.servers import environment, serve
@@ -49,6 +52,30 @@ def test_the_simulated_card_meets_no_new_shape(checkpoint, tmp_path):
     assert errors.max() < NEAR_TIE and errors.mean() < NEAR_TIE / 8 and gaps.max() < NEAR_TIE
 
 
+def test_fp8_on_the_simulated_card_with_a_draft_model(tmp_path):
+    """One request at a time, so that both engines run the same shapes. The drafter is GPTQ."""
+    model = write_quantized("dense", "ct-fp8-tensor", tmp_path / "model").quantized
+    draft = write_quantized("dense", "gptq", tmp_path / "draft", hidden_size=192).quantized
+    limits = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 16}
+    limits |= {"block_size": 16, "kv_cache_dtype": "fp8"}
+    drafts = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 3}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in limits.items()]
+    flags += [f"--speculative-config={json.dumps(drafts)}"]
+    scales = str(tmp_path / "scales.json")
+    assert calibrate(model, scales).exit_code == 0
+    flags += [f"--additional-config={json.dumps({'calibration': scales})}"]
+    options = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 0}
+    with serve(model, tmp_path / "log", *flags, backend="sim") as server:
+        choices = [server.complete(prompt, **options).choices[0] for prompt in PROMPTS[:2]]
+        assert server.metric("draft_tokens_total", "hpu_runner") > 0
+    limits |= {"speculative_model": str(draft), "num_speculative_tokens": 3}
+    with Engine.from_pretrained(model, backend="sim", calibration=scales, **limits) as engine:
+        expected = engine.generate(PROMPTS[:2], SamplingParams(**options))
+    assert [(each.token_ids, each.logprobs.token_logprobs) for each in choices] == [
+        (result.token_ids, result.logprobs) for result in expected
+    ]
+
+
 def passed_with_only_loopback(request):
     """Paddle's rendezvous store listens on all interfaces, so hide it where the system lets us."""
     hidden = ["sh", "-c", ONLY_LOOPBACK, "sh"]
@@ -60,11 +87,11 @@ def passed_with_only_loopback(request):
     return True
 
 
-def test_two_tensor_parallel_ranks(checkpoint, tmp_path, request):
+def test_two_tensor_parallel_ranks_of_an_awq_checkpoint(tmp_path, request):
     if passed_with_only_loopback(request):
         return
-    folder = checkpoint("llama")
-    flags = [*FLAGS, "--tensor-parallel-size=2", faults.FLAG]
+    folder = write_quantized("dense", "awq", tmp_path).quantized
+    flags = [*FLAGS, "--tensor-parallel-size=2", "--dtype=float32", faults.FLAG]
     with serve(folder, tmp_path / "log", *flags, **faults.VARIABLES) as server:
         with pytest.raises(openai.BadRequestError):  # both ranks must drop it in the same step
             server.complete([5], allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2)
@@ -74,6 +101,6 @@ def test_two_tensor_parallel_ranks(checkpoint, tmp_path, request):
             server, "fail_on_the_last_rank", lambda: server.complete([5]), "ZeroDivisionError"
         )
 
-    with Engine.from_pretrained(folder, backend="cpu") as engine:
+    with Engine.from_pretrained(folder, backend="cpu", dtype="float32") as engine:
         expected = engine.generate(PROMPTS, SamplingParams(max_tokens=NEW_TOKENS, ignore_eos=True))
     assert [result.token_ids for result in results] == [result.token_ids for result in expected]

@@ -1,9 +1,11 @@
 """`vllm serve` on SmolLM2, through the `openai` client. The standalone engine is the oracle."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import openai
 import pytest
 
@@ -130,21 +132,31 @@ def test_structured_output_beside_a_free_request(server, alone, grammar):
     assert (choice.message.content, text) == (expected.text, alone(STORY, 24).text)
 
 
-def test_a_schema_and_a_forced_tool_call(server, alone):
-    """Each engine's grammar has its own rules for white space, which may sway the second value."""
-    expected = json.loads(alone([{"role": "user", "content": QUESTION}], 60, json_schema=CITY).text)
+def test_a_schema_and_a_forced_tool_call(server, engine, alone):
+    """Each engine has its own rules for white space, so the oracle is held to vLLM's choice of it.
+
+    It picks the values and the tokens itself.
+    """
+
+    def chosen_alike(**options):
+        answer = server.chat(QUESTION, 100, **options)
+        (choice,) = answer.choices
+        *tokens, _end = choice.token_ids
+        pattern = re.escape(engine.tokenizer.decode(tokens))
+        for values in ("Lyon|Paris", "true|false"):
+            pattern, found = re.subn(values, f"({values})", pattern)
+            assert found
+        assert alone(answer.prompt_token_ids, 100, regex=pattern).token_ids == tokens
+        return choice.message
+
     schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
-    (choice,) = server.chat(QUESTION, 60, response_format=schema).choices
-    answer = json.loads(choice.message.content)
-    assert answer.keys() == expected.keys() and answer["city"] == expected["city"]
+    jsonschema.validate(json.loads(chosen_alike(response_format=schema).content), CITY)
 
     tool = {"type": "function", "function": {"name": "visit", "parameters": CITY, "strict": True}}
-    named = {"type": "function", "function": {"name": "visit"}}
-    for forced in (named, "required"):
-        (choice,) = server.chat(QUESTION, 100, tools=[tool], tool_choice=forced).choices
-        assert choice.message.tool_calls, choice
-        call = choice.message.tool_calls[0].function
-        assert call.name == "visit" and json.loads(call.arguments).keys() == expected.keys()
+    for forced in ({"type": "function", "function": {"name": "visit"}}, "required"):
+        call = chosen_alike(tools=[tool], tool_choice=forced).tool_calls[0].function
+        assert call.name == "visit"
+        jsonschema.validate(json.loads(call.arguments), CITY)
 
 
 def test_the_runners_counters_and_profile(server):
