@@ -134,6 +134,8 @@ class BatchChecker:
     def block_tables(self, blocks: BlockIds, request_id: str) -> list[list[int]]:
         """A list for each of the request's tables. One table's may come bare."""
         count = len(self.table.retention.windows)
+        if count == 1 and (block := _only_block(blocks)) is not None and block <= self.last_block:
+            return [[block]]
         nested = isinstance(blocks, list | tuple) and blocks and isinstance(blocks[0], _LISTS)
         lists: Sequence[Any] = blocks if nested else [blocks]
         tables = [self._block_ids(ids, request_id) for ids in lists]
@@ -166,7 +168,7 @@ class BatchChecker:
         tables, room = self.block_tables(blocks, name), table.limits.max_blocks_per_seq - held
         if earlier := changes.new_blocks.get(name):
             tables = [old + new for old, new in zip(earlier, tables, strict=True)]
-        changes.new_blocks[name] = [ids[:room] for ids in tables]
+        changes.new_blocks[name] = tables if len(tables[0]) <= room else [t[:room] for t in tables]
 
     def _copies(self, pairs: Sequence[tuple[int, int]]) -> Ints:
         paired = all(isinstance(pair, _LIST) and len(pair) == 2 for pair in pairs)
@@ -179,6 +181,17 @@ class BatchChecker:
         if len(set(targets) - set(sources)) < len(targets):
             raise RequestError("block_copies names a target twice, or as a source too")
         return np.column_stack([sources, targets]).astype(np.int32)
+
+
+def _only_block(blocks: Any) -> int | None:
+    """The id in `[id]` or `[[id]]`, which is what a decode step gives, and is quick to check."""
+    for _ in range(2):
+        if type(blocks) not in (list, tuple) or len(blocks) != 1:
+            return None
+        (blocks,) = blocks
+        if type(blocks) is int:
+            return blocks if blocks >= 0 else None
+    return None
 
 
 def _is_scalar(value: object) -> bool:

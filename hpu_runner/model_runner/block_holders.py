@@ -22,6 +22,10 @@ class BlockHolders:
         """By request id, where that request has the block."""
         return self._places.get(block, _NOBODY)
 
+    def are_unheld(self, blocks: Sequence[int]) -> bool:
+        """Whether nobody holds any of these, and none is among them twice."""
+        return self._places.keys().isdisjoint(blocks) and len(set(blocks)) == len(blocks)
+
     def add(self, request_id: str, table: int, first_column: int, blocks: Sequence[int]) -> None:
         last_shared = self.last_shared
         self.count += len(blocks)

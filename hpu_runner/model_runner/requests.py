@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -98,12 +99,13 @@ class RequestTable:
         slots = _look_up(slot_of, request_ids)
         columns = self._lengths.take(slots, 1)
         lengths = Lengths(*columns)
-        for name, blocks in changes.new_blocks.items():
-            if name in request_ids:
-                row = request_ids.index(name)
+        if new_blocks := changes.new_blocks:
+            given = map(new_blocks.__contains__, request_ids)
+            for row in compress(range(len(slots)), given):
+                name = request_ids[row]
                 if name in changes.joining:
                     columns[:, row] = _on_joining(changes.joining[name])
-                lengths.blocks[row] += len(blocks[0])
+                lengths.blocks[row] = lengths.blocks.item(row) + len(new_blocks[name][0])
         return slots, lengths
 
     # Writing, in the order of a request's life.
@@ -119,8 +121,12 @@ class RequestTable:
         for request_id, blocks in changes.new_blocks.items():
             slot = self.slot_of[request_id]
             held = self.lengths.blocks.item(slot)
-            self.tables.block_tables[:, slot, held : held + len(blocks[0])] = blocks
             self.lengths.blocks[slot] = held + len(blocks[0])
+            if len(blocks[0]) == 1 and self.tables.windows == (None,):  # the usual case, quickly
+                self.tables.block_tables[0, slot, held] = blocks[0][0]
+                self.holders.add(request_id, 0, held, blocks[0])
+                continue
+            self.tables.block_tables[:, slot, held : held + len(blocks[0])] = blocks
             for table, first in enumerate(self.first_columns(slot)):
                 stale = max(first - held, 0)
                 self.holders.add(request_id, table, held + stale, blocks[table][stale:])

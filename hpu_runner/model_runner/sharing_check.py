@@ -20,7 +20,10 @@ from hpu_runner.model_runner.requests import RequestTable
 
 
 def check_sharing(table: RequestTable, batch: CheckedBatch) -> None:
-    if batch.changes.new_blocks or table.holders.last_shared:
+    given = [
+        block for tables in batch.changes.new_blocks.values() for own in tables for block in own
+    ]
+    if table.holders.last_shared or not table.holders.are_unheld(given):
         _Sharing(table, batch).check()
 
 
