@@ -22,7 +22,7 @@ demo: setup
 	$(BIN)/hpu-runner generate --config configs/cpu.yaml --chat --input examples/prompts.jsonl
 
 test: setup
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q --numprocesses 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check

@@ -15,6 +15,15 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Two fixed halves, so that a test always finds the same simulated card before it."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            of_ops = item.path.parent.name in ("conformance", "estimate", "hpu", "sim", "cpu")
+            item.add_marker(pytest.mark.xdist_group("ops" if of_ops else "serving"))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("llama")` is the folder of a tiny seeded checkpoint. Don't change its files."""

@@ -185,6 +185,9 @@ def test_what_cannot_run_is_refused_before_any_rank_starts(checkpoint):
 def test_ranks_ignore_the_current_folder_and_leave_nothing_behind(
     checkpoint, tmp_path, monkeypatch
 ):
+    def listening(process):
+        return {each.laddr for each in process.net_connections() if each.status == "LISTEN"}
+
     def held():
         process = psutil.Process()
         return process.num_fds(), process.num_threads(), process.children(), dict(os.environ)
@@ -196,10 +199,10 @@ def test_ranks_ignore_the_current_folder_and_leave_nothing_behind(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", *sys.path])
     gc.collect()
-    before = held()
+    before, listened = held(), listening(psutil.Process())  # an earlier card's store may remain
     with Engine.from_pretrained(checkpoint("llama"), **settings, **TENSOR) as engine:
         for process in (psutil.Process(), *followers()):
-            assert psutil.CONN_LISTEN not in [each.status for each in process.net_connections()]
+            assert listening(process) <= listened
     assert held() == before
     with pytest.raises(RunnerError, match="closed"):
         engine.generate([[5]])
