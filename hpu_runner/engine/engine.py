@@ -136,10 +136,7 @@ class Engine:
         """
         self._require("embed")
         make = self._pooling.embed(truncate=truncate, normalize=normalize, prompt_name=prompt_name)
-        return [
-            Embedding(values, error)
-            for values, error in self._values(make, _several(texts, "texts"))
-        ]
+        return [Embedding(values, error) for values, error in self._values(make, texts)]
 
     def rerank(
         self,
@@ -152,13 +149,13 @@ class Engine:
         """How well each text answers `query`. `instruction` replaces the model's default prompt."""
         self._require("rerank")
         make = self._pooling.rerank(query, truncate=truncate, instruction=instruction)
-        pooled = self._values(make, _several(texts, "texts"))
+        pooled = self._values(make, texts)
         return [Score(values[0] if values else None, error) for values, error in pooled]
 
     def classify(self, texts: Iterable[str], *, truncate: bool = False) -> list[Classification]:
         """Each text's likeliest label, and the probability of every label."""
         self._require("classify")
-        pooled = self._values(self._pooling.classify(truncate=truncate), _several(texts, "texts"))
+        pooled = self._values(self._pooling.classify(truncate=truncate), texts)
         return [self._classification(values, error) for values, error in pooled]
 
     def score(self, pairs: Iterable[Pair], *, lora: str | None = None) -> list[Likelihood]:
@@ -167,7 +164,7 @@ class Engine:
         Pairs whose contexts start alike share that work through the prefix cache.
         """
         self._require("score")
-        scored = self._values(partial(scoring, self._intake, lora=lora), _several(pairs, "pairs"))
+        scored = self._values(partial(scoring, self._intake, lora=lora), pairs, "pairs")
         return [Likelihood(*sums) if sums else Likelihood(None, None, why) for sums, why in scored]
 
     def perplexity(
@@ -244,8 +241,10 @@ class Engine:
         by_label = dict(zip(self._loop.runner.model_info.labels, values, strict=True))
         return Classification(max(by_label, key=by_label.__getitem__), by_label)
 
-    def _values(self, make: MakeTask, inputs: Iterable[object]) -> list[tuple[Any, str | None]]:
-        with closing(values_as_done(self._loop, make, inputs)) as news:
+    def _values(
+        self, make: MakeTask, inputs: Iterable[object], what: str = "texts"
+    ) -> list[tuple[Any, str | None]]:
+        with closing(values_as_done(self._loop, make, _several(inputs, what))) as news:
             done = {index: (outcome.values, outcome.error) for index, outcome in news}
         return [done[index] for index in range(len(done))]
 
