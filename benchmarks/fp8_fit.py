@@ -10,20 +10,11 @@ import json
 import tempfile
 from pathlib import Path
 
+from benchmarks.card.setting import LLAMA_3_1_8B
 from hpu_runner import RunnerConfig
 from hpu_runner.estimate.run import estimate
 from hpu_runner.ops.sim.figures import GAUDI2
 
-LLAMA = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
 FIRST_TOKEN_MS = {128: 8.17, 2048: 60.52}  # of one request, by its prompt's length
 # Requests, and the tokens of each in and out -> new tokens a second, over the whole run.
 THROUGHPUT = {
@@ -54,7 +45,7 @@ def print_row(label, published, calculated):
 def main():
     print("| Llama-3.1-8B in FP8 | Published | Calculated | Error |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA))
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_3_1_8B))
         for length, published in FIRST_TOKEN_MS.items():
             label = f"First token after {length:,}, ms"
             print_row(label, published, speed(folder, 1, length, 1).ttft_ms)
